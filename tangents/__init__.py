@@ -1,0 +1,48 @@
+"""Natural and structural tangents for JAX, and the structured Gaussians that stand on them.
+
+This is the whole public surface, with `tangents.testing`, `tangents.optim` and `tangents.interop`.
+"""
+
+from tangents.core.checks import check_tangent
+from tangents.core.conversions import project_tangent, pushforward, to_natural
+from tangents.core.custom_jvp import custom_jvp
+from tangents.core.custom_vjp import custom_vjp, projected
+from tangents.core.errors import NotPositiveDefiniteError, TangentError, TangentMismatchError
+from tangents.core.kinds import Natural, NoTangent, NotImplementedTangent, Outer, Thunk, ZeroTangent
+from tangents.core.projection import accumulate, project
+from tangents.core.registry import Shortcuts, register
+from tangents.core.resolve import zero_tangent
+from tangents.core.structural import Structural
+from tangents.core.terms import to_dense
+from tangents.distributions.kl import cross_entropy, explain_kl, kl_divergence, register_kl
+from tangents.distributions.normal import MvNormal
+from tangents.distributions.wasserstein import wasserstein2
+from tangents.matrices import (
+    AbstractMatrix, AbstractPDMatrix, BlockDiagonal, Cholesky, Diagonal, Hermitian, Inverse, Kronecker,
+    LowRankPlusDiagonal, PDMat, ScaledIdentity, Symmetric, SymmetricBanded, Triangular, TriangularBanded,
+)
+from tangents.matrices.algebra import add, congruence, inv, scale
+from tangents.rules.eigen import eig, eigh
+from tangents.rules.functions import expmh, funmh, logmh, powmh, sqrtmh
+from tangents.rules.inner import dot, vdot
+from tangents.rules.linalg import cholesky, diag, invquad, logdet, quad, solve, trace, unwhiten, whiten
+
+__all__ = [  # noqa: RUF022 (grouped by topic)
+    # Tangent kinds
+    "Natural", "Outer", "Structural", "ZeroTangent", "NoTangent", "Thunk", "NotImplementedTangent",
+    # Between fields and matrices
+    "project", "accumulate", "zero_tangent", "to_natural", "pushforward", "project_tangent", "projected", "check_tangent",
+    # Rules and types of your own
+    "custom_vjp", "custom_jvp", "register", "Shortcuts", "AbstractMatrix", "AbstractPDMatrix",
+    # Errors
+    "TangentError", "TangentMismatchError", "NotPositiveDefiniteError",
+    # Matrices
+    "PDMat", "Cholesky", "Diagonal", "ScaledIdentity", "Symmetric", "Hermitian", "Triangular", "Inverse",
+    "LowRankPlusDiagonal", "Kronecker", "BlockDiagonal", "SymmetricBanded", "TriangularBanded",
+    # Operations
+    "to_dense", "solve", "logdet", "trace", "diag", "quad", "invquad", "inv", "cholesky", "whiten", "unwhiten", "add", "scale", "congruence",
+    # Complex and spectral
+    "dot", "vdot", "eig", "eigh", "sqrtmh", "logmh", "expmh", "powmh", "funmh",
+    # Gaussians
+    "MvNormal", "kl_divergence", "cross_entropy", "wasserstein2", "explain_kl", "register_kl",
+]

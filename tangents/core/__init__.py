@@ -1,0 +1,1 @@
+"""Tangent kinds, the registry, projection and rules. No concrete matrix type is known here."""

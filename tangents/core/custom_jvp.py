@@ -1,0 +1,71 @@
+"""Forward rules whose tangents may be of any kind."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from tangents.core.conversions import TANGENT, field_tangent
+from tangents.core.custom import Rule, instantiate, keep_symbolic_zeros
+from tangents.core.errors import Site, TangentError
+from tangents.core.kinds import Sum
+from tangents.core.resolve import resolve
+from tangents.core.terms import Term
+from tangents.core.trees import Packed, describe
+
+
+class custom_jvp(Rule):
+    """Like `jax.custom_jvp`, but the rule may return a tangent of any kind.
+
+    The rule receives field tangents, which `pushforward` turns into matrices. What it returns
+    goes through `project_tangent`.
+    """
+
+    jvp: Any = None
+
+    def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
+        """Set `jvp(primals, tangents) -> (out, tangent)`, and return it."""
+        self.jvp, self.symbolic_zeros = jvp, symbolic_zeros
+        return jvp
+
+    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+        """Set one `jvp(tangent, out, *primals)` for each argument; `None` stands for zero."""
+        if self.nondiff_argnums:
+            raise TangentError("defjvps cannot be used with nondiff_argnums. Use defjvp.")
+
+        def jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+            out = self(*primals)
+            pairs = zip(jvps, tangents, strict=True)
+            return out, Sum(tuple(rule(t, out, *primals) for rule, t in pairs if rule))
+
+        self.defjvp(jvp)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.jvp is None:
+            raise TangentError(f"`{self.name}` has no rule yet. Call `{self.name}.defjvp` first.")
+        call = self._bind(args, kwargs)
+
+        def primal(arrays: list[Any]) -> Packed:
+            return Packed.of(self.fun(*call.all_arguments(arrays)))
+
+        def jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Packed, Packed]:
+            (arrays,), (dots,) = primals, tangents
+            args = call.layout.unpack(arrays)
+            raw = call.layout.unpack(instantiate(arrays, dots), fill=None)
+            fields = field_tangent(args, raw)
+            if self.symbolic_zeros:
+                fields = keep_symbolic_zeros(call.layout, fields, dots)
+            result = self.jvp(*call.fixed.values(), args, fields)
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TangentError(
+                    f"The rule of `{self.name}` must return (output, tangent), but returned "
+                    f"{describe(result)}."
+                )
+            out = Packed.of(result[0])
+            moved = resolve(result[0], [Term(result[1])], TANGENT, Site("output", self.name))
+            return out, Packed(out.select(moved), out.static)
+
+        primal.__name__ = self.name
+        wrapped = jax.custom_jvp(primal)
+        wrapped.defjvp(jvp, symbolic_zeros=True)
+        return wrapped(call.release()).unpack()

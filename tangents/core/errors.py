@@ -1,0 +1,64 @@
+"""Errors that say where, what was expected, what came, and what to do."""
+
+from math import prod
+from typing import Literal, NamedTuple
+
+Mismatch = Literal["tree", "field", "shape", "dtype", "device", "layout"]
+
+DENSE_LIMIT = 2**30
+
+
+class TangentError(ValueError):
+    """The base of every error that `tangents` raises about its input."""
+
+
+class TangentMismatchError(TangentError):
+    """A tangent or cotangent does not fit its primal.
+
+    Attributes:
+        kind: `"tree"`, `"field"`, `"shape"`, `"dtype"`, `"device"` or `"layout"`.
+        path: Where in the primal, such as `['q'].cov.factor`.
+        rule: The name of the rule that produced it, if one did.
+    """
+
+    kind: Mismatch
+    path: str
+    rule: str | None
+
+
+class NotPositiveDefiniteError(TangentError):
+    """A covariance is indefinite, not finite or not symmetric."""
+
+
+class Site(NamedTuple):
+    """A place in a primal, and the rule whose result is being read there."""
+
+    path: str = ""
+    rule: str | None = None
+
+    def child(self, step: str) -> "Site":
+        return Site(self.path + step, self.rule)
+
+    def __str__(self) -> str:
+        place = f"at {self.path}" if self.path else "at the root"
+        return f"{place}, from the rule of `{self.rule}`" if self.rule else place
+
+    def mismatch(
+        self, kind: Mismatch, expected: object, received: object, remedy: str
+    ) -> TangentMismatchError:
+        error = TangentMismatchError(
+            f"Wrong {kind} {self}: expected {expected}, but got {received}. {remedy}"
+        )
+        error.kind, error.path, error.rule = kind, self.path, self.rule
+        return error
+
+
+def require_formable(shape: tuple[int, ...], *sources: object) -> None:
+    """Refuse, while tracing, to form a dense matrix that is unlikely to fit in memory."""
+    if prod(shape[-2:]) > DENSE_LIMIT:
+        names = " and ".join(type(source).__name__ for source in sources)
+        raise TangentError(
+            f"This would form a dense matrix of shape {shape[-2:]} from {names}, which is over the "
+            "limit of 2**30 entries. Use an operation that keeps the structure, or call "
+            "`to_dense` first to insist."
+        )

@@ -1,0 +1,42 @@
+"""Compilation of the library's own operations."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TypeVar
+
+import jax
+
+from tangents.core import registry
+from tangents.core.trees import Packed
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+pullbacks_run_directly: ContextVar[bool] = ContextVar("pullbacks_run_directly", default=False)
+
+
+@contextmanager
+def direct_pullbacks() -> Iterator[None]:
+    """Run pullbacks as written, untransposed, so that a checker can see whether they are linear."""
+    token = pullbacks_run_directly.set(True)
+    try:
+        yield
+    finally:
+        pullbacks_run_directly.reset(token)
+
+
+def compiled(function: F) -> F:
+    """`jax.jit` for any pytrees, keyed also on the state that decides which rules run."""
+
+    def run(state: Any, args: Packed) -> Packed:
+        return Packed.of(function(*args.unpack()))
+
+    run.__name__ = getattr(function, "__name__", "operation")
+    jitted = jax.jit(run, static_argnums=0)
+
+    @wraps(function)
+    def wrapper(*args: Any) -> Any:
+        return jitted((registry.revision, pullbacks_run_directly.get()), Packed.of(args)).unpack()
+
+    return wrapper  # type: ignore[return-value]

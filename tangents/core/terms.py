@@ -1,0 +1,133 @@
+"""Any tangent as a flat list of weighted terms, and natural terms as dense arrays."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.errors import Site, TangentError, require_formable
+from tangents.core.kinds import (
+    AbstractTangent,
+    Natural,
+    NotImplementedTangent,
+    Outer,
+    Scaled,
+    Sum,
+    Thunk,
+    is_zero,
+    weigh_matrices,
+)
+from tangents.core.registry import is_embedded, lookup, register
+from tangents.core.trees import describe, is_number
+from tangents.kernels.arrays import matmul, plus, times
+
+
+class Term(NamedTuple):
+    """`weight * value`. The weight is applied last: it may be complex while the primal is real."""
+
+    value: Any
+    weight: Any = None
+    natural: bool = False  # marked so by `Natural`
+    structural: bool = False  # part of a value that was read as fields
+    masked: bool = False  # came through the embedding, so its unread storage is already clear
+
+
+class Canonical(AbstractTangent):
+    """A cotangent that is known to be canonical, and need not be masked again."""
+
+    value: Any
+
+
+def expand(term: Term, site: Site) -> Iterator[Term]:
+    """The non-zero terms of a tangent, with thunks forced."""
+    value = term.value
+    if isinstance(value, NotImplementedTangent):
+        raise TangentError(
+            f"The derivative {site} is needed, but is not implemented: {value.reason}. Implement "
+            "it, or hold that value constant with `jax.lax.stop_gradient`."
+        )
+    if isinstance(value, Thunk):
+        yield from expand(term._replace(value=value.fn()), site)
+    elif isinstance(value, Natural):
+        yield from expand(term._replace(value=value.value, natural=True), site)
+    elif isinstance(value, Canonical):
+        yield from expand(term._replace(value=value.value, masked=True), site)
+    elif isinstance(value, Sum):
+        for part in value.terms:
+            yield from expand(term._replace(value=part), site)
+    elif isinstance(value, Scaled):
+        weight = value.weight if term.weight is None else times(term.weight, value.weight)
+        yield from expand(term._replace(value=value.term, weight=weight), site)
+    elif not is_zero(value):
+        yield term
+
+
+def embed(x: Any) -> Array:
+    """The dense array for a registered value, or for each member of a batch."""
+    function = lookup(x).embed
+    assert function is not None
+    return jnp.asarray(vectorize(function, MATRIX)(x))
+
+
+def embedded_type(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: embed(x)) if is_embedded(x) else jax.typeof(x)
+
+
+def as_natural(term: Term, expected: str, site: Site) -> Term:
+    """The term with a JAX array or a registered value in it."""
+    value = term.value
+    if is_embedded(value):
+        return term
+    listed = isinstance(value, list | tuple) and all(map(is_number, jax.tree.leaves(value)))
+    if listed or is_number(value):
+        return term._replace(value=jnp.asarray(value))
+    if hasattr(value, "__array__"):
+        value = np.asarray(value)
+        if is_number(value):
+            return term._replace(value=jnp.asarray(value))
+        raise site.mismatch("dtype", "numbers", value.dtype, "Convert it to floating point.")
+    remedy = "Give an array or a registered matrix; `register` teaches the library a new class."
+    raise site.mismatch("tree", expected, describe(value), remedy)
+
+
+def natural_shape(term: Term) -> tuple[int, ...]:
+    shape = embedded_type(term.value).shape
+    if np.ndim(term.weight):
+        return np.broadcast_shapes((*term.weight.shape, 1, 1), shape)
+    return shape
+
+
+def densify(term: Term, *, insist: bool = False) -> Array:
+    value = term.value
+    if is_embedded(value):
+        if not insist:
+            require_formable(embedded_type(value).shape, value)
+        value = embed(value)
+    return value if term.weight is None else weigh_matrices(term.weight, value)
+
+
+def to_dense(x: Any) -> Array:
+    """The array that a matrix, a natural tangent or a registered value stands for.
+
+    Unlike other operations, this has no size limit.
+    """
+    site = Site()
+    terms = [as_natural(term, "a matrix", site) for term in expand(Term(x), site)]
+    shapes = {natural_shape(term) for term in terms}
+    if len(shapes) != 1:
+        what = "a zero of no shape" if not terms else f"a sum of shapes {sorted(shapes)}"
+        remedy = "Resolve it against a primal with `to_natural`."
+        raise site.mismatch("shape", "one shape", what, remedy)
+    return reduce(plus, (densify(term, insist=True) for term in terms))
+
+
+def is_kind(x: Any) -> bool:
+    return isinstance(x, AbstractTangent)
+
+
+register(Outer, embed=lambda x: matmul(x.left, x.right.mT), ranks={"left": 2, "right": 2})

@@ -1,0 +1,127 @@
+"""What the core needs to know about pytrees and their leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from tangents.kernels.arrays import cast
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def is_number(x: Any) -> bool:
+    """Whether a leaf is something that JAX can hold: a numeric array or a Python scalar."""
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind in "biufcV"
+    return isinstance(x, jax.Array | int | float | complex)
+
+
+def is_inexact(x: Any) -> bool:
+    return is_number(x) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def is_float0(x: Any) -> bool:
+    return is_array(x) and x.dtype == jax.dtypes.float0
+
+
+def is_leaf(x: Any) -> bool:
+    return x is None or jax.tree_util.all_leaves([x])
+
+
+def is_traced(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def describe(x: Any) -> str:
+    if is_array(x):
+        return f"an array of shape {x.shape}"
+    return "None" if x is None else f"a {type(x).__name__}"
+
+
+class Node(NamedTuple):
+    """One level of a pytree."""
+
+    names: list[str]
+    steps: list[str]  # how each child extends a path
+    children: list[Any]
+    structure: Any
+
+
+def open_node(x: PyTree) -> Node:
+    keyed, structure = jax.tree.flatten_with_path(x, is_leaf=lambda child: child is not x)
+    keys = [path[0] for path, _ in keyed]
+    if any(isinstance(key, jax.tree_util.FlattenedIndexKey) for key in keys):
+        # Registered without keys: see which attribute each child is unflattened into.
+        markers = [object() for _ in keys]
+        attributes = getattr(structure.unflatten(markers), "__dict__", {})
+        found = {id(value): jax.tree_util.GetAttrKey(name) for name, value in attributes.items()}
+        keys = [found.get(id(marker), key) for marker, key in zip(markers, keys, strict=True)]
+    names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
+    return Node(names, list(map(str, keys)), [child for _, child in keyed], structure)
+
+
+def split(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list[Any], Callable[..., PyTree]]:
+    """The leaves that pass `keep`, and a function that puts others in their place.
+
+    With `alone=True`, that function puts `None` in place of the rest.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    kept = [keep(leaf) for leaf in leaves]
+
+    def rebuild(new: Sequence[Any], alone: bool = False) -> PyTree:
+        supply = iter(new)
+        rest = [None] * len(leaves) if alone else leaves
+        return structure.unflatten(next(supply) if k else x for k, x in zip(kept, rest, strict=True))
+
+    return [leaf for leaf, k in zip(leaves, kept, strict=True) if k], rebuild
+
+
+def pull_back(function: Callable[[PyTree], Array], x: PyTree, cotangent: Any) -> PyTree:
+    """`jax.vjp` for any pytree, with `None` for the leaves that have no derivative."""
+    leaves, rebuild = split(x, is_inexact)
+    out, vjp = jax.vjp(lambda leaves: function(rebuild(leaves)), leaves)
+    # The product gives the cotangent the output's shape and sharding.
+    return rebuild(vjp(cast(cotangent, out.dtype) * jnp.ones_like(out))[0], alone=True)
+
+
+def push_forward(function: Callable[[PyTree], Array], x: PyTree, tangent: PyTree) -> Array:
+    """`jax.jvp` for any pytree, along a tangent in canonical form."""
+    leaves, rebuild = split(x, is_inexact)
+    return jax.jvp(lambda *xs: function(rebuild(xs)), leaves, split(tangent, is_inexact)[0])[1]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Packed:
+    """Any pytree as one that JAX transformations accept: other leaves than numbers are static."""
+
+    arrays: list[Any]
+    static: tuple[Any, tuple[Any, ...]] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Packed":
+        leaves, structure = jax.tree.flatten(tree)
+        # Python integers stay static, because they are usually sizes.
+        dynamic = [is_number(x) and not isinstance(x, int) for x in leaves]
+        rest = tuple(None if d else x for d, x in zip(dynamic, leaves, strict=True))
+        return cls([x for d, x in zip(dynamic, leaves, strict=True) if d], (structure, rest))
+
+    def unpack(self, arrays: Sequence[Any] | None = None, fill: Any = ...) -> PyTree:
+        """The tree, or the same with other `arrays`, and `fill` in place of its static leaves."""
+        structure, rest = self.static
+        supply = iter(self.arrays if arrays is None else arrays)
+        return structure.unflatten(
+            next(supply) if x is None else x if fill is ... else fill for x in rest
+        )
+
+    def select(self, tree: PyTree) -> list[Any]:
+        """What a tree of the same structure has where this one has its arrays."""
+        structure, rest = self.static
+        return [y for x, y in zip(rest, structure.flatten_up_to(tree), strict=True) if x is None]

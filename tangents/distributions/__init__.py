@@ -1,0 +1,1 @@
+"""Gaussians with structured covariances, and divergences between them."""

@@ -1,0 +1,78 @@
+"""Closed forms of KL(N(offset, P) ‖ N(0, Q)), for one pair of valid covariances."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.core.kinds import Thunk
+from tangents.distributions.density import half_outer
+from tangents.kernels import gaussian
+from tangents.kernels.arrays import matmul, nan_unless
+from tangents.kernels.scalar import variance_divergence
+from tangents.matrices import AbstractMatrix, Cholesky, Inverse
+from tangents.matrices.coupling import trace_product
+from tangents.rules.linalg import invquad_rule, logdet_rule, rule
+
+
+@partial(rule, nondiff_argnums=(3,))
+def dense_rule(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) -> Array:
+    return gaussian.divergence(offset, p, q, factors).value
+
+
+def _dense_forward(*args: Any) -> tuple[Array, gaussian.Divergence]:
+    divergence = gaussian.divergence(*args)
+    return divergence.value, divergence
+
+
+def _dense_pullback(factors: tuple[bool, bool], kl: gaussian.Divergence, ct: Array) -> tuple[Any, ...]:
+    def in_q() -> Array:
+        if factors[1]:
+            return ct * kl.q_gradient - jnp.tril(matmul((ct * kl.solved)[:, None], kl.whitened[None]))
+        return ct * kl.q_gradient - half_outer(ct, kl.solved)
+
+    return ct * kl.solved, ct * kl.p_gradient, Thunk(in_q)
+
+
+dense_rule.defvjp(_dense_forward, _dense_pullback)
+
+
+def dense_kl(offset: Array, P: Any, Q: Any) -> Array:
+    """For `PDMat` and `Cholesky`, in any pairing."""
+    factors = (isinstance(P, Cholesky), isinstance(Q, Cholesky))
+    p, q = (A.cholesky().matrix if isinstance(A, Cholesky) else A.matrix for A in (P, Q))
+    return dense_rule(offset, p, q, factors)
+
+
+@rule
+def diagonal_rule(offset: Array, p: Array, q: Array) -> Array:
+    return _diagonal_forward(offset, p, q)[0]
+
+
+def _diagonal_forward(offset: Array, p: Array, q: Array) -> tuple[Array, Any]:
+    terms, difference = variance_divergence(p, q)
+    solved = offset / q
+    return jnp.sum(terms + solved * offset / 2), (solved, difference, p, q)
+
+
+def _diagonal_pullback(residuals: Any, ct: Array) -> tuple[Array, Array, Array]:
+    """Written with (p − q) / q, so that the gradients do not cancel near p = q."""
+    solved, difference, p, q = residuals
+    in_q = -(difference / q + solved * solved) / 2
+    return ct * solved, ct * (difference / p / 2), ct * in_q
+
+
+diagonal_rule.defvjp(_diagonal_forward, _diagonal_pullback)
+
+
+def diagonal_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:
+    return diagonal_rule(offset, P.diagonal(), Q.diagonal())
+
+
+def structured_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:
+    """The textbook formula, in which only the trace involves both types."""
+    log_ratio = logdet_rule(Q) - logdet_rule(P)
+    trace = trace_product(Inverse(Q), P)
+    value = ((trace - len(offset)) + log_ratio + invquad_rule(Q, offset)) / 2
+    return nan_unless(jnp.isfinite(log_ratio), value)

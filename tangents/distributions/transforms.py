@@ -1,0 +1,140 @@
+"""The mean and covariance of an affine image, and of a marginal."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.errors import TangentError, require_formable
+from tangents.core.trees import is_array, is_traced
+from tangents.distributions.covariance import definite
+from tangents.kernels.arrays import matmul, nan_unless, plus
+from tangents.kernels.triangular import cholesky, solve_triangular
+from tangents.matrices import (
+    AbstractMatrix,
+    BlockDiagonal,
+    Cholesky,
+    Diagonal,
+    Inverse,
+    Kronecker,
+    LowRankPlusDiagonal,
+    PDMat,
+    ScaledIdentity,
+    SymmetricBanded,
+)
+from tangents.matrices.algebra import congruence
+from tangents.matrices.coupling import Cost, answer_cost, opened
+from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operation
+
+
+def as_linear_map(A: Any, name: str, n: int) -> Any:
+    A = as_operand(A, name)
+    if as_matrix(A)._size[1] != n or jnp.issubdtype(as_matrix(A).dtype, jnp.complexfloating):
+        raise TangentError(
+            f"{name} must be real, of shape (..., m, {n}) to match the Gaussian, but is "
+            f"{as_matrix(A).dtype} of shape {as_matrix(A).shape}."
+        )
+    return A
+
+
+def affine(mean: Array, cov: Any, A: Any, b: Any) -> tuple[Array, Any]:
+    A = as_linear_map(A, "A", mean.shape[-1])
+    image = (as_matrix(A) @ mean[..., None])[..., 0]
+    if b is not None:
+        image = plus(image, b if np.isscalar(b) or getattr(b, "ndim", 1) == 0 else as_vectors(b, "b", image.shape[-1], "A's rows"))
+    return image, congruence(cov, A)
+
+
+def marginal(mean: Array, cov: Any, indices: Any) -> tuple[Array, Any]:
+    n = mean.shape[-1]
+    if isinstance(indices, slice):
+        indices = range(n)[indices]
+    if not is_traced(indices):
+        _check_indices(np.asarray(indices), n)
+        if np.asarray(indices).dtype == bool:
+            indices = np.flatnonzero(indices)
+    # Structure follows from the argument's type, never its values, so only a slice keeps more.
+    is_run = isinstance(indices, range) and indices.step == 1
+    return _marginal(mean, cov, indices if is_run else jnp.asarray(indices if is_traced(indices) else np.asarray(indices)))
+
+
+def _check_indices(indices: np.ndarray, n: int) -> None:
+    if indices.dtype == bool and indices.shape == (n,) and indices.any():
+        return
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+        raise TangentError(
+            f"marginal needs a slice, a list of integers or a boolean mask of length {n}, which "
+            f"selects something, but got {indices!r}. For one coordinate, pass [i]."
+        )
+    if indices.min() < -n or indices.max() >= n or len(np.unique(indices % n)) < len(indices):
+        raise TangentError(
+            f"marginal needs distinct indices below {n}, but got {indices}. A repeated one would "
+            "make the covariance singular."
+        )
+
+
+@operation
+def _marginal(mean: Array, cov: Any, indices: range | Array) -> tuple[Array, Any]:
+    n = mean.shape[-1]
+    if isinstance(indices, range):
+        part = vectorize(lambda A: _run_of(A, indices), MATRIX)(as_matrix(cov))
+        return mean[..., indices.start : indices.stop], part
+    if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TangentError("Traced indices must be a vector of integers, whose length is known.")
+    inside = (indices >= -n) & (indices < n)
+    part = vectorize(lambda A: _submatrix(A, indices % n), MATRIX)(as_matrix(cov))
+    return nan_unless(jnp.all(inside), mean[..., indices]), part
+
+
+def _run_of(A: AbstractMatrix, run: range) -> AbstractMatrix:
+    """The submatrix on consecutive indices."""
+    if len(run) == A._size[0]:
+        return A
+    match inner := opened(A):
+        case SymmetricBanded():
+            return SymmetricBanded(inner.bands[: len(run), run.start : run.stop])
+        case Cholesky() if run.start == 0:
+            return Cholesky(inner.factor[: run.stop, : run.stop])
+        case Kronecker() if not any(end % inner._parts[1]._size[0] for end in (run.start, run.stop)):
+            a, b = inner._parts
+            return Kronecker(_run_of(a, range(run.start // b._size[0], run.stop // b._size[0])), inner.b)
+        case BlockDiagonal():
+            return _run_of_blocks(inner, run)
+    return _submatrix(A, jnp.arange(run.start, run.stop))
+
+
+def _run_of_blocks(A: BlockDiagonal, run: range) -> AbstractMatrix:
+    sizes = A._block_sizes[:, 0]
+    if A._is_stacked and not any(end % sizes[0] for end in (run.start, run.stop)):
+        whole = A._each(lambda block: block)  # every leaf now has the block axis
+        kept = slice(run.start // sizes[0], run.stop // sizes[0])
+        return BlockDiagonal(jax.tree.map(lambda x: x[kept] if is_array(x) else x, whole))
+    starts = (np.cumsum(sizes) - sizes).tolist()
+    runs = [range(max(run.start - s, 0), min(run.stop - s, m)) for s, m in zip(starts, sizes.tolist(), strict=True)]
+    return BlockDiagonal([_run_of(b, r) for b, r in zip(A._listed()._parts, runs, strict=True) if r])
+
+
+def _submatrix(A: AbstractMatrix, indices: Array) -> AbstractMatrix:
+    n, m = A._size[0], len(indices)
+    match inner := opened(A):
+        case ScaledIdentity():
+            return ScaledIdentity(inner.scale, m)
+        case Diagonal():
+            return Diagonal(inner.diag[indices])
+        case LowRankPlusDiagonal():
+            return LowRankPlusDiagonal(inner.factor[indices], inner.diag[indices])
+        case Inverse(operand=LowRankPlusDiagonal(factor=factor, diag=diag)):
+            # The marginal's precision is a Schur complement, which has the same rank.
+            dropped = (factor / jnp.sqrt(diag)[:, None]).at[indices].set(0)
+            gram = jnp.eye(factor.shape[1], dtype=factor.dtype) + matmul(dropped.T, dropped)
+            kept = solve_triangular(cholesky(gram), factor[indices].T).T
+            return Inverse(LowRankPlusDiagonal(kept, diag[indices]))
+    require_formable((m, m), A)
+    A = definite(A)
+    if answer_cost(A, "entries") is not Cost.CHUNKED:
+        return PDMat(A.entries(*jnp.meshgrid(indices, indices, indexing="ij")))
+    require_formable((n, m), A)
+    return PDMat(A.matmul_columns((jnp.arange(n)[:, None] == indices[None]).astype(A.dtype))[indices])

@@ -1,0 +1,1 @@
+"""Adapters to NumPyro, Distrax and Lineax. Each module needs the extra of its name."""

@@ -1,0 +1,96 @@
+"""Small array operations that hold under strict promotion, batching and sharding."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, ArrayLike, DTypeLike
+
+
+def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
+    """`x` in `dtype`: its real part, if `dtype` is real."""
+    keeps_phase = jnp.issubdtype(dtype, jnp.complexfloating) or not jnp.iscomplexobj(x)
+    return lax.convert_element_type(x if keeps_phase else lax.real(x), dtype)
+
+
+def promote(*arrays: Array) -> list[Array]:
+    """The arrays in their common dtype, whatever JAX's promotion setting."""
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*arrays)
+    return [jnp.asarray(x, dtype) for x in arrays]
+
+
+def align(*arrays: Array) -> list[Array]:
+    """The arrays in one dtype and, by leading axes of size 1, one rank."""
+    rank = max(np.ndim(x) for x in arrays)
+    return [lax.broadcast_to_rank(x, rank) for x in promote(*arrays)]
+
+
+def times(x: Array, y: Array) -> Array:
+    """`x * y`, with NumPy's promotion of rank and JAX's standard one of dtype."""
+    x, y = align(x, y)
+    return x * y
+
+
+def plus(x: Array, y: Array) -> Array:
+    """`x + y`, promoted as in `times`."""
+    x, y = align(x, y)
+    return x + y
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` for `(..., m, n)` and `(..., n, k)`, at full precision on every platform."""
+    a, b = align(a, b)
+    a_spec, b_spec = jax.typeof(a).sharding.spec, jax.typeof(b).sharding.spec
+    # With explicit sharding, JAX will not guess where a sum over a sharded axis belongs.
+    summed_across_devices = a_spec[-1] is not None and b_spec[-2] is not None
+    if summed_across_devices:
+        result = jax.typeof(a).sharding.update(spec=PartitionSpec(*a_spec[:-1], b_spec[-1]))
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, out_sharding=result)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def adjoint(a: Array) -> Array:
+    return a.mT.conj()
+
+
+def hermitian_part(a: Array) -> Array:
+    half = a / 2  # halved first, so that the sum cannot overflow
+    return half + adjoint(half)
+
+
+def symmetric_part(a: Array) -> Array:
+    half = a / 2
+    return half + half.mT
+
+
+def diagonal(a: Array) -> Array:
+    """The main diagonal, as a strided slice: cheaper to compile and transpose than a gather."""
+    *batch, rows, columns = a.shape
+    flat = a.reshape(*batch, rows * columns)
+    return lax.slice_in_dim(flat, 0, min(rows * columns, columns**2), columns + 1, axis=-1)
+
+
+def diagonal_matrix(d: Array) -> Array:
+    on_diagonal = lax.broadcast_to_rank(jnp.eye(d.shape[-1], dtype=bool), d.ndim + 1)
+    return jnp.where(on_diagonal, d[..., None], 0)
+
+
+def squared_magnitude(x: Array) -> Array:
+    """|x|², smooth at zero."""
+    return (x.conj() * x).real
+
+
+def nan_unless(ok: Array, x: Array) -> Array:
+    """`x` where `ok`; otherwise NaN, in its derivatives too, which `where` would zero."""
+    return times(x, jnp.where(ok, 1, jnp.nan).astype(x.dtype))
+
+
+def at_least(floor: ArrayLike, x: Array) -> Array:
+    """`max(floor, x)` with the derivatives of `x`, for a bound that only rounding can break."""
+    return jnp.where(x < floor, lax.stop_gradient(floor) + (x - lax.stop_gradient(x)), x)
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)

@@ -1,0 +1,174 @@
+"""KL divergence and log-density of dense Gaussians, with their gradients in closed form.
+
+Write L for a Cholesky factor, W = L⁻¹, and Δ = Wq Lp − I, which is lower triangular with
+diagonal e = r − 1. With z = Wq (μp − μq), each term of
+
+    KL = ½‖Δ‖² + Σ (e − log r) + ½‖z‖²
+
+is non-negative, and each gradient is a product with Δ as a factor:
+
+    ∂/∂Σp = ½ sym(Yᵀ (Y + 2 Wp))      Y = Δ Wp = Wq − Wp
+    ∂/∂Σq = −½ Wqᵀ (M + z zᵀ) Wq      M = Δ + Δᵀ + Δ Δᵀ
+
+So everything is as accurate as Δ, and exactly zero when Δ is. Results that a caller does not
+use are removed as dead code.
+"""
+
+from functools import partial, reduce
+from math import log, pi
+from operator import add
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.kernels.arrays import diagonal, nan_unless
+from tangents.kernels.scalar import balancing_scale, excess_over_log
+from tangents.kernels.tiles import Grid, Layout, factorise, invert, with_layout
+
+
+class Divergence(NamedTuple):
+    value: Array
+    whitened: Array  # z
+    solved: Array  # Σq⁻¹ (μp − μq)
+    p_gradient: Array
+    # Without the means' term, so that Gaussians that share their covariances can share this.
+    q_gradient: Array
+
+
+class Density(NamedTuple):
+    value: Array
+    solved: Array  # Σ⁻¹ (x − μ)
+    precision: Array
+
+
+class _Root(NamedTuple):
+    """The factor of `scale²` Σ, and its inverse."""
+
+    scale: Array
+    factor: Grid
+    inverse: Grid
+
+
+def _total(parts: Any) -> Array:
+    return reduce(add, map(jnp.sum, parts))
+
+
+def _symmetric_tiles(layout: Layout, read: Any) -> Grid:
+    return Grid.lower_tiles(layout, lambda i, j: read(i, j) / 2 + read(j, i).T / 2)
+
+
+def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
+    largest = jnp.max(diagonal(stored))
+    scale = balancing_scale(largest if is_factor else jnp.sqrt(largest))
+    if is_factor:
+        factor = Grid.lower_tiles(layout, lambda i, j: stored[i, j] * scale)
+        return _Root(scale, factor, invert(factor))
+    return _Root(scale, *factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2)))
+
+
+def _nan_unless_definite(root: _Root) -> Array:
+    pivots = root.factor.diagonal()
+    return nan_unless(jnp.isfinite(_total(d + 1 / d for d in pivots)), jnp.ones_like(root.scale))
+
+
+def _solve(root: _Root, x: Array) -> tuple[list[Array], Array]:
+    """L⁻¹ x, cut as the layout is, and Σ⁻¹ x."""
+    whitened = root.inverse.apply([x[rows] * root.scale for rows in root.factor.layout])
+    return whitened, jnp.hstack(root.inverse.T.apply(whitened)) * root.scale
+
+
+def _deviation_of_matrices(
+    p: Array, q: Array, p_root: _Root, q_root: _Root, ratios: list[Array]
+) -> Grid:
+    """Δ from the matrices, because the rounding of their factors hides a small difference.
+
+    Wq (Σp − Σq) Wpᵀ has Δ's strict lower part, and diagonal r − 1/r. It cancels where r is
+    small; there Wq Σp Wpᵀ = Δ + I serves. Both cost the same, so no branch is needed.
+    """
+    near = _total(1 / (r * r) for r in ratios) < 4 * len(p)
+    units = q_root.scale**2
+    q_units = jnp.where(near, units, 0)
+    middle = _symmetric_tiles(p_root.factor.layout, lambda i, j: p[i, j] * units - q[i, j] * q_units)
+    half = q_root.inverse.product(middle.mirrored(), lower=True)
+    both = half.product(p_root.inverse.T, lower=True) * (p_root.scale / q_root.scale)
+    return both.with_diagonal(
+        [
+            jnp.where(near, b * (r / (1 + r)), r - 1)
+            for b, r in zip(both.diagonal(), ratios, strict=True)
+        ]
+    )
+
+
+def _gradient_in_p(deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool) -> Grid:
+    if not is_factor:
+        y = deviation.product(p_root.inverse)
+        half = y.T.product(y + p_root.inverse * 2)
+        return ((half + half.T).lower() * (p_root.scale**2 / 4)).mirrored()
+    product = q_root.inverse.T.product(deviation, lower=True) * q_root.scale
+    parts = zip(product.diagonal(), deviation.diagonal(), p_root.factor.diagonal(), strict=True)
+    return product.with_diagonal([g + e / pivot * p_root.scale for g, e, pivot in parts])
+
+
+def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool) -> Grid:
+    inverse = q_root.inverse
+    m = deviation.product(deviation.T, lower=True) + (deviation + deviation.T).lower()
+    if is_factor:
+        product = inverse.T.product(m, lower=True) * -q_root.scale
+        return product.with_diagonal(product.diagonal())
+    product = inverse.T.product(m.mirrored().product(inverse, lower=True), lower=True)
+    return _exactly_symmetric(product * (-(q_root.scale**2) / 2))
+
+
+def _exactly_symmetric(lower: Grid) -> Grid:
+    halved = {(i, j): tile / 2 if i == j else tile for (i, j), tile in lower.tiles.items()}
+    half = Grid(lower.layout, halved)
+    return half + half.T
+
+
+def _divergence(
+    layout: Layout, offset: Array, p: Array, q: Array, *, factors: tuple[bool, bool]
+) -> Divergence:
+    p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
+    to_q_units = q_root.scale / p_root.scale
+    pivots = zip(p_root.factor.diagonal(), q_root.factor.diagonal(), strict=True)
+    ratios = [lp / lq * to_q_units for lp, lq in pivots]
+    if any(factors):
+        deviation = q_root.inverse.product(p_root.factor * to_q_units + q_root.factor * -1)
+    else:
+        deviation = _deviation_of_matrices(p, q, p_root, q_root, ratios)
+    whitened, solved = _solve(q_root, offset)
+    logs = map(excess_over_log, deviation.diagonal(), map(jnp.log, ratios))
+    value = deviation.squared_norm() / 2 + _total(logs) + _total(z * z for z in whitened) / 2
+    valid = _nan_unless_definite(p_root) * _nan_unless_definite(q_root)
+    return Divergence(
+        value * valid,
+        jnp.hstack(whitened),
+        solved * valid,
+        (_gradient_in_p(deviation, p_root, q_root, factors[0]) * valid).dense(),
+        (_gradient_in_q(deviation, q_root, factors[1]) * valid).dense(),
+    )
+
+
+def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) -> Divergence:
+    """KL(N(offset, Σp) ‖ N(0, Σq)), and its gradients in `p` and `q`.
+
+    Each is a matrix, of which the symmetric part is read, or, as `factors` says, a lower
+    triangular factor with a positive diagonal.
+    """
+    return with_layout(partial(_divergence, factors=factors), len(offset), offset, p, q)
+
+
+def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
+    root = _root(layout, covariance, is_factor=False)
+    whitened, solved = _solve(root, offset)
+    half_logdet = _total(jnp.log(d / root.scale) for d in root.factor.diagonal())
+    value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
+    valid = _nan_unless_definite(root)
+    precision = root.inverse.T.product(root.inverse, lower=True) * (root.scale**2 * valid)
+    return Density(value * valid, solved * valid, _exactly_symmetric(precision).dense())
+
+
+def log_density(offset: Array, covariance: Array) -> Density:
+    """log N(offset; 0, Σ), with what its gradients are made of."""
+    return with_layout(_density, len(offset), offset, covariance)

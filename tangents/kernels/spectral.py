@@ -1,0 +1,86 @@
+"""The pieces of spectral derivatives: gauges, gaps, divided differences, Lyapunov solves."""
+
+from collections.abc import Callable
+from math import sqrt
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels.arrays import adjoint, cast, epsilon, matmul, squared_magnitude
+
+
+def rounding_tolerance(n: int, like: Array) -> float:
+    """How far, relative to the matrix's norm, rounding moves well-conditioned eigenvalues."""
+    return (8 + 2 * sqrt(n)) * epsilon(like)
+
+
+def fix_gauge(vectors: Array) -> Array:
+    """Each column with norm 1, and with its largest component (the first, in a tie) positive."""
+    size = squared_magnitude(vectors)
+    tied = size >= jnp.max(size, axis=0, keepdims=True) * (1 - 64 * epsilon(size))
+    pivots = jnp.take_along_axis(vectors, jnp.argmax(tied, axis=0)[None], axis=0)
+    norms = jnp.sqrt(jnp.sum(size, axis=0, keepdims=True))
+    return vectors * pivots.conj() / cast(jnp.abs(pivots) * norms, vectors.dtype)
+
+
+def gauge_pullback(vectors: Array, ct: Array) -> Array:
+    """The part of `ct` that `fix_gauge` lets through: rescaling a column has no effect on it."""
+    along = jnp.sum(ct * vectors, axis=0, keepdims=True)
+    ct = ct - cast(along.real, ct.dtype) * vectors.conj()
+    if not jnp.iscomplexobj(vectors):
+        return ct
+    is_pivot = jnp.arange(len(vectors))[:, None] == jnp.argmax(vectors.real, axis=0)[None]
+    pivots = jnp.sum(jnp.where(is_pivot, vectors.real, 0), axis=0, keepdims=True)
+    return ct - jnp.where(is_pivot, 1j * cast(along.imag / pivots, ct.dtype), 0)
+
+
+def solve_self_adjoint(
+    operator: Callable[[Array], Array], b: Array, solve: Callable[[Array], Array]
+) -> Array:
+    """`solve(b)`, differentiated implicitly through the Hermitian `operator` that it inverts."""
+    return lax.custom_linear_solve(
+        operator, b, solve=lambda _, b: solve(b), transpose_solve=lambda _, b: solve(b.conj()).conj()
+    )
+
+
+def solve_lyapunov(a: Array, b: Array, values: Array, vectors: Array) -> Array:
+    """The x with a x + x a = b, given the eigenpairs of the positive definite `a`.
+
+    The eigenpairs are never differentiated, so repeated eigenvalues do no harm at any order.
+    """
+    values, vectors = lax.stop_gradient((values, vectors))
+    sums = cast(values[:, None] + values[None], b.dtype)
+
+    def solve(b: Array) -> Array:
+        rotated = matmul(adjoint(vectors), matmul(b, vectors))
+        return matmul(vectors, matmul(rotated / sums, adjoint(vectors)))
+
+    return solve_self_adjoint(lambda x: matmul(a, x) + matmul(x, a), b, solve)
+
+
+def divided_differences(f: Callable[[Array], Array], w: Array) -> Array:
+    """The matrix of (f(a) − f(b)) / (a − b) over pairs from `w`, for a real scalar function.
+
+    The quotient cancels for close pairs. It is also the mean of f′ over the gap, and quadrature
+    gives that well for close pairs alone. Quadrature is used where it agrees with the quotient
+    to within the quotient's rounding error, or where the gap is tiny and two rules agree.
+    Neither test has a scale of its own.
+    """
+    u = epsilon(w)
+    slope = jax.vmap(jax.vmap(jax.grad(f)))
+    values, slopes = jax.vmap(f)(w), slope(w[None])[0]
+    gap = w[:, None] - w[None]
+    middle = w[:, None] / 2 + w[None] / 2
+    centre, reach = slope(middle), gap * sqrt(0.15)
+    gauss = (8 * centre + 5 * slope(middle - reach) + 5 * slope(middle + reach)) / 18
+    simpson = (4 * centre + slopes[:, None] + slopes[None]) / 6
+
+    safe_gap = jnp.where(gap == 0, 1, gap)
+    quotient = (values[:, None] - values[None]) / safe_gap
+    noise = 4 * u * (jnp.abs(values) + jnp.abs(w * slopes))
+    agrees = jnp.abs((gauss - quotient) * gap) <= noise[:, None] + noise[None]
+    tiny = jnp.abs(gap) <= sqrt(u) * jnp.max(jnp.abs(w))
+    converged = jnp.abs(gauss - simpson) < sqrt(u) * jnp.abs(gauss)
+    return jnp.where((gap == 0) | agrees | (tiny & converged), gauss, quotient)

@@ -1,0 +1,184 @@
+"""A matrix as a grid of tiles, in which zero and mirrored tiles cost nothing.
+
+On the CPU, XLA's matrix product is much faster per flop than the LAPACK routines that jaxlib
+offers, and there is no routine for triangular or symmetric products. A grid gives both. With
+one tile the same code is plain dense algebra. With scalars as tiles it is unrolled, so that
+`vmap` turns it into elementwise work along the batch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from operator import add
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels import triangular
+from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
+
+UNROLLED_UP_TO = 4
+TILE = 256
+LEAF = 64
+
+# Where each row of tiles lies: a slice, or an integer if the tiles are scalars.
+Layout = tuple[Any, ...]
+
+
+def _even_slices(n: int, count: int) -> Layout:
+    return tuple(slice(*ends) for ends in pairwise(n * i // count for i in range(count + 1)))
+
+
+def with_layout(function: Callable[..., Any], n: int, *arrays: Array) -> Any:
+    """`function(layout, *arrays)`, with the layout that suits the size and the platform."""
+    if n <= UNROLLED_UP_TO:
+        return function(tuple(range(n)), *arrays)
+    whole = _even_slices(n, 1)
+    if n <= TILE:
+        return function(whole, *arrays)
+    tiled = _even_slices(n, min(4, -(-n // TILE)))  # more tiles take too long to compile
+    return lax.platform_dependent(
+        *arrays,
+        cpu=lambda *arrays: function(tiled, *arrays),
+        default=lambda *arrays: function(whole, *arrays),
+    )
+
+
+def _multiply(a: Array, b: Array) -> Array:
+    return a * b if a.ndim == 0 else matmul(a, b)
+
+
+def _multiply_vector(a: Array, x: Array) -> Array:
+    return a * x if a.ndim == 0 else matmul(a, x[:, None])[:, 0]
+
+
+def _diagonal(tile: Array) -> Array:
+    return tile if tile.ndim == 0 else diagonal(tile)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A real square matrix. Tiles that are absent are zero."""
+
+    layout: Layout
+    tiles: dict[tuple[int, int], Array]
+
+    @classmethod
+    def lower_tiles(cls, layout: Layout, tile: Callable[[Any, Any], Array]) -> "Grid":
+        """The tiles on and below the diagonal, each from `tile(rows, columns)`."""
+        places = [(i, j) for i in range(len(layout)) for j in range(i + 1)]
+        return cls(layout, {(i, j): tile(layout[i], layout[j]) for i, j in places})
+
+    @property
+    def T(self) -> "Grid":
+        return Grid(self.layout, {(j, i): tile.T for (i, j), tile in self.tiles.items()})
+
+    def __add__(self, other: "Grid") -> "Grid":
+        both = {at: tile + other.tiles[at] for at, tile in self.tiles.items() if at in other.tiles}
+        return Grid(self.layout, self.tiles | other.tiles | both)
+
+    def __mul__(self, scalar: Array | float) -> "Grid":
+        return Grid(self.layout, {at: tile * scalar for at, tile in self.tiles.items()})
+
+    def product(self, other: "Grid", *, lower: bool = False) -> "Grid":
+        """The matrix product, or only its tiles on and below the diagonal."""
+        tiles: dict[tuple[int, int], Array] = {}
+        for (i, k), left in self.tiles.items():
+            for j in range(i + 1 if lower else len(self.layout)):
+                if (k, j) in other.tiles:
+                    term = _multiply(left, other.tiles[k, j])
+                    tiles[i, j] = tiles[i, j] + term if (i, j) in tiles else term
+        return Grid(self.layout, tiles)
+
+    def apply(self, x: list[Array]) -> list[Array]:
+        """The product with a vector that is cut as the layout is."""
+        return [
+            reduce(add, (_multiply_vector(t, x[j]) for (r, j), t in self.tiles.items() if r == i))
+            for i in range(len(x))
+        ]
+
+    def lower(self) -> "Grid":
+        return Grid(self.layout, {(i, j): t for (i, j), t in self.tiles.items() if i >= j})
+
+    def mirrored(self) -> "Grid":
+        """The symmetric matrix that has these lower tiles."""
+        return Grid(self.layout, self.T.tiles | self.tiles)
+
+    def diagonal(self) -> list[Array]:
+        return [_diagonal(self.tiles[i, i]) for i in range(len(self.layout))]
+
+    def with_diagonal(self, values: list[Array]) -> "Grid":
+        """The strict lower triangle of these lower tiles, under the given diagonal."""
+        changed = {
+            (i, i): d if d.ndim == 0 else jnp.tril(self.tiles[i, i], -1) + diagonal_matrix(d)
+            for i, d in enumerate(values)
+        }
+        return Grid(self.layout, self.tiles | changed)
+
+    def squared_norm(self) -> Array:
+        return reduce(add, (jnp.sum(tile * tile) for tile in self.tiles.values()))
+
+    def dense(self) -> Array:
+        def tile(i: int, j: int) -> Array:
+            if (i, j) in self.tiles:
+                return self.tiles[i, j]
+            return jnp.zeros_like(self.tiles[j, i].T)
+
+        count = range(len(self.layout))
+        return jnp.block([[tile(i, j) for j in count] for i in count])
+
+
+def _factor_tile(tile: Array) -> tuple[Array, Array]:
+    if tile.ndim == 0:
+        root = jnp.sqrt(tile)
+        return root, 1 / root
+    factor = triangular.cholesky(tile)
+    return factor, triangular.invert_triangular(factor)
+
+
+def _factor_by_halves(tile: Array) -> tuple[Array, Array]:
+    if tile.ndim == 0 or len(tile) <= LEAF:
+        return _factor_tile(tile)
+    halves = Grid.lower_tiles(_even_slices(len(tile), 2), lambda rows, cols: tile[rows, cols])
+    factor, inverse = factorise(halves)
+    return factor.dense(), inverse.dense()
+
+
+def factorise(matrix: Grid) -> tuple[Grid, Grid]:
+    """The Cholesky factor and its inverse, from the lower tiles of a symmetric matrix."""
+    count = len(matrix.layout)
+    factor_tile = _factor_tile if count == 1 else _factor_by_halves
+    factor: dict[tuple[int, int], Array] = {}
+    inverses = []
+    for j in range(count):
+        for i in range(j, count):
+            rest = matrix.tiles[i, j]
+            for k in range(j):
+                rest = rest - _multiply(factor[i, k], factor[j, k].T)
+            if i == j:
+                factor[j, j], inverse = factor_tile(rest)
+                inverses.append(inverse)
+            else:
+                factor[i, j] = _multiply(rest, inverses[j].T)
+    grid = Grid(matrix.layout, factor)
+    return grid, _complete_inverse(grid, inverses)
+
+
+def invert(factor: Grid) -> Grid:
+    """The inverse of a lower triangular matrix."""
+    blocks = [factor.tiles[i, i] for i in range(len(factor.layout))]
+    inverses = [1 / b if b.ndim == 0 else triangular.invert_triangular(b) for b in blocks]
+    return _complete_inverse(factor, inverses)
+
+
+def _complete_inverse(factor: Grid, diagonal_inverses: list[Array]) -> Grid:
+    inverse: dict[tuple[int, int], Array] = {}
+    for i, block in enumerate(diagonal_inverses):
+        inverse[i, i] = block
+        for j in range(i):
+            terms = (_multiply(factor.tiles[i, k], inverse[k, j]) for k in range(j, i))
+            inverse[i, j] = _multiply(-block, reduce(add, terms))
+    return Grid(factor.layout, inverse)

@@ -1,0 +1,38 @@
+"""One file for each matrix type: its fields, embedding and structured arithmetic."""
+
+from tangents.matrices import algebra, derivatives, operators, products
+from tangents.matrices.banded import SymmetricBanded, TriangularBanded
+from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
+from tangents.matrices.block_diagonal import BlockDiagonal
+from tangents.matrices.cholesky import Cholesky
+from tangents.matrices.diagonal import Diagonal, ScaledIdentity
+from tangents.matrices.general import General
+from tangents.matrices.inverse import Inverse
+from tangents.matrices.kronecker import Kronecker
+from tangents.matrices.low_rank import LowRankPlusDiagonal
+from tangents.matrices.pdmat import PDMat
+from tangents.matrices.symmetric import Hermitian, Symmetric
+from tangents.matrices.triangular import Triangular
+
+__all__ = [
+    "AbstractMatrix",
+    "AbstractPDMatrix",
+    "BlockDiagonal",
+    "Cholesky",
+    "Diagonal",
+    "General",
+    "Hermitian",
+    "Inverse",
+    "Kronecker",
+    "LowRankPlusDiagonal",
+    "PDMat",
+    "ScaledIdentity",
+    "Symmetric",
+    "SymmetricBanded",
+    "Triangular",
+    "TriangularBanded",
+    "algebra",
+    "derivatives",
+    "operators",
+    "products",
+]

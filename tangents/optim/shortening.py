@@ -1,0 +1,50 @@
+"""Halving a step until it leaves a covariance valid."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from tangents.core.trees import is_inexact, split
+from tangents.distributions.covariance import definite
+
+
+def is_valid(cov: Any) -> Array:
+    return jnp.all(jnp.isfinite(definite(cov).logdet()))
+
+
+def map_floats(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
+    """`tree`, with `function` applied to its floating-point leaves and theirs in `others`."""
+    return jax.tree.map(lambda x, *ys: function(x, *ys) if is_inexact(x) else x, tree, *others)
+
+
+def as_applied(old: PyTree, new: PyTree) -> PyTree:
+    """What `optax.apply_updates` will make of the update `new − old`, after both roundings."""
+    # The barrier stops XLA from simplifying old + (new − old).
+    return map_floats(lambda x, y: x + lax.optimization_barrier(y - x), old, new)
+
+
+def longest_valid(start: Any, candidate: Callable[[Array], Any], margin: int = 1) -> Array:
+    """The first of 1, ½, ¼, … at which `candidate(margin * fraction)` is a valid covariance.
+
+    A step that is invalid however short it is has a NaN in it, or began from an invalid point.
+    It is taken in full, so that the fault shows.
+    """
+    one = jnp.ones_like(split(start, is_inexact)[0][0].real, shape=())
+    tiny = jnp.finfo(one.dtype).tiny
+    test, constants = jax.closure_convert(lambda f: is_valid(candidate(margin * f)), one)
+    constants = lax.stop_gradient(constants)
+    hopeless = ~test(0 * one, *constants)
+    return lax.while_loop(lambda f: ~(test(f, *constants) | hopeless) & (f >= tiny), lambda f: f / 2, one)
+
+
+def shortened(old: Any, new: Any, margin: int = 1) -> Any:
+    """A point on the line from one covariance to another, as far along as stays valid."""
+
+    def along(fraction: Array) -> Any:
+        return map_floats(lambda x, y: x + fraction.astype(x.dtype) * lax.optimization_barrier(y - x), old, new)
+
+    return along(longest_valid(old, along, margin))

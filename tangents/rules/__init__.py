@@ -1,0 +1,1 @@
+"""Operations on matrices, with their derivative rules."""

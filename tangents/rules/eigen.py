@@ -1,0 +1,169 @@
+"""Eigendecompositions, whose derivatives are right or NaN, and never merely plausible."""
+
+from functools import partial
+from math import sqrt
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.batching import vectorize
+from tangents.core.errors import TangentError
+from tangents.core.kinds import Outer
+from tangents.kernels import general
+from tangents.kernels.arrays import (
+    adjoint,
+    cast,
+    diagonal_matrix,
+    epsilon,
+    hermitian_part,
+    matmul,
+    nan_unless,
+)
+from tangents.kernels.spectral import (
+    fix_gauge,
+    gauge_pullback,
+    rounding_tolerance,
+    solve_self_adjoint,
+)
+from tangents.matrices import AbstractMatrix, Triangular, TriangularBanded
+from tangents.matrices.operands import as_matrix, as_operand, operation, require_square
+from tangents.rules.linalg import rule
+
+
+@rule
+def eig_rule(a: Array) -> tuple[Array, Array]:
+    values, vectors = lax.linalg.eig(a, compute_left_eigenvectors=False)
+    return values, fix_gauge(vectors)
+
+
+def _eig_forward(a: Array) -> tuple[Any, Any]:
+    values, vectors = eig_rule(a)
+    inverse = general.invert(vectors)
+    # With unit vectors, the norm of a row of V⁻¹ is the condition number of its eigenvalue.
+    condition = jnp.linalg.norm(lax.stop_gradient(inverse), axis=1)
+    largest = jnp.max(jnp.abs(lax.stop_gradient(a)))
+    norm = largest * jnp.linalg.norm(lax.stop_gradient(a) / cast(jnp.where(largest > 0, largest, 1), a.dtype))
+    error = 4 * epsilon(a) * norm * condition
+    gaps, itself = values[None] - values[:, None], jnp.eye(len(a), dtype=bool)
+    repeated = (jnp.abs(gaps) <= error[None] + error[:, None]) & ~itself
+    limit = jnp.where(jnp.any(repeated, axis=1), epsilon(a) ** -0.25, 0.1 / sqrt(epsilon(a)))
+    inverse = nan_unless(jnp.all(condition < limit), inverse)
+    reciprocal_gaps = nan_unless(~repeated, jnp.where(itself, 0, 1 / jnp.where(itself, 1, gaps)))
+    return (values, vectors), (vectors, inverse, reciprocal_gaps)
+
+
+def _eig_pullback(residuals: Any, cts: tuple[Array, Array]) -> tuple[Array]:
+    """With M = V⁻¹ dA V, dw is M's diagonal, and dV = V (M over the gaps), up to the gauge.
+
+    The terms of an output that is not used are dropped when JAX transposes this.
+    """
+    (vectors, inverse, reciprocal_gaps), (ct_values, ct_vectors) = residuals, cts
+    mixing = reciprocal_gaps * matmul(vectors.T, gauge_pullback(vectors, ct_vectors))
+    return (matmul(inverse.T, ct_values[:, None] * vectors.T + matmul(mixing, vectors.T)),)
+
+
+eig_rule.defvjp(_eig_forward, _eig_pullback)
+
+
+@operation
+def _eig(A: Any) -> tuple[Array, Array]:
+    return vectorize(eig_rule, 2)(require_square(as_matrix(A), "eig")._dense())
+
+
+def eig(A: Any) -> tuple[Array, Array]:
+    """The complex eigenvalues `(..., n)` and right eigenvectors `(..., n, n)` of any square matrix.
+
+    Each column has norm 1 and a largest component that is real and positive, and its derivative
+    keeps it so. A real matrix gets a real gradient.
+
+    With u the machine epsilon, all derivatives are NaN if the matrix is nearly defective: if an
+    eigenvalue's condition number exceeds 0.1/√u, or u^(-1/4) for one that repeats. Those of the
+    vectors are NaN where eigenvalues are equal to within rounding.
+    """
+    return _eig(as_operand(A, "A"))
+
+
+def decompose(a: Array) -> tuple[Array, Array]:
+    """The eigenpairs of one Hermitian array, as constants."""
+    vectors, values = lax.linalg.eigh(lax.stop_gradient(a), symmetrize_input=False)
+    return values, vectors
+
+
+@partial(rule, nondiff_argnums=(1, 2))
+def eigh_rule(a: Array, chosen: range, tolerance: float) -> tuple[Array, Array]:
+    """The chosen eigenpairs. Eigenvalues within a relative `tolerance` count as repeated."""
+    values, vectors = decompose(a)
+    picks = jnp.asarray(chosen, int)
+    return values[picks], fix_gauge(vectors[:, picks])
+
+
+def _eigh_forward(a: Array, chosen: range, tolerance: float) -> tuple[Any, Any]:
+    values, vectors = eigh_rule(a, chosen, tolerance)
+    return (values, vectors), (a, values, vectors)
+
+
+def _eigh_pullback(chosen: range, tolerance: float, residuals: Any, cts: Any) -> tuple[Any]:
+    """dw = vᴴ dA v, and dv solves (w − A) dv = dA v away from v.
+
+    That solve is differentiated implicitly, so the eigenvectors that were not chosen, which may
+    belong to repeated eigenvalues, are never differentiated.
+    """
+    (a, values, vectors), (ct_values, ct_vectors) = residuals, cts
+    spectrum, basis = decompose(a)
+    size = jnp.max(jnp.abs(spectrum))
+    unit = jnp.where(size > 0, size, 1)  # stands in for the zero gap between w and itself
+    itself = jnp.arange(len(a))[:, None] == jnp.asarray(chosen, int)[None]
+    gaps = jnp.where(itself, unit, lax.stop_gradient(values)[None] - spectrum[:, None])
+    gaps = cast(nan_unless(jnp.abs(gaps) > tolerance * size, gaps), a.dtype)
+
+    def along(x: Array) -> Array:
+        return vectors * jnp.sum(vectors.conj() * x, axis=0, keepdims=True)
+
+    def shifted(x: Array) -> Array:
+        return x * cast(values, a.dtype)[None] - matmul(a, x) + cast(unit, a.dtype) * along(x)
+
+    target = gauge_pullback(vectors, ct_vectors).conj()
+    moved = solve_self_adjoint(
+        shifted, target - along(target), lambda b: matmul(basis, matmul(adjoint(basis), b) / gaps)
+    )
+    scaled = vectors * cast(ct_values, a.dtype)[None]
+    return (Outer.from_factors((scaled + moved).conj(), vectors),)
+
+
+eigh_rule.defvjp(_eigh_forward, _eigh_pullback)
+
+
+def hermitian_array(A: AbstractMatrix, name: str) -> Array:
+    if isinstance(A, Triangular | TriangularBanded):
+        raise TangentError(f"{name} needs a Hermitian matrix, but got a {type(A).__name__}. Use `eig`.")
+    return hermitian_part(require_square(A, name)._dense())
+
+
+@operation
+def _eigh(A: Any, bounds: tuple[Any, ...]) -> tuple[Array, Array]:
+    a = hermitian_array(as_matrix(A), "eigh")
+    n = a.shape[-1]
+    chosen, tolerance = range(n)[slice(*bounds)], rounding_tolerance(n, a)
+    return vectorize(lambda a: eigh_rule(a, chosen, tolerance), 2)(a)
+
+
+def eigh(A: Any, select: slice | None = None) -> tuple[Array, Array]:
+    """The ascending eigenvalues and the eigenvectors of the Hermitian part of `A`.
+
+    Each column has norm 1 and a largest component that is real and positive.
+
+    Where eigenvalues repeat, a symmetric function of them still gets its right gradient. Their
+    vectors have no derivative, so those, and second derivatives that need them, are NaN. To use
+    a simple eigenpair beside repeated ones, choose it with `select`. For V f(w) Vᴴ, use `funmh`.
+
+    Args:
+        A: Matrices `(..., n, n)`.
+        select: A slice of the eigenpairs, such as `slice(-1, None)` for the largest.
+    """
+    select = slice(None) if select is None else select
+    if not isinstance(select, slice):
+        raise TangentError(f"select must be a slice, such as slice(-1, None), but is {select!r}.")
+    bounds = tuple(x if x is None else int(x) for x in (select.start, select.stop, select.step))
+    return _eigh(as_operand(A, "A"), bounds)

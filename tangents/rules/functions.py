@@ -1,0 +1,161 @@
+"""Functions of Hermitian matrices, with derivatives that hold at repeated eigenvalues."""
+
+from collections.abc import Callable
+from functools import partial
+from math import sqrt
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.errors import TangentError
+from tangents.core.kinds import Thunk
+from tangents.core.trees import pull_back
+from tangents.kernels.arrays import adjoint, cast, diagonal, epsilon, matmul
+from tangents.kernels.spectral import divided_differences, rounding_tolerance, solve_lyapunov
+from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, General
+from tangents.matrices.algebra import hermitian_result
+from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.inputs import as_array
+from tangents.matrices.operands import as_matrix, as_operand, as_result, operation
+from tangents.rules.eigen import decompose, eigh_rule, hermitian_array
+from tangents.rules.linalg import rule
+
+Scalar = Callable[[Array], Array]
+
+
+def _assemble(vectors: Array, values: Array) -> Array:
+    return matmul(vectors * cast(values, vectors.dtype)[None], adjoint(vectors))
+
+
+@rule
+def function_rule(a: Array, f: Scalar) -> Array:
+    values, vectors = decompose(a)
+    return _assemble(vectors, jax.vmap(f)(values))
+
+
+def _function_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
+    """In the eigenbasis, each entry of dA is scaled by a divided difference (Daleckii–Krein).
+
+    A second derivative differentiates that basis, and loses u/gap of its accuracy. So it is
+    NaN for relative gaps below √u.
+    """
+    a, f = residuals
+    values, vectors = eigh_rule(a, range(len(a)), sqrt(epsilon(a)))
+    rotated = matmul(vectors.T, matmul(ct, vectors.conj()))
+
+    def in_a() -> Array:
+        scaled = rotated * cast(divided_differences(f, values), ct.dtype)
+        return matmul(vectors.conj(), matmul(scaled, vectors.T))
+
+    return Thunk(in_a), Thunk(lambda: pull_back(lambda f: jax.vmap(f)(values), f, diagonal(rotated)))
+
+
+function_rule.defvjp(lambda a, f: (function_rule(a, f), (a, f)), _function_pullback)
+
+
+def _root_of_spectrum(values: Array) -> Array:
+    """Rounding can leave the zero eigenvalues of a semidefinite matrix slightly negative."""
+    noise = rounding_tolerance(len(values), values) * jnp.max(jnp.abs(values))
+    return jnp.sqrt(jnp.where(values < -noise, values, jnp.maximum(values, 0)))
+
+
+@rule
+def sqrt_rule(a: Array) -> Array:
+    values, vectors = decompose(a)
+    return _assemble(vectors, _root_of_spectrum(values))
+
+
+def _sqrt_forward(a: Array) -> tuple[Array, Any]:
+    root = sqrt_rule(a)
+    return root, (a, root)
+
+
+def _sqrt_pullback(residuals: Any, ct: Array) -> tuple[Array]:
+    """S dS + dS S = dA. Solved implicitly, this is right at every order."""
+    a, root = residuals
+    values, vectors = decompose(a)
+    return (solve_lyapunov(root.conj(), ct, _root_of_spectrum(values), vectors.conj()),)
+
+
+sqrt_rule.defvjp(_sqrt_forward, _sqrt_pullback)
+
+
+def _apply(A: AbstractMatrix, f: Scalar, definite: bool) -> AbstractMatrix:
+    """f(A), for one matrix."""
+    if isinstance(A, AbstractDiagonal):
+        return jax.tree.map(lambda x: cast(jnp.vectorize(lambda w: f(w))(x.real), x.dtype), A)
+    if isinstance(A, BlockDiagonal):
+        return BlockDiagonal(A._each(lambda block: _apply(block, f, definite)))
+    a = hermitian_array(A, "A function of a matrix")
+    result = sqrt_rule(a) if f is jnp.sqrt else function_rule(a, f)
+    return General(result) if isinstance(A, General) else hermitian_result(result, definite)
+
+
+@operation
+def _named(A: Any, f: Scalar, definite: bool) -> Any:
+    return as_result(vectorize(partial(_apply, f=f, definite=definite), MATRIX)(as_matrix(A)))
+
+
+def sqrtmh(A: Any) -> Any:
+    """The positive square root of a positive semidefinite matrix. See `funmh`.
+
+    Its derivatives are right at every order wherever the matrix is definite.
+    """
+    return _named(as_operand(A, "A"), jnp.sqrt, True)
+
+
+def logmh(A: Any) -> Any:
+    """The logarithm of a positive definite matrix. See `funmh`."""
+    return _named(as_operand(A, "A"), jnp.log, False)
+
+
+def expmh(A: Any) -> Any:
+    """The exponential of a Hermitian matrix. See `funmh`."""
+    return _named(as_operand(A, "A"), jnp.exp, True)
+
+
+def _power(p: Any, x: Array) -> Array:
+    return x**p if isinstance(p, int) else x ** cast(p, x.dtype)
+
+
+def powmh(A: Any, p: Any) -> Any:
+    """A to a real scalar power, differentiable in both. See `funmh`.
+
+    `A` must be positive definite, unless `p` is an integer.
+    """
+    exponent = as_array(p, "p")
+    if exponent.ndim or jnp.iscomplexobj(exponent):
+        raise TangentError(f"powmh needs a real scalar p, but got {p!r}. For several, use `jax.vmap`.")
+    A = as_operand(A, "A")
+    power = Partial(_power, p if isinstance(p, int) else exponent)
+    return _named(A, power, isinstance(A, AbstractPDMatrix))
+
+
+def funmh(A: Any, f: Scalar) -> Any:
+    """V f(w) Vᴴ, for the eigenpairs of the Hermitian part of `A`.
+
+    Gradients are right at equal and nearly equal eigenvalues, and reach whatever `f` closes
+    over. Second derivatives in `A` are NaN if two eigenvalues are within a relative √u.
+
+    An array gives an array. Diagonal, scaled and block-diagonal matrices keep their structure,
+    and other types give a dense one.
+
+    Args:
+        A: Matrices `(..., n, n)`.
+        f: A differentiable function from one real number to another.
+    """
+    A = as_operand(A, "A")
+    example = jnp.zeros((), jnp.finfo(as_matrix(A).dtype).dtype)
+    explicit = eqx.filter_closure_convert(lambda x: jnp.asarray(f(x)), example)
+    result = jax.eval_shape(explicit, example)
+    if result.shape or not jnp.issubdtype(result.dtype, jnp.floating):
+        raise TangentError(
+            f"funmh needs an f that gives one real number, but it gave {result}. Apply funmh to "
+            "each component, or to the real and imaginary parts."
+        )
+    return _named.__wrapped__(A, explicit, False)  # type: ignore[attr-defined]

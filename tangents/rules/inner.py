@@ -1,0 +1,42 @@
+"""Inner products. The rule knows no dtype: projection gives each argument its own."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.core.batching import vectorize
+from tangents.core.errors import TangentError
+from tangents.core.staging import compiled
+from tangents.kernels.arrays import times
+from tangents.matrices.inputs import as_array
+from tangents.rules.linalg import rule
+
+
+@rule
+def dot_rule(x: Array, y: Array) -> Array:
+    return jnp.sum(times(x, y))
+
+
+dot_rule.defvjp(
+    lambda x, y: (dot_rule(x, y), (x, y)),
+    lambda saved, ct: (times(ct, saved[1]), times(ct, saved[0])),
+)
+
+_dot = compiled(vectorize(dot_rule, 1, 1))
+
+
+def dot(x: Any, y: Any) -> Array:
+    """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch, and broadcast."""
+    x, y = as_array(x, "x"), as_array(y, "y")
+    if 0 in (x.ndim, y.ndim) or x.shape[-1] != y.shape[-1]:
+        raise TangentError(
+            f"An inner product needs two shapes (..., n), but got {x.shape} and {y.shape}. For a "
+            "matrix product, use `@`."
+        )
+    return _dot(x, y)
+
+
+def vdot(x: Any, y: Any) -> Array:
+    """Σ x̄ᵢ yᵢ: `dot`, with the first argument conjugated."""
+    return dot(as_array(x, "x").conj(), y)

@@ -1,0 +1,248 @@
+"""Determinants, solves, traces, quadratic forms and roots.
+
+Each rule is written for one matrix of any type, and returns whichever kind of cotangent is
+cheapest. The public function checks its input and maps the rule over the batch.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.custom_vjp import custom_vjp
+from tangents.core.kinds import Natural, Outer, Thunk
+from tangents.core.registry import is_embedded
+from tangents.core.structural import Structural
+from tangents.kernels.arrays import cast, plus, times
+from tangents.matrices import AbstractMatrix, Inverse, PDMat, ScaledIdentity
+from tangents.matrices.algebra import in_one_precision
+from tangents.matrices.inputs import as_array, promote
+from tangents.matrices.operands import (
+    as_matrix,
+    as_operand,
+    as_result,
+    as_vectors,
+    operation,
+    require_conformable,
+    require_square,
+)
+from tangents.matrices.products import (
+    as_array_or_operand,
+    dense_operand,
+    shape_of,
+    structured_product,
+)
+
+rule = partial(custom_vjp, forward_mode=True)
+
+
+@rule
+def logdet_rule(A: AbstractMatrix) -> Array:
+    return A.logdet()
+
+
+logdet_rule.defvjp(lambda A: (logdet_rule(A), A), lambda A, ct: (ct * A._logdet_gradient(),))
+
+
+@rule
+def trace_rule(A: AbstractMatrix) -> Array:
+    return A.trace()
+
+
+trace_rule.defvjp(
+    lambda A: (trace_rule(A), A._size[0]),
+    lambda n, ct: (ct * Natural(ScaledIdentity(jnp.ones((), ct.real.dtype), n)),),
+)
+
+
+@rule
+def solve_rule(A: AbstractMatrix, b: Array) -> Array:
+    return A.solve_columns(b)
+
+
+def _solve_forward(A: AbstractMatrix, b: Array) -> tuple[Array, Any]:
+    x = solve_rule(A, b)
+    return x, (A, x)
+
+
+def _solve_pullback(residuals: Any, ct: Array) -> tuple[Any, Array]:
+    """dx = A⁻¹ (db − dA x)."""
+    A, x = residuals
+    transposed = A.transpose()
+    # A user's solver may iterate. Declared as a linear solve, any solver can be transposed.
+    back = lax.custom_linear_solve(
+        transposed.matmul_columns,
+        ct,
+        solve=lambda _, b: transposed.solve_columns(b),
+        transpose_solve=lambda _, b: A.solve_columns(b),
+    )
+    return Outer.from_factors(-back, x), back
+
+
+solve_rule.defvjp(_solve_forward, _solve_pullback)
+
+
+@rule
+def quad_rule(A: AbstractMatrix, x: Array) -> Array:
+    return _as_common(A.quad_columns(x[:, None])[0], x)
+
+
+def _quad_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
+    A, x = residuals
+
+    def in_x() -> Array:
+        image, coimage = _images(A, x)
+        return plus(times(ct, coimage), times(ct, image).conj())
+
+    return ct * Outer(x.conj(), x), Thunk(in_x)
+
+
+quad_rule.defvjp(lambda A, x: (quad_rule(A, x), (A, x)), _quad_pullback)
+
+
+@rule
+def invquad_rule(A: AbstractMatrix, x: Array) -> Array:
+    return _as_common(A.invquad_columns(x[:, None])[0], x)
+
+
+def _invquad_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
+    """d(A⁻¹) = −A⁻¹ dA A⁻¹, so A's cotangent has rank one."""
+    A, x = residuals
+    image, coimage = _images(Inverse(A), x)
+    return -ct * Outer(coimage, image), plus(times(ct, coimage), times(ct, image).conj())
+
+
+invquad_rule.defvjp(lambda A, x: (invquad_rule(A, x), (A, x)), _invquad_pullback)
+
+
+def _as_common(value: Array, x: Array) -> Array:
+    return value if jnp.iscomplexobj(value) else cast(value, x.dtype)
+
+
+def _images(M: AbstractMatrix, x: Array) -> tuple[Array, Array]:
+    """M x and Mᵀ x̄: the two halves of the derivative of xᴴ M x."""
+    image = M.matmul_columns(x[:, None])[:, 0]
+    if M._is_hermitian:
+        return image, image.conj()
+    return image, M.transpose().matmul_columns(x.conj()[:, None])[:, 0]
+
+
+@rule
+def cholesky_rule(A: PDMat) -> Any:
+    return A.cholesky()
+
+
+cholesky_rule.defvjp(lambda A: (cholesky_rule(A), None), lambda _, ct: (Structural(chol=ct.matrix),))
+
+
+def _square(A: Any, name: str) -> AbstractMatrix:
+    return require_square(as_matrix(A), name)
+
+
+@operation
+def _logdet(A: Any) -> Array:
+    return vectorize(logdet_rule, MATRIX)(*promote(_square(A, "logdet")))
+
+
+def logdet(A: Any) -> Array:
+    """log |det A|, of shape `(...)`. It is NaN for a positive definite type that is not so."""
+    return _logdet(as_operand(A, "A"))
+
+
+@operation
+def _trace(A: Any) -> Array:
+    return vectorize(trace_rule, MATRIX)(*promote(_square(A, "trace")))
+
+
+def trace(A: Any) -> Array:
+    """The sum of the diagonal, of shape `(...)`."""
+    return _trace(as_operand(A, "A"))
+
+
+@operation
+def _diag(A: Any) -> Array:
+    return as_matrix(A).diagonal()
+
+
+def diag(A: Any) -> Array:
+    """The diagonal, of shape `(..., n)`."""
+    return _diag(as_operand(A, "A"))
+
+
+@operation
+def _solve(A: Any, b: Any) -> Any:
+    require_conformable("solve", _square(A, "solve").shape, shape_of(b))
+    if is_embedded(b):
+        A, b = in_one_precision(A, b)
+        if product := structured_product(Inverse(A), b):
+            return as_result(product)
+        b = dense_operand(A, b)
+    A, b = promote(as_matrix(A), b)
+    columns = partial(vectorize(solve_rule, MATRIX, 2), A)
+    return columns(b[:, None])[..., 0] if b.ndim == 1 else columns(b)
+
+
+def solve(A: Any, b: Any) -> Any:
+    """A⁻¹ b. As in NumPy, `b` is one vector `(n,)`, or matrices `(..., n, k)`.
+
+    `b` may be a matrix type. Two diagonal matrices give a diagonal one, and matching blocks or
+    Kronecker factors keep that structure.
+    """
+    return _solve(as_operand(A, "A"), as_array_or_operand(b, "b"))
+
+
+@operation
+def _form(form_rule: custom_vjp, A: Any, x: Array) -> Array:
+    A = _square(A, "A quadratic form")
+    x = as_vectors(x, "x", A._size[1], "the matrix")
+    value = vectorize(form_rule, MATRIX, 1)(*promote(A, x))
+    return value.real if A._is_hermitian else value
+
+
+def quad(A: Any, x: Any) -> Array:
+    """xᴴ A x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian."""
+    return _form(quad_rule, as_operand(A, "A"), as_array(x, "x"))
+
+
+def invquad(A: Any, x: Any) -> Array:
+    """xᴴ A⁻¹ x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian."""
+    return _form(invquad_rule, as_operand(A, "A"), as_array(x, "x"))
+
+
+@operation
+def _cholesky(A: Any) -> Any:
+    A = _square(A, "cholesky")._definite()
+    return vectorize(cholesky_rule, MATRIX)(A) if isinstance(A, PDMat) else A.cholesky()
+
+
+def cholesky(A: Any) -> Any:
+    """The lower factor L with L Lᴴ = A and a positive diagonal, in the structure of `A`.
+
+    It is NaN if `A` is not positive definite. For low rank and `Inverse` it is a dense
+    `Triangular`; at scale, use `whiten` and `unwhiten`.
+    """
+    return _cholesky(as_operand(A, "A"))
+
+
+@operation
+def _with_root(A: Any, x: Array, inverse: bool) -> Array:
+    A = _square(A, "Whitening")._definite()
+    column = as_vectors(x, "x", A._size[1], "the matrix")[..., None]
+    root = promote(A, x)[0].root()
+    return (root.solve_columns(column) if inverse else root.matmul_columns(column))[..., 0]
+
+
+def whiten(A: Any, x: Any) -> Array:
+    """R⁻¹ x, for x of shape `(..., n)` and the root R Rᴴ = A that the type of `A` documents.
+
+    Unless it says otherwise, R is the Cholesky factor.
+    """
+    return _with_root(as_operand(A, "A"), as_array(x, "x"), True)
+
+
+def unwhiten(A: Any, x: Any) -> Array:
+    """R x, the inverse of `whiten`."""
+    return _with_root(as_operand(A, "A"), as_array(x, "x"), False)

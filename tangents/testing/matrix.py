@@ -1,0 +1,123 @@
+"""Each operation on a matrix type against the same operation on its dense twin."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from tangents.core.terms import to_dense
+from tangents.core.trees import is_inexact, split
+from tangents.kernels.arrays import adjoint, cast, matmul
+from tangents.matrices import AbstractMatrix, Inverse
+from tangents.matrices.algebra import add, congruence, scale
+from tangents.rules import linalg
+from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures
+from tangents.testing.projection import dense_gradient
+
+# For each name: the operation on the type, and on the dense twin.
+Operations = dict[str, tuple[Callable[[Any], Any], Callable[[Array], Array]]]
+
+
+def _diagonal(a: Array) -> Array:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+def _bands(a: Array) -> Array:
+    below = jnp.diagonal(jnp.roll(jnp.tril(a, -1), -1, axis=-2), axis1=-2, axis2=-1)
+    return jnp.stack([_diagonal(a), below], axis=-2)
+
+
+def _operations(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> tuple[Operations, Operations]:
+    """The operations whose gradients are checked too, and the rest."""
+    (*batch, m, n), dtype = A.shape, A.dtype
+    X = jax.random.normal(key, (*batch, n, 2), dtype)
+    x, rows, columns = X[..., 0], jnp.arange(m)[::-1], jnp.arange(m) // 2 % n
+
+    def form(a: Array) -> Array:
+        return matmul(adjoint(X), matmul(a, X))[..., 0, 0]
+
+    inv = jnp.linalg.inv
+    differentiated: Operations = {"A @ X": (lambda A: A @ X, lambda a: matmul(a, X))}
+    rest: Operations = {
+        "diag": (linalg.diag, _diagonal),
+        "entries": (lambda A: A.entries(rows, columns), lambda a: a[..., rows, columns]),
+        "A.mT": (lambda A: A.mT, lambda a: a.mT),
+        "A.H": (lambda A: A.H, adjoint),
+        "add": (lambda A: add(A, A), lambda a: 2 * a),
+        "scale": (lambda A: scale(A, 3), lambda a: 3 * a),
+    }
+    if m == n:
+        differentiated |= {
+            "solve": (lambda A: linalg.solve(A, X), lambda a: matmul(inv(a), X)),
+            "logdet": (linalg.logdet, lambda a: jnp.linalg.slogdet(a)[1]),
+            "trace": (linalg.trace, lambda a: _diagonal(a).sum(-1)),
+            "quad": (lambda A: linalg.quad(A, x), form),
+            "invquad": (lambda A: linalg.invquad(A, x), lambda a: form(inv(a))),
+        }
+        rest |= {
+            "inv": (Inverse, inv),
+            "inverse_diagonal": (lambda A: A.inverse_diagonal(), lambda a: _diagonal(inv(a))),
+            "lower_bands": (lambda A: A.lower_bands(1), _bands),
+            "inverse_bands": (lambda A: A.inverse_bands(1), lambda a: _bands(inv(a))),
+            "congruence": (lambda A: congruence(A, X.mT), lambda a: matmul(X.mT, matmul(a, X.conj()))),
+        }
+    if definite:
+
+        def root_squared(A: Any) -> Array:
+            identity = jnp.eye(n, dtype=dtype).reshape(n, *[1] * len(batch), n)
+            root = jnp.moveaxis(linalg.unwhiten(A, identity), 0, -1)
+            return matmul(root, adjoint(root))
+
+        differentiated["cholesky"] = (linalg.cholesky, jnp.linalg.cholesky)
+        rest["R Rᴴ, for the R of unwhiten,"] = (root_squared, lambda a: a)
+        rest["whiten after unwhiten"] = (lambda A: linalg.whiten(A, linalg.unwhiten(A, x)), lambda _: x)
+    return differentiated, rest
+
+
+def _pairs(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> dict[str, tuple[Any, Any]]:
+    differentiated, rest = _operations(A, key, definite)
+    leaves, rebuild = split(A, is_inexact)
+
+    def loss(operation: Callable[[Any], Any], A: Any) -> Array:
+        result = cast(to_dense(operation(A)), dtype)
+        return jnp.sum(result * jax.random.normal(key, result.shape, dtype)).real
+
+    dtype = A.dtype
+    pairs = {
+        name: (to_dense(ours(A)), dense(to_dense(A)))
+        for name, (ours, dense) in (differentiated | rest).items()
+    }
+    for name, (ours, dense) in differentiated.items():
+        gradient = jax.grad(lambda leaves, ours=ours: loss(ours, rebuild(leaves)))(leaves)
+        pairs[f"The gradient of {name}"] = gradient, dense_gradient(partial(loss, dense), A)
+    return pairs
+
+
+def check_matrix(
+    A: AbstractMatrix, *, definite: bool | None = None, rtol: float | None = None, seed: int = 0
+) -> None:
+    """Check every operation on `A`, and the gradients of those with rules, against `to_dense(A)`.
+
+    Args:
+        A: A small, well-conditioned matrix, or a batch of them.
+        definite: Whether to check `cholesky` and whitening. By default they are checked if `A`
+            is Hermitian and positive definite.
+        rtol: By default the square root of the machine epsilon.
+        seed: Chooses the vectors that `A` acts on.
+    """
+    rtol = rtol or coarsest_epsilon(A) ** 0.5
+    with errors_as_failures():
+        dense = np.asarray(to_dense(A))
+        if (A.shape, A.dtype) != (dense.shape, dense.dtype):
+            raise AssertionError(f"A is {A.dtype}{A.shape}, but its twin is {dense.dtype}{dense.shape}.")
+        if definite is None:
+            definite = A._is_hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
+        with jax.default_matmul_precision("highest"):
+            pairs = eqx.filter_jit(lambda A, key: _pairs(A, key, definite))(A, jax.random.key(seed))
+    for what, (actual, expected) in pairs.items():
+        assert_close(f"{what} of {type(A).__name__}", actual, expected, rtol, floor=rtol)

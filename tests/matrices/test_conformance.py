@@ -1,0 +1,49 @@
+"""Every type, alone, batched and nested, passes the library's own checkers."""
+
+import jax
+import numpy as np
+import pytest
+
+import tangents as tg
+from tangents.testing import check_matrix, check_projection
+from tests.zoo import STRUCTURES, Maker, assert_close, twin
+
+TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, "ragged", "toeplitz"]} | {
+    "symmetric": lambda make: tg.Symmetric(make.array(3) * np.array([1, -1, 1])),
+    "hermitian": lambda make: tg.Hermitian(make.array(3) * np.array([1, -1, 1])),
+    "lower": lambda make: tg.Triangular(make.array(3)),
+    "unit_upper": lambda make: tg.Triangular(make.array(3), lower=False, unit_diagonal=True),
+    "signed_diagonal": lambda make: tg.Diagonal(make.normal(3)),
+    "indefinite_banded": lambda make: tg.SymmetricBanded(make.normal(3, 5)),
+    "upper_banded": lambda make: tg.TriangularBanded(make.normal(2, 4), lower=False),
+    "inverse_array": lambda make: tg.Inverse(make.array(3)),
+    "inverse_low_rank": lambda make: make("inverse_low_rank", 4),
+    "inverse_banded": lambda make: make("inverse_banded", 4),
+    "rectangular": lambda make: tg.Kronecker(make.normal(2, 3), tg.BlockDiagonal(make.normal(2, 1, 2))),
+    "nested": lambda make: tg.Kronecker(
+        make.within().scaled(2), tg.Inverse(tg.BlockDiagonal([make.cholesky(2), make.diagonal(1)]))
+    ),
+}
+COMPLEX = ["dense", "cholesky", "low_rank", "symmetric", "hermitian", "unit_upper", "signed_diagonal"]
+COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "ragged", "lower", "nested"]
+# Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
+CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
+
+
+@pytest.mark.parametrize(("name", "dtype", "batch"), CASES, ids=str)
+def test_type_passes_the_checkers(name, dtype, batch):
+    A = TYPES[name](Maker(1, dtype, batch))
+    check_matrix(A)
+    check_projection(A)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_embeddings_match_their_definitions(dtype):
+    examples = [build(Maker(2, dtype)) for build in TYPES.values()]
+    actual, expected = jax.jit(lambda As: ([*map(tg.to_dense, As)], [*map(twin, As)]))(examples)
+    assert_close(actual, expected, 1e-5 if dtype == "float32" else 1e-12)
+    assert [x.dtype for x in actual] == [x.dtype for x in expected] == [A.dtype for A in examples]
+
+
+def test_type_without_declared_ranks_passes():
+    check_matrix(Maker().toeplitz(3))

@@ -1,0 +1,177 @@
+"""Examples of every type, and oracles that share no code with the library."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+import tangents as tg
+
+S = np.array([[2.0, 1], [1, 2]])
+M = np.array([[1.0, 4, 7], [2, 5, 8], [3, 6, 9]])
+
+
+class Toeplitz(tg.AbstractPDMatrix):
+    """A user's type that writes only `to_dense`."""
+
+    column: jax.Array
+
+    def to_dense(self):
+        index = jnp.arange(self.column.shape[-1])
+        return self.column[jnp.abs(index[:, None] - index[None])]
+
+
+class BatchedToeplitz(Toeplitz):
+    leaf_ranks = {"column": 1}
+
+
+class Maker:
+    """Random, well-conditioned matrices of any type, with junk wherever storage is not read."""
+
+    def __init__(self, seed=0, dtype=np.float64, batch=()):
+        self.rng, self.dtype, self.batch = np.random.default_rng(seed), np.dtype(dtype), batch
+
+    def within(self, *batch):
+        return Maker(self.rng.integers(2**31), self.dtype, batch)
+
+    def normal(self, *shape):
+        x = self.rng.normal(size=(2, *self.batch, *shape))
+        return (x[0] + 1j * x[1] if self.dtype.kind == "c" else x[0]).astype(self.dtype)
+
+    def positive(self, *shape):
+        return np.asarray(self.rng.uniform(1, 2, (*self.batch, *shape)), np.finfo(self.dtype).dtype)
+
+    def array(self, n):
+        return self.normal(n, n) / (3 * n**0.5) + 1.5 * np.eye(n, dtype=self.dtype)
+
+    def spd(self, n):
+        x = self.array(n)
+        return x @ x.conj().mT
+
+    def dense(self, n):
+        return tg.PDMat(self.spd(n))
+
+    def cholesky(self, n):
+        return tg.Cholesky(self.array(n) * np.resize([1, -1, 1], n).astype(self.dtype))
+
+    def diagonal(self, n):
+        return tg.Diagonal(self.positive(n))
+
+    def scaled(self, n):
+        return tg.ScaledIdentity(self.positive(), n)
+
+    def low_rank(self, n, k=2):
+        return tg.LowRankPlusDiagonal(self.normal(n, k) / 2, self.positive(n))
+
+    def kronecker(self, n):
+        m = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
+        return tg.Kronecker(self.dense(m), self.cholesky(n // m))
+
+    def blocks(self, n, m=2):
+        return tg.BlockDiagonal(self.within(*self.batch, n // m).dense(m))
+
+    def ragged(self, n):
+        return tg.BlockDiagonal([self.dense(1), self.low_rank(n - 2, 1), self.dense(1)])
+
+    def banded(self, n, p=2):
+        bands = self.normal(p + 1, n).real / (4 * p)
+        bands[..., 0, :] = 1 + self.positive(n)
+        return tg.SymmetricBanded(bands)
+
+    def toeplitz(self, n):
+        column = self.positive(n) * (0.3 ** np.arange(n)).astype(self.positive().dtype)
+        column[..., 0] += 1
+        return (BatchedToeplitz if self.batch else Toeplitz)(jnp.asarray(column))
+
+    def __call__(self, name, n):
+        if name.startswith("inverse_"):
+            return tg.Inverse(self(name.removeprefix("inverse_"), n))
+        return getattr(self, name)(n)
+
+    def gaussian(self, name, n):
+        return tg.MvNormal(self.normal(n), self(name, n), validate=False)
+
+
+STRUCTURES = ["dense", "cholesky", "diagonal", "scaled", "low_rank", "kronecker", "blocks", "banded"]
+COVARIANCES = STRUCTURES + [f"inverse_{name}" for name in STRUCTURES]
+
+
+def twin(A):
+    """One matrix as a dense array, straight from the definitions."""
+    match A:
+        case tg.PDMat() | tg.Hermitian():
+            return (A.matrix + A.matrix.conj().T) / 2
+        case tg.Symmetric():
+            return (A.matrix + A.matrix.T) / 2
+        case tg.Cholesky():
+            return jnp.tril(A.factor) @ jnp.tril(A.factor).conj().T
+        case tg.Diagonal():
+            return jnp.diag(A.diag)
+        case tg.ScaledIdentity():
+            return A.scale * jnp.eye(A.n, dtype=A.scale.dtype)
+        case tg.Triangular():
+            part = (jnp.tril if A.lower else jnp.triu)(A.matrix)
+            return jnp.where(jnp.eye(len(part), dtype=bool), 1, part) if A.unit_diagonal else part
+        case tg.Inverse():
+            return jnp.linalg.inv(twin(A.operand))
+        case tg.LowRankPlusDiagonal():
+            return A.factor @ A.factor.conj().T + jnp.diag(A.diag.real).astype(A.factor.dtype)
+        case tg.Kronecker():
+            return jnp.kron(*_alike(twin(A.a), twin(A.b)))
+        case tg.BlockDiagonal():
+            blocks = map(twin, A.blocks) if isinstance(A.blocks, list) else jax.vmap(twin)(A.blocks)
+            return jax.scipy.linalg.block_diag(*_alike(*blocks))
+        case tg.SymmetricBanded() | tg.TriangularBanded():
+            n = A.bands.shape[1]
+            lower = sum(jnp.diag(band[: n - k], -k) for k, band in enumerate(A.bands))
+            if isinstance(A, tg.SymmetricBanded):
+                return lower + jnp.tril(lower, -1).T
+            return lower if A.lower else lower.T
+        case Toeplitz():
+            return jax.scipy.linalg.toeplitz(A.column)
+    return jnp.asarray(A)
+
+
+def _alike(*arrays):
+    return [x.astype(np.result_type(*(x.dtype for x in arrays))) for x in arrays]
+
+
+def dense_kl(p, q):
+    P, Q, offset = twin(p.cov), twin(q.cov), p.mean - q.mean
+    precision = jnp.linalg.inv(Q)
+    log_ratio = jnp.linalg.slogdet(Q)[1] - jnp.linalg.slogdet(P)[1]
+    return (jnp.sum(precision * P) + offset @ precision @ offset - len(P) + log_ratio) / 2
+
+
+def assert_close(actual, expected, tol=1e-10):
+    """Leaf by leaf, relative to the largest entry expected, or to 1 if that is smaller."""
+    actual, expected = (
+        [x] if isinstance(expected, list) and np.isscalar(jax.tree.leaves(expected)[0]) else jax.tree.leaves(x)
+        for x in (actual, expected)
+    )
+    for a, b in zip(actual, expected, strict=True):
+        assert np.shape(a) == np.shape(b)
+        scale = max(1, np.max(np.abs(b), initial=0))
+        np.testing.assert_allclose(a, b, rtol=0, atol=tol * scale, equal_nan=False)
+
+
+def equations(function, *args):
+    """Every equation in the traced program, at any depth."""
+
+    def walk(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation
+            for inner in jaxprs_in_params(equation.params):
+                yield from walk(inner)
+
+    return list(walk(jax.make_jaxpr(function)(*args).jaxpr))
+
+
+def largest_array(function, *args):
+    return max(getattr(v.aval, "size", 0) for e in equations(function, *args) for v in e.outvars)
+
+
+def compiled_text(function, *args):
+    return jax.jit(function).lower(*args).compile().as_text()
