@@ -171,7 +171,3 @@ def equations(function, *args):
 
 def largest_array(function, *args):
     return max(getattr(v.aval, "size", 0) for e in equations(function, *args) for v in e.outvars)
-
-
-def compiled_text(function, *args):
-    return jax.jit(function).lower(*args).compile().as_text()

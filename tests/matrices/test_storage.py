@@ -1,0 +1,45 @@
+"""The stored format is each type's leaf names and order. Changing this table breaks users' files."""
+
+import pickle
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import tangents as tg
+from tests.zoo import S, assert_close
+
+v = np.array([1.0, 2])
+FORMAT = [
+    (tg.PDMat(S), {".matrix": S}),
+    (tg.Cholesky(S), {".factor": S}),
+    (tg.Diagonal(v), {".diag": v}),
+    (tg.ScaledIdentity(3.0, 2), {".scale": 3.0}),
+    (tg.Symmetric(S), {".matrix": S}),
+    (tg.Hermitian(S), {".matrix": S}),
+    (tg.Triangular(S, lower=False, unit_diagonal=True), {".matrix": S}),
+    (tg.Inverse(tg.Diagonal(v)), {".operand.diag": v}),
+    (tg.LowRankPlusDiagonal(S, v), {".factor": S, ".diag": v}),
+    (tg.Kronecker(S, tg.Diagonal(v)), {".a": S, ".b.diag": v}),
+    (tg.BlockDiagonal(S[None]), {".blocks": S[None]}),
+    (tg.BlockDiagonal([tg.Diagonal(v), S]), {".blocks[0].diag": v, ".blocks[1]": S}),
+    (tg.SymmetricBanded(S), {".bands": S}),
+    (tg.TriangularBanded(S), {".bands": S}),
+    (tg.MvNormal(v, S, validate=False), {".mean": v, ".cov.matrix": S}),
+]
+
+
+@pytest.mark.parametrize(("value", "leaves"), FORMAT, ids=[type(x).__name__ for x, _ in FORMAT])
+def test_format_and_round_trips(value, leaves, tmp_path):
+    assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(value)] == [*leaves]
+    written, by_hand = tmp_path / "written.eqx", tmp_path / "by_hand.eqx"
+    eqx.tree_serialise_leaves(written, value)
+    with by_hand.open("wb") as file:
+        for leaf in leaves.values():
+            np.save(file, leaf)
+    blank = jax.tree.map(lambda x: 0 * x, value)
+    copies = [eqx.tree_deserialise_leaves(path, blank) for path in (written, by_hand)]
+    for copy in [*copies, pickle.loads(pickle.dumps(value))]:
+        assert jax.tree.structure(copy) == jax.tree.structure(value)
+        assert_close(copy, value, 0)

@@ -1,0 +1,42 @@
+"""Factorises two large batches at once, over and over. With JAX 0.10's own calls, this hangs."""
+
+import jax
+import numpy as np
+
+import tangents as tg
+
+
+def kl(a, b):
+    return tg.kl_divergence(tg.MvNormal(0, a), tg.MvNormal(1, b)).sum()
+
+
+def one_sided(a):
+    p, x = tg.MvNormal(0, a), a[..., 0]
+    low_rank = tg.LowRankPlusDiagonal(a, x**2 + 1)
+    results = [p.log_prob(x), p.entropy(), p.sample(jax.random.key(0)), tg.logdet(low_rank)]
+    return sum(r.sum() for r in [*results, tg.solve(a, a), tg.logdet(a), tg.invquad(p.cov, x)])
+
+
+def spectral(a, b):
+    p, q = tg.MvNormal(0, a), tg.MvNormal(1, b)
+    seen = sum(r.condition(a[0], a[0, 0], b[0]).entropy() for r in (p, q))
+    return (tg.wasserstein2(p, q) + seen).sum() + (tg.logmh(a) + tg.sqrtmh(b)).sum()
+
+
+def main():
+    factors = np.random.default_rng(0).normal(size=(2, 1000, 32, 64)).astype("float32") / 8
+    a, b = factors @ factors.mT
+    for f, repeats in [
+        (kl, 40),
+        (lambda a, b: jax.vmap(kl)(a, b).sum(), 10),
+        (lambda a, b: one_sided(a) + one_sided(b), 10),
+        (spectral, 3),
+    ]:
+        gradient = jax.jit(jax.grad(f, (0, 1)))
+        for _ in range(repeats):
+            assert all(np.isfinite(g).all() for g in gradient(a, b))
+    print("finished")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""Lowering for accelerators, sharding, several processes, and the CPU's deadlock."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import tangents as tg
+from tests.zoo import STRUCTURES, Maker, assert_close
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+def gaussian_work(p, q):
+    own = p.log_prob(q.sample(jax.random.key(0))) + p.entropy()
+    return jnp.sum(tg.kl_divergence(p, q) + own)
+
+
+def matrix_work(A, x):
+    results = [tg.solve(A, x), tg.logdet(A), tg.trace(A), tg.quad(A, x), tg.invquad(A, x), tg.vdot(x, x)]
+    results += [*tg.eigh(A), tg.sqrtmh(A), tg.logmh(A), tg.to_dense(tg.cholesky(A))]
+    p = tg.MvNormal(x, A)
+    results.append(tg.wasserstein2(p, p.condition(A, x, A)))
+    return sum(map(jnp.sum, results))
+
+
+def assert_lowers(f, args, platforms):
+    def both_modes(args):
+        return jax.grad(lambda args: f(*args))(args), jax.jvp(f, args, args)
+
+    leaves, structure = jax.tree.flatten(args)
+    flat = jax.jit(lambda *leaves: jax.tree.leaves(both_modes(structure.unflatten(leaves))))
+    for platform in platforms:
+        text = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
+        products = re.findall(r"stablehlo\.dot_general.*", text)
+        assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
+        assert "lapack" not in text
+    return products
+
+
+@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded"])
+def test_gaussians_lower_for_accelerators(name):
+    make = Maker(0, "float32")
+    other = "banded" if name == "inverse_banded" else name
+    assert_lowers(gaussian_work, (make.gaussian(name, 6), make.gaussian(other, 6)), ["cuda", "tpu"])
+
+
+def test_rules_lower_for_accelerators():
+    make = Maker(0, "float32")
+    args = make.spd(6), make.normal(6)
+    with jax.enable_x64(False):
+        assert assert_lowers(matrix_work, args, ["cuda", "tpu"])
+        assert assert_lowers(lambda A: sum(jnp.abs(x).sum() for x in tg.eig(A)), args[:1], ["cuda"])
+
+
+def test_tiling_is_for_the_cpu_alone():
+    def products(n):
+        p = Maker(0, "float32").gaussian("dense", n)
+        return len(assert_lowers(tg.kl_divergence, (p, p), ["cuda"]))
+
+    assert products(300) == products(8)
+
+
+def mesh(kind=AxisType.Auto):
+    return jax.make_mesh((4,), ("devices",), axis_types=(kind,))
+
+
+def shard(tree, mesh, size):
+    """Each leaf sharded along its axis of this size, if it has one."""
+
+    def put(x):
+        spec = PartitionSpec(*("devices" if n == size else None for n in x.shape))
+        return jax.device_put(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(put, tree)
+
+
+def total(p, q):
+    return jnp.sum(tg.kl_divergence(p, q) + q.log_prob(p.mean))
+
+
+def assert_stays_sharded(f, sharded, args):
+    expected = jax.jit(jax.value_and_grad(total, (0, 1)))(*args)
+    compiled = jax.jit(jax.value_and_grad(f, (0, 1))).lower(*sharded).compile()
+    assert not re.findall(r"all-gather|all-to-all", compiled.as_text())
+    actual = compiled(*sharded)
+    assert_close(actual, expected)
+    tg.check_tangent(sharded, actual[1])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shared"),
+    [("dense", "dense", False), ("cholesky", "dense", True), ("low_rank", "low_rank", False), ("diagonal", "cholesky", True), ("blocks", "banded", False)],
+)
+def test_sharded_batch_stays_sharded(first, second, shared):
+    args = Maker(0, batch=(8,)).gaussian(first, 6), Maker(1, batch=() if shared else (8,)).gaussian(second, 6)
+    sharded = shard(args, mesh(), 8)
+    assert_stays_sharded(total, sharded, args)
+    specs = jax.tree.map(lambda x: x.sharding.spec, sharded)
+    manual = jax.shard_map(
+        lambda p, q: jax.lax.psum(total(p, q), "devices"), mesh=mesh(), in_specs=specs, out_specs=PartitionSpec()
+    )
+    assert_stays_sharded(manual, sharded, args)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", ["diagonal", "low_rank"])
+def test_long_axis_stays_sharded(name, kind):
+    args = Maker(0).gaussian(name, 64), Maker(1).gaussian(name, 64)
+    assert_stays_sharded(total, shard(args, mesh(kind), 64), args)
+
+
+@pytest.mark.parametrize("batch", [(), (8,)])
+def test_explicitly_sharded_batch_stays_sharded(batch):
+    args = Maker(0, batch=(8,)).gaussian("dense", 6), Maker(1, batch=batch).gaussian("dense", 6)
+    assert_stays_sharded(total, shard(args, mesh(AxisType.Explicit), 8), args)
+
+
+def start(program, *args):
+    environment = {k: v for k, v in os.environ.items() if k != "XLA_FLAGS"}
+    command = [sys.executable, PROGRAMS / program, *map(str, args)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def finish(*processes):
+    try:
+        outputs = [process.communicate(timeout=240)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0] * len(processes)
+    return outputs
+
+
+def test_two_processes_match_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    outputs = finish(*(start("two_hosts.py", f"127.0.0.1:{port}", rank) for rank in (0, 1)))
+    assert all("matches" in output for output in outputs)
+
+
+def test_independent_batches_do_not_deadlock():
+    assert "finished" in finish(start("two_batches.py"))[0]
