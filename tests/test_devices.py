@@ -16,6 +16,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import tangents as tg
 from tests.zoo import STRUCTURES, Maker, assert_close
 
+# JAX lowers `eig` for CUDA, but does not promise that a saved copy of that call stays loadable.
+EIG = [jax.export.DisabledSafetyCheck.custom_call("cuhybrid_eig_real")]
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -39,7 +41,7 @@ def assert_lowers(f, args, platforms):
     leaves, structure = jax.tree.flatten(args)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(both_modes(structure.unflatten(leaves))))
     for platform in platforms:
-        text = jax.export.export(flat, platforms=[platform])(*leaves).mlir_module()
+        text = jax.export.export(flat, platforms=[platform], disabled_checks=EIG)(*leaves).mlir_module()
         products = re.findall(r"stablehlo\.dot_general.*", text)
         assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
         assert "lapack" not in text

@@ -121,8 +121,11 @@ def twin(A):
         case tg.Kronecker():
             return jnp.kron(*_alike(twin(A.a), twin(A.b)))
         case tg.BlockDiagonal():
-            blocks = map(twin, A.blocks) if isinstance(A.blocks, list) else jax.vmap(twin)(A.blocks)
-            return jax.scipy.linalg.block_diag(*_alike(*blocks))
+            blocks = A.blocks
+            if not isinstance(blocks, list):  # a leaf of length 1 is shared by all the blocks
+                count = max(map(len, jax.tree.leaves(blocks)))
+                blocks = [jax.tree.map(lambda x, i=i: x[i % len(x)], blocks) for i in range(count)]
+            return jax.scipy.linalg.block_diag(*_alike(*map(twin, blocks)))
         case tg.SymmetricBanded() | tg.TriangularBanded():
             n = A.bands.shape[1]
             lower = sum(jnp.diag(band[: n - k], -k) for k, band in enumerate(A.bands))

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from tangents.core.errors import TangentError
-from tangents.core.registry import is_registered, lookup
-from tangents.core.trees import Packed, is_array, is_leaf, open_node
+from tangents.core.registry import lookup
+from tangents.core.trees import Packed, is_array, open_node
 
 # The rank by which a registered value is named, whatever its own fields are.
 MATRIX = 2
@@ -26,7 +26,7 @@ def leaf_ranks(x: PyTree, rank: int | None = MATRIX) -> list[int | None]:
         return [rank]
     declared = lookup(x).ranks
     declared = declared(x) if callable(declared) else declared
-    if rank is None or is_leaf(x) or (is_registered(x) and declared is None):
+    if rank is None or (declared is None and type(x) not in (list, tuple)):
         return [None] * len(jax.tree.leaves(x))
     node = open_node(x)
     ranks: list[int | None] = []

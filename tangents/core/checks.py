@@ -19,6 +19,9 @@ def check_shape(expected: tuple[int, ...], received: tuple[int, ...], site: Site
 
 def check_same_node(primal: Any, expected: Any, received: Any, site: Site) -> None:
     if expected != received:
+        (ours, keys), (theirs, given) = expected.node_data(), received.node_data()
+        if ours is theirs is dict:
+            raise site.mismatch("field", f"keys {keys}", given, "Check the spelling.")
         remedy = "Give it the primal's keys, length and static fields."
         if is_embedded(primal):
             remedy += " To give a matrix of the primal's class, wrap it in Natural(...)."
@@ -69,8 +72,6 @@ def _check(primal: PyTree, tangent: PyTree, site: Site) -> None:
     if type(primal) is not type(tangent):
         raise site.mismatch("tree", describe(primal), describe(tangent), convert)
     ours, theirs = open_node(primal), open_node(tangent)
-    if isinstance(primal, dict) and ours.names != theirs.names:
-        raise site.mismatch("field", f"keys {ours.names}", theirs.names, "Check the spelling.")
     check_same_node(primal, ours.structure, theirs.structure, site)
     for step, child, part in zip(ours.steps, ours.children, theirs.children, strict=True):
         _check(child, part, site.child(step))

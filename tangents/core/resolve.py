@@ -163,9 +163,11 @@ def _fields_of(primal: Any, node: Node, term: Term, site: Site) -> list[tuple[st
         if value._source is not None:
             check_same_node(primal, node.structure, value._source, site)
         return [(k, Term(v, term.weight, masked=term.masked)) for k, v in value._fields.items()]
-    own = open_node(value) if not is_leaf(value) else None
-    check_same_node(primal, node.structure, own.structure if own else describe(value), site)
-    assert own is not None
+    if type(value) is not type(primal):  # what a user's hook returned
+        remedy = "A registered function must return a value of the primal's class."
+        raise site.mismatch("tree", describe(primal), describe(value), remedy)
+    own = open_node(value)
+    check_same_node(primal, node.structure, own.structure, site)
     term = term._replace(structural=term.structural or is_embedded(primal))
     return [(k, term._replace(value=part)) for k, part in zip(node.names, own.children, strict=True)]
 

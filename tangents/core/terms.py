@@ -1,7 +1,7 @@
 """Any tangent as a flat list of weighted terms, and natural terms as dense arrays."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from tangents.core import registry
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import Site, TangentError, require_formable
 from tangents.core.kinds import (
@@ -23,7 +24,7 @@ from tangents.core.kinds import (
     weigh_matrices,
 )
 from tangents.core.registry import is_embedded, lookup, register
-from tangents.core.trees import describe, is_number
+from tangents.core.trees import Packed, describe, is_number
 from tangents.kernels.arrays import matmul, plus, times
 
 
@@ -75,7 +76,17 @@ def embed(x: Any) -> Array:
 
 
 def embedded_type(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(lambda: embed(x)) if is_embedded(x) else jax.typeof(x)
+    """The shape and dtype of the dense array, which is not computed."""
+    if not is_embedded(x):
+        return jax.typeof(x)
+    # Without their sharding: a matrix whose vectors are sharded may have no valid one itself.
+    packed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), Packed.of(x))
+    return _embed_packed.eval_shape(registry.revision, packed)
+
+
+@partial(jax.jit, static_argnums=0)
+def _embed_packed(_revision: int, packed: Packed) -> Array:
+    return embed(packed.unpack())
 
 
 def as_natural(term: Term, expected: str, site: Site) -> Term:

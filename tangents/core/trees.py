@@ -1,6 +1,7 @@
 """What the core needs to know about pytrees and their leaves."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,7 +61,9 @@ def open_node(x: PyTree) -> Node:
     if any(isinstance(key, jax.tree_util.FlattenedIndexKey) for key in keys):
         # Registered without keys: see which attribute each child is unflattened into.
         markers = [object() for _ in keys]
-        attributes = getattr(structure.unflatten(markers), "__dict__", {})
+        attributes = {}
+        with suppress(Exception):  # one that looks at its children keeps their indices as names
+            attributes = vars(structure.unflatten(markers))
         found = {id(value): jax.tree_util.GetAttrKey(name) for name, value in attributes.items()}
         keys = [found.get(id(marker), key) for marker, key in zip(markers, keys, strict=True)]
     names = [jax.tree_util.keystr((key,), simple=True) for key in keys]

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError, require_formable
-from tangents.distributions.covariance import as_covariance, definite, validated
+from tangents.distributions.covariance import as_covariance, definite, eagerly_if_known, validated
 from tangents.distributions.transforms import as_linear_map
 from tangents.kernels.arrays import matmul, plus
 from tangents.kernels.triangular import gram_cholesky, solve_cholesky, solve_triangular
@@ -26,7 +26,8 @@ from tangents.matrices.operands import as_matrix, as_vectors, operation
 def condition(mean: Array, cov: Any, H: Any, y: Any, noise: Any) -> tuple[Array, Any]:
     H = as_linear_map(H, "H", mean.shape[-1])
     m = as_matrix(H)._size[0]
-    noise = validated(as_covariance(noise, "The noise"), None, "The noise")
+    with eagerly_if_known(noise):
+        noise = validated(as_covariance(noise, "The noise"), None, "The noise")
     if as_matrix(noise)._size[0] != m:
         raise TangentError(
             f"The noise must be {m} × {m}, as H has {m} rows, but has shape {as_matrix(noise).shape}."

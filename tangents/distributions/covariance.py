@@ -1,5 +1,6 @@
 """Reading a user's argument as a covariance, and checking its values."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import equinox as eqx
@@ -99,6 +100,11 @@ def _faults(cov: Any) -> Array:
     return jnp.concatenate([_asymmetry(as_matrix(cov)), invalid], axis=-1)
 
 
+def eagerly_if_known(cov: Any) -> AbstractContextManager[Any]:
+    """Keep a constant's values known inside `jit`, where converting it would trace it."""
+    return nullcontext() if is_traced(cov) else jax.core.eval_context()
+
+
 def validated(cov: Any, validate: bool | None, name: str) -> Any:
     if is_traced(cov):
         if not validate:
@@ -106,8 +112,7 @@ def validated(cov: Any, validate: bool | None, name: str) -> Any:
         message = f"{name} is not a finite, symmetric, positive definite matrix."
         return eqx.error_if(cov, jnp.any(_faults(cov)), message)
     if validate is None or validate:
-        with jax.core.eval_context():  # a constant is checked now, even inside `jit`
-            _raise_first(cov, np.asarray(_faults(cov)), name)
+        _raise_first(cov, np.asarray(_faults(cov)), name)
     return cov
 
 

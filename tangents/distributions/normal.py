@@ -16,7 +16,7 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.core.trees import is_traced
 from tangents.distributions import conditioning, transforms
-from tangents.distributions.covariance import as_covariance, definite, validated
+from tangents.distributions.covariance import as_covariance, definite, eagerly_if_known, validated
 from tangents.distributions.density import log_density
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import Inverse
@@ -51,13 +51,15 @@ class MvNormal(eqx.Module):
     cov: Any
 
     def __init__(self, mean: Any, cov: Any, *, validate: bool | None = None):
-        cov, mean = as_covariance(cov, "The covariance"), as_array(mean, "The mean")
+        mean = as_array(mean, "The mean")
+        with eagerly_if_known(cov):
+            cov = as_covariance(cov, "The covariance")
+            dtype = common_dtype((mean, cov))
+            cov = validated(with_precision(cov, dtype), validate, "The covariance")
         n = as_matrix(cov)._size[0]
         if jnp.iscomplexobj(mean):
             raise TangentError("The mean is complex, but MvNormal is real. Pass `mean.real`.")
-        dtype = common_dtype((mean, cov))
         mean = as_vectors(mean, "The mean", n, "the covariance") if mean.ndim else jnp.full(n, mean)
-        cov = validated(with_precision(cov, dtype), validate, "The covariance")
         fields = pad([jnp.asarray(mean, dtype), cov], [1, MATRIX])
         # Whatever later uses of the fields produce, the caller gets the canonical gradient.
         self.mean, self.cov = projected(fields) if is_traced(fields) else fields
@@ -65,7 +67,9 @@ class MvNormal(eqx.Module):
     @classmethod
     def from_precision(cls, mean: Any, precision: Any, *, validate: bool | None = None) -> "MvNormal":
         """The Gaussian whose covariance is `Inverse(precision)`."""
-        return cls(mean, Inverse(as_covariance(precision, "The precision")), validate=validate)
+        with eagerly_if_known(precision):
+            cov = Inverse(as_covariance(precision, "The precision"))
+        return cls(mean, cov, validate=validate)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
@@ -11,6 +10,7 @@ from tangents.core.errors import require_formable
 from tangents.distributions.covariance import definite
 from tangents.distributions.kl import check_pair
 from tangents.distributions.normal import MvNormal, in_common_precision
+from tangents.kernels import lapack
 from tangents.kernels.arrays import matmul, nan_unless
 from tangents.kernels.spectral import solve_lyapunov
 from tangents.matrices import AbstractMatrix
@@ -23,7 +23,7 @@ from tangents.rules.linalg import rule
 @rule
 def polar_rule(m: Array) -> Array:
     """The orthogonal U of m = U H, with H positive definite."""
-    left, _, right = jnp.linalg.svd(m)
+    left, _, right = lapack.svd(m)
     return matmul(left, right)
 
 
@@ -35,7 +35,7 @@ def _polar_forward(m: Array) -> tuple[Array, Any]:
 def _polar_pullback(residuals: Any, ct: Array) -> tuple[Array]:
     """dU = U Ω, where H Ω + Ω H = Uᵀ dm − dmᵀ U: sums of singular values appear, but no gaps."""
     m, rotation = residuals
-    _, values, right = jnp.linalg.svd(lax.stop_gradient(m))
+    _, values, right = lapack.svd(m)
     turn = solve_lyapunov(matmul(rotation.T, m), matmul(rotation.T, ct), values, right.T)
     return (matmul(rotation, turn - turn.T),)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from tangents.kernels import lapack
 from tangents.kernels.arrays import diagonal, matmul, promote
 from tangents.kernels.triangular import solve_triangular
 
@@ -12,7 +13,9 @@ from tangents.kernels.triangular import solve_triangular
 def solve(a: Array, b: Array) -> Array:
     """`a⁻¹ b` for one matrix and `b` of shape `(n, k)`."""
     a, b = promote(a, b)
-    packed, _, order = lax.linalg.lu(lax.stop_gradient(a))
+    if len(a) == 0:
+        return b
+    packed, _, order = lapack.lu(a)
     lower, upper = jnp.tril(packed, -1) + jnp.eye(len(a), dtype=a.dtype), jnp.triu(packed)
 
     def forward(_: object, b: Array) -> Array:
@@ -33,7 +36,7 @@ def invert(a: Array) -> Array:
 @jax.custom_jvp
 def logdet(a: Array) -> Array:
     """log |det a| for one matrix."""
-    return jnp.sum(jnp.log(jnp.abs(diagonal(lax.linalg.lu(a)[0]))))
+    return jnp.sum(jnp.log(jnp.abs(diagonal(lapack.lu(a)[0]))))
 
 
 logdet.defjvps(lambda da, _, a: jnp.sum(invert(a).T * da).real)

@@ -1,7 +1,6 @@
 """Cholesky factorisation and triangular solves that neither hang nor gather.
 
-JAX's own have two faults on the CPU. Before JAX 0.12, a batched LAPACK call waits for
-helpers from the thread pool that it runs on, so two independent calls can deadlock. And a
+JAX's own have two faults on the CPU. A batch can deadlock (see `lapack.py`), and a
 solve gathers right-hand sides that are sharded over devices. The remedy depends on the
 platform and on the whole batch, `vmap`'s axes included, which are known only at lowering.
 That is why these are primitives. Each has the derivative of the operation it stands for.
@@ -19,10 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from tangents.kernels import columnwise
+from tangents.kernels import columnwise, lapack
 from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
-
-_BATCHED_LAPACK_CAN_HANG = jax.__version_info__ < (0, 12)
 
 _cholesky_p = Primitive("tangents_cholesky")
 _solve_p = Primitive("tangents_triangular_solve")
@@ -36,6 +33,8 @@ def cholesky(a: Array) -> Array:
 def solve_triangular(a: Array, b: Array, *, lower: bool = True) -> Array:
     """`a⁻¹ b`, for `a` with zeros in its other triangle and `b` of shape `(..., n, k)`."""
     a, b = align(a, b)
+    if a.shape[-1] == 0:
+        return b
     b = b * jnp.ones_like(a[..., :1, :1])  # takes on the batch axes of `a`, and their sharding
     return _solve_p.bind(jnp.broadcast_to(a, b.shape[:-2] + a.shape[-2:]), b, lower=lower)
 
@@ -57,7 +56,7 @@ def factor_tangent(factor: Array, whitened: Array) -> Array:
 @jax.custom_jvp
 def gram_cholesky(x: Array) -> Array:
     """The lower factor of xᵀx for a real, tall `x`, by QR, which does not square its condition."""
-    upper = jnp.linalg.qr(x, mode="r")
+    upper = lapack.qr_triangle(x)
     return upper.mT * jnp.sign(diagonal(upper))[..., None, :]
 
 
@@ -112,7 +111,7 @@ def _run_batch(
     partitioned: bool,
 ) -> Array:
     batch = arrays[0].shape[:-2]
-    if not (cpu and _BATCHED_LAPACK_CAN_HANG) or prod(batch) <= 1 or arrays[-1].size == 0:
+    if not (cpu and lapack.BATCHES_CAN_HANG) or prod(batch) <= 1 or arrays[-1].size == 0:
         return library(*arrays)
     if partitioned:  # a loop over the batch would gather it
         return by_columns(*arrays)

@@ -17,6 +17,7 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.kinds import Natural
 from tangents.core.structural import Structural
+from tangents.core.terms import embedded_type
 from tangents.core.trees import pull_back
 from tangents.kernels import general
 from tangents.kernels.arrays import (
@@ -91,7 +92,7 @@ class AbstractMatrix(eqx.Module):
 
     @property
     def dtype(self) -> Any:
-        return common_dtype(self) if self._is_builtin else jax.eval_shape(lambda: self.to_dense()).dtype
+        return common_dtype(self) if self._is_builtin else embedded_type(self).dtype
 
     @property
     def mT(self) -> Any:
@@ -182,7 +183,7 @@ class AbstractMatrix(eqx.Module):
 
     @property
     def _size(self) -> tuple[int, int]:
-        shape = jax.eval_shape(lambda: self.to_dense()).shape[len(batch_shape(self)) :]
+        shape = embedded_type(self).shape[len(batch_shape(self)) :]
         if len(shape) != 2:
             raise TangentError(
                 f"{type(self).__name__}.to_dense must give one matrix, but gave shape {shape}. "

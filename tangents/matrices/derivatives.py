@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.conversions import project_tangent, pushforward, to_natural
-from tangents.core.kinds import Natural
+from tangents.core.kinds import Natural, Sum
 from tangents.core.projection import project
 from tangents.core.registry import Shortcuts, lookup, register
 from tangents.core.trees import is_float0, pull_back
@@ -75,8 +75,7 @@ def _inverse_fit(x: Inverse, direction: Any) -> Any:
 
 
 def _low_rank_image(x: LowRankPlusDiagonal, t: LowRankPlusDiagonal) -> Any:
-    left, right = (jnp.concatenate(f, -1) for f in ([t.factor, x.factor], [x.factor, t.factor]))
-    return Thin(left, right.conj(), t.diag)
+    return Sum((Thin(t.factor, x.factor.conj(), t.diag), Thin(x.factor, t.factor.conj())))
 
 
 def _blockwise(convert: Any) -> Any:

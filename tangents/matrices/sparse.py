@@ -26,7 +26,7 @@ class Sparse(AbstractMatrix):
 
     @classmethod
     def of(cls, x: BCOO) -> "Sparse":
-        rows, columns = x.indices.T
+        rows, columns = x.indices.T.astype(int)
         inside = (rows < x.shape[0]) & (columns < x.shape[1])  # BCOO pads with places outside
         data = x.data if jnp.issubdtype(x.dtype, jnp.inexact) else x.data.astype(float)
         data, rows, columns = (jnp.where(inside, part, 0) for part in (data, rows, columns))

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.kinds import Outer
-from tangents.kernels import general
+from tangents.kernels import general, lapack
 from tangents.kernels.arrays import (
     adjoint,
     cast,
@@ -34,7 +34,7 @@ from tangents.rules.linalg import rule
 
 @rule
 def eig_rule(a: Array) -> tuple[Array, Array]:
-    values, vectors = lax.linalg.eig(a, compute_left_eigenvectors=False)
+    values, vectors = lapack.eig(a)
     return values, fix_gauge(vectors)
 
 
@@ -45,7 +45,7 @@ def _eig_forward(a: Array) -> tuple[Any, Any]:
     condition = jnp.linalg.norm(lax.stop_gradient(inverse), axis=1)
     largest = jnp.max(jnp.abs(lax.stop_gradient(a)))
     norm = largest * jnp.linalg.norm(lax.stop_gradient(a) / cast(jnp.where(largest > 0, largest, 1), a.dtype))
-    error = 4 * epsilon(a) * norm * condition
+    error = 32 * epsilon(a) * norm / sqrt(len(a)) * condition
     gaps, itself = values[None] - values[:, None], jnp.eye(len(a), dtype=bool)
     repeated = (jnp.abs(gaps) <= error[None] + error[:, None]) & ~itself
     limit = jnp.where(jnp.any(repeated, axis=1), epsilon(a) ** -0.25, 0.1 / sqrt(epsilon(a)))
@@ -85,16 +85,10 @@ def eig(A: Any) -> tuple[Array, Array]:
     return _eig(as_operand(A, "A"))
 
 
-def decompose(a: Array) -> tuple[Array, Array]:
-    """The eigenpairs of one Hermitian array, as constants."""
-    vectors, values = lax.linalg.eigh(lax.stop_gradient(a), symmetrize_input=False)
-    return values, vectors
-
-
 @partial(rule, nondiff_argnums=(1, 2))
 def eigh_rule(a: Array, chosen: range, tolerance: float) -> tuple[Array, Array]:
     """The chosen eigenpairs. Eigenvalues within a relative `tolerance` count as repeated."""
-    values, vectors = decompose(a)
+    values, vectors = lapack.eigh(a)
     picks = jnp.asarray(chosen, int)
     return values[picks], fix_gauge(vectors[:, picks])
 
@@ -111,7 +105,7 @@ def _eigh_pullback(chosen: range, tolerance: float, residuals: Any, cts: Any) ->
     belong to repeated eigenvalues, are never differentiated.
     """
     (a, values, vectors), (ct_values, ct_vectors) = residuals, cts
-    spectrum, basis = decompose(a)
+    spectrum, basis = lapack.eigh(a)
     size = jnp.max(jnp.abs(spectrum))
     unit = jnp.where(size > 0, size, 1)  # stands in for the zero gap between w and itself
     itself = jnp.arange(len(a))[:, None] == jnp.asarray(chosen, int)[None]

@@ -15,6 +15,7 @@ from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.kinds import Thunk
 from tangents.core.trees import pull_back
+from tangents.kernels import lapack
 from tangents.kernels.arrays import adjoint, cast, diagonal, epsilon, matmul
 from tangents.kernels.spectral import divided_differences, rounding_tolerance, solve_lyapunov
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, General
@@ -22,7 +23,7 @@ from tangents.matrices.algebra import hermitian_result
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.matrices.inputs import as_array
 from tangents.matrices.operands import as_matrix, as_operand, as_result, operation
-from tangents.rules.eigen import decompose, eigh_rule, hermitian_array
+from tangents.rules.eigen import eigh_rule, hermitian_array
 from tangents.rules.linalg import rule
 
 Scalar = Callable[[Array], Array]
@@ -34,7 +35,7 @@ def _assemble(vectors: Array, values: Array) -> Array:
 
 @rule
 def function_rule(a: Array, f: Scalar) -> Array:
-    values, vectors = decompose(a)
+    values, vectors = lapack.eigh(a)
     return _assemble(vectors, jax.vmap(f)(values))
 
 
@@ -66,7 +67,7 @@ def _root_of_spectrum(values: Array) -> Array:
 
 @rule
 def sqrt_rule(a: Array) -> Array:
-    values, vectors = decompose(a)
+    values, vectors = lapack.eigh(a)
     return _assemble(vectors, _root_of_spectrum(values))
 
 
@@ -78,7 +79,7 @@ def _sqrt_forward(a: Array) -> tuple[Array, Any]:
 def _sqrt_pullback(residuals: Any, ct: Array) -> tuple[Array]:
     """S dS + dS S = dA. Solved implicitly, this is right at every order."""
     a, root = residuals
-    values, vectors = decompose(a)
+    values, vectors = lapack.eigh(a)
     return (solve_lyapunov(root.conj(), ct, _root_of_spectrum(values), vectors.conj()),)
 
 

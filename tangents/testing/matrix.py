@@ -118,6 +118,6 @@ def check_matrix(
         if definite is None:
             definite = A._is_hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
         with jax.default_matmul_precision("highest"):
-            pairs = eqx.filter_jit(lambda A, key: _pairs(A, key, definite))(A, jax.random.key(seed))
-    for what, (actual, expected) in pairs.items():
+            pairs = eqx.filter_jit(lambda A, key: [*_pairs(A, key, definite).items()])(A, jax.random.key(seed))
+    for what, (actual, expected) in pairs:
         assert_close(f"{what} of {type(A).__name__}", actual, expected, rtol, floor=rtol)

@@ -71,6 +71,6 @@ def check_projection(x: PyTree, *, rtol: float | None = None, seed: int = 0) -> 
     of the machine epsilon.
     """
     with errors_as_failures():
-        pairs = eqx.filter_jit(lambda x, key: _pairs(x, key))(x, jax.random.key(seed))
-    for what, (actual, expected) in pairs.items():
+        pairs = eqx.filter_jit(lambda x, key: [*_pairs(x, key).items()])(x, jax.random.key(seed))
+    for what, (actual, expected) in pairs:
         assert_close(what, actual, expected, rtol or coarsest_epsilon(x) ** 0.5)

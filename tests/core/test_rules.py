@@ -77,7 +77,7 @@ def test_static_integer_and_keyword_arguments(forward_mode):
 
 @both_modes
 def test_each_argument_gets_its_own_dtype(forward_mode):
-    f = with_pullback(jnp.sum, lambda args, ct: (ct.astype(complex) * np.array([1 + 1j, 1]),), forward_mode)
+    f = with_pullback(lambda x: x.sum(), lambda args, ct: (ct.astype(complex) * np.array([1 + 1j, 1]),), forward_mode)
     gradient = jax.grad(f)(x.astype("float32"))
     assert gradient.dtype == np.float32
     assert_close(gradient, [1, 1])
@@ -91,7 +91,7 @@ def test_error_names_the_rule_the_path_and_both_shapes():
     with pytest.raises(tg.TangentMismatchError, match=r"q\['cov'\].*objective.*\(2, 2\).*\(3, 3\)"):
         jax.grad(f)({"mean": x, "cov": tg.Diagonal(x)})
     with pytest.raises(tg.TangentMismatchError, match="a tuple of 1"):
-        jax.grad(with_pullback(jnp.sum, lambda _, ct: ct * x))(x)
+        jax.grad(with_pullback(lambda x: x.sum(), lambda _, ct: ct * x))(x)
 
 
 @pytest.mark.parametrize("name", ["scaled", "cholesky", "inverse_dense", "kronecker", "low_rank", "banded", "toeplitz", "ragged"])
@@ -130,7 +130,7 @@ def test_guarded_output_gets_a_structural_cotangent(forward_mode):
 @pytest.mark.parametrize("bad", [jnp.sin, lambda ct: ct * ct, lambda ct: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, 2 * c[1]), (0, ct))[1]])
 def test_untransposable_pullback_names_the_flag(bad):
     with pytest.raises(tg.TangentError, match="forward_mode=True"):
-        jax.grad(with_pullback(jnp.sin, lambda _, ct: (bad(ct),), True))(1.0)
+        jax.grad(with_pullback(lambda x: jnp.sin(x), lambda _, ct: (bad(ct),), True))(1.0)
 
 
 def test_symbolic_zeros():

@@ -19,7 +19,7 @@ def classes(cov):
 def test_affine():
     p, A = Maker().gaussian("low_rank", 4), Maker(1).normal(2, 4)
     mean, cov = moments(p)
-    assert_close(moments(p.affine(A, [1, 2])), (A @ mean + np.array([1, 2]), A @ cov @ A.T))
+    assert_close(moments(p.affine(A, [1, 2])), (A @ mean + np.array([1.0, 2]), A @ cov @ A.T))
     assert classes(p.affine(tg.Diagonal([1, 2, 3, 4]), 1).cov) == "LowRankPlusDiagonal"
     tall = tg.MvNormal(0, S).affine(A.T)
     assert_close(tall.variance(), np.diag(A.T @ S @ A))

@@ -1,0 +1,42 @@
+# Each target installs what it needs into $(VENV). To use another interpreter:
+#     make test PYTHON=python3.13 VENV=.venv-3.13
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench accuracy examples docs install-check
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/diabetes.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# These two settings pin OpenBLAS to an old kernel, which would slow the peers.
+bench: $(VENV)/.has-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.speed $(ARGS)
+
+accuracy: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.accuracy
+
+# Runs every notebook. ARGS=--inplace also saves their outputs.
+examples: $(VENV)/.has-examples
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 900 $(ARGS) examples/*.ipynb
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
+
+install-check:
+	PYTHON=$(PYTHON) bash .ci/install-check
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

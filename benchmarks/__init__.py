@@ -1,0 +1,1 @@
+"""Benchmarks and accuracy tables. Run them with `make bench` and `make accuracy`."""

@@ -1,0 +1,175 @@
+"""Errors of the value and the gradient, in machine epsilons u, beside NumPyro and PyTorch.
+
+Each figure is the worst over the draws, against an exact answer for the same rounded inputs.
+"""
+
+import itertools
+from functools import cache
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import tangents as tg
+from benchmarks import oracles
+from benchmarks.speed import header, row
+from benchmarks.timing import as_numpy, runner
+from benchmarks.workloads import Job
+
+DISTANCES = (1e-6, 1e-4, 1e-2, 0.3, 1, 1e3)
+DTYPES = ("float32", "float64")
+WORST_CONDITION = {"float32": 1e5, "float64": 1e12}
+EXTREME_SCALE = {"float32": 1e29, "float64": 1e299}
+
+
+class Case(NamedTuple):
+    form: str
+    n: int
+    dtype: str
+    condition: float = 10
+    scale: float = 1
+    kernel: bool = False
+
+    @property
+    def bound(self):
+        if self.condition <= 10:
+            return np.array([50, 100])
+        return np.full(2, 10 * self.condition if self.form == "dense" else 100 * self.condition**0.5)
+
+    def draws(self, count, distances=DISTANCES):
+        rng = np.random.default_rng(0)
+        make = oracles.kernel_matrix if self.kernel else oracles.conditioned
+        for distance, _ in itertools.product(distances, range(count)):
+            yield oracles.draw_pair(rng, self.form, self.n, distance, self.dtype, self.condition, self.scale, make)
+
+
+def cases(sizes):
+    """Sizes above 64 are in float32 alone, which float64 can check."""
+    for form, n, dtype in itertools.product(("dense", "cholesky", "diagonal"), sizes, DTYPES):
+        if n > oracles.EXACT_UP_TO and (dtype == "float64" or form == "diagonal"):
+            continue
+        yield Case(form, n, dtype)
+        if n <= oracles.EXACT_UP_TO:
+            yield from (Case(form, n, dtype, scale=EXTREME_SCALE[dtype] ** sign) for sign in (-1, 1))
+        if form != "diagonal":
+            yield from (Case(form, n, dtype, WORST_CONDITION[dtype], kernel=k) for k in (False, True))
+
+
+@jax.jit
+def our_kl(p, q):
+    value, gradients = jax.value_and_grad(tg.kl_divergence, (0, 1))(p, q)
+    return [value, *jax.tree.leaves(gradients)]
+
+
+def ours(form, p_mean, p, q_mean, q):
+    wrap = {"dense": tg.PDMat, "cholesky": tg.Cholesky, "diagonal": tg.Diagonal}[form]
+    return our_kl(*(tg.MvNormal(m, wrap(A), validate=False) for m, A in ((p_mean, p), (q_mean, q))))
+
+
+@cache
+def peer(library, form):
+    # The job's dtype only turns JAX's float64 on; the arrays keep their own.
+    prepare = runner(library, Job("factor_kl" if form == "cholesky" else "kl", 0))
+    read = {"dense": np.asarray, "cholesky": np.tril, "diagonal": np.diag}[form]
+
+    def run(*args):
+        square = [np.diag(x) if form == "diagonal" and i % 2 else x for i, x in enumerate(args)]
+        results = map(as_numpy, prepare(*square)())
+        return [read(x) if x.ndim == 2 else x for x in results]
+
+    return run
+
+
+def worst_errors(case, count, peers=(), distances=DISTANCES):
+    """A row for us and for each peer: the errors of the value and of the gradient."""
+    table = []
+    for args in case.draws(count, distances):
+        results = [ours(case.form, *args), *(peer(library, case.form)(*args) for library in peers)]
+        exact = oracles.exact_kl(case.form, *args)
+        table.append([oracles.errors(result, exact, case.dtype) for result in results])
+    return np.max(table, axis=0)
+
+
+@jax.jit
+def our_log_prob(*args):
+    value, gradients = jax.value_and_grad(lambda m, A, x: tg.MvNormal(m, A).log_prob(x), (0, 1, 2))(*args)
+    return [value, *gradients]
+
+
+def log_prob_errors(case, count):
+    """A row for us, and one for SciPy's `cho_solve`."""
+    table = []
+    for x, _, mean, cov in case.draws(count, [1]):
+        exact = oracles.exact_log_prob(mean, cov, x)
+        results = our_log_prob(mean, cov, x), oracles.log_prob_by_scipy(mean, cov, x)
+        table.append([oracles.errors(result, exact, case.dtype) for result in results])
+    return np.max(table, axis=0)
+
+
+def structured_covariances(rng, dtype, n=12):
+    """One of each structure, then two whose low-rank part is 10⁴ times their diagonal."""
+
+    def spd(m, *batch):
+        return np.reshape([oracles.conditioned(rng, m, 3) for _ in np.ndindex(batch)], (*batch, m, m))
+
+    bands = np.vstack([rng.uniform(1, 2, n), rng.uniform(-0.2, 0.2, (2, n))])
+    factor, diag = rng.normal(size=(n, 2)) / n**0.5, rng.uniform(0.5, 1, n)
+    plain = [tg.PDMat(spd(n)), tg.Diagonal(diag), tg.LowRankPlusDiagonal(factor, diag)]
+    plain += [tg.Kronecker(spd(3), spd(n // 3)), tg.BlockDiagonal(spd(3, n // 3)), tg.SymmetricBanded(bands)]
+    groups = plain, [tg.LowRankPlusDiagonal(100 * factor, diag)]
+    return [jax.tree.map(lambda x: x.astype(dtype), [*g, *map(tg.Inverse, g)]) for g in groups]
+
+
+def absolute_error(P, Q):
+    """The error of KL over u (n + KL), and the value, for float32 covariances."""
+    value = float(tg.kl_divergence(tg.MvNormal(0, P), tg.MvNormal(0, Q)))
+    p, q = (np.asarray(tg.to_dense(jax.tree.map(lambda x: x.astype(float), A))) for A in (P, Q))
+    exact = (np.trace(np.linalg.solve(q, p)) - len(p) + np.linalg.slogdet(q)[1] - np.linalg.slogdet(p)[1]) / 2
+    return abs(value - exact) / (np.finfo("float32").eps * (len(p) + exact)), value
+
+
+def structured_errors(count):
+    """The worst error and the least value, for well-conditioned pairs and for dwarfed diagonals."""
+    rng, found = np.random.default_rng(0), ([], [])
+    for _ in range(count):
+        (plain, dwarfed), (others, _) = (structured_covariances(rng, "float32") for _ in range(2))
+        found[0].extend(itertools.starmap(absolute_error, itertools.product(plain, others)))
+        found[0].extend(absolute_error(A, A) for A in plain)
+        pairs = [*itertools.product(dwarfed, dwarfed + plain), *itertools.product(plain, dwarfed)]
+        found[1].extend(itertools.starmap(absolute_error, pairs))
+    return [(np.max(rows, axis=0)[0], np.min(rows, axis=0)[1]) for rows in found]
+
+
+def describe(case):
+    kind = "kernel" if case.kernel else "random" if case.scale == 1 else f"× {case.scale:.0e}"
+    return case.form, case.n, case.dtype, f"{case.condition:.0e}", kind
+
+
+def cell(pair):
+    return " / ".join(f"{x:.1e}" if not x < 1000 else f"{x:.1f}" for x in pair)
+
+
+def main(count=20):
+    jax.config.update("jax_enable_x64", True)
+    columns, peers, missed = ("form", "n", "dtype", "κ", "matrices"), ("NumPyro", "PyTorch"), 0
+    header("KL: value / gradient, in u", *columns, "bound", "tangents", *peers)
+    for case in cases(sizes=(3, 8, 100, 300)):
+        table = worst_errors(case, count, peers)
+        missed += not np.all(table[0] <= case.bound)
+        row(*describe(case), cell(case.bound), *map(cell, table))
+    header("log_prob: value / gradient, in u", *columns, "tangents", "cho_solve")
+    for case in cases(sizes=(3, 8, 100, 300)):
+        if case.form == "dense" and case.scale == 1:
+            table = log_prob_errors(case, count)
+            missed += not np.all(table[0] <= 10 * table[1])
+            row(*describe(case), *map(cell, table))
+    header("Other pairs, in float32 at n = 12", "pairs", "error / u (n + KL)", "least value")
+    names = ("well conditioned", "low rank 10⁴ times the diagonal")
+    for name, (error, least) in zip(names, structured_errors(count), strict=True):
+        row(name, f"{error:.1f}", least)
+    if missed:
+        raise SystemExit(f"{missed} rows are outside their bounds.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,156 @@
+"""Timing a job in a process that holds one library alone."""
+
+import multiprocessing
+import os
+import resource
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.workloads import function, inputs
+
+TIME_LIMIT = 180
+
+
+class Timing(NamedTuple):
+    seconds: float  # the median
+    first_call: float  # tracing and compiling included
+    peak_gib: float  # of the whole process
+    sample: list  # of each result, to check that libraries agree
+
+
+def eig_loss(values, vectors):
+    """It uses both outputs, and depends on neither their order nor their phase."""
+    return (abs(values) ** 2).sum() + (abs(vectors) ** 4).sum()
+
+
+def jax_runner(f, job):
+    import jax
+
+    jax.config.update("jax_enable_x64", job.dtype in ("float64", "complex128"))
+    if job.work == "eig":
+        forward = jax.jit(lambda a: jax.vjp(f, a))
+        backward = jax.jit(lambda pullback, ct: pullback(ct))
+        both = jax.jit(jax.grad(lambda a: eig_loss(*f(a))))
+
+        def prepare(a):
+            if job.mode != "backward":
+                return lambda: [both(a).block_until_ready()]
+            out, pullback = forward(a)
+            ct = jax.grad(lambda out: eig_loss(*out))(out)
+            return lambda: jax.block_until_ready(backward(pullback, ct))
+
+        return prepare
+
+    def value(*args):
+        return (jax.vmap(f) if job.vmap else f)(*args).sum()
+
+    def gradient(*args):
+        out, gradients = jax.value_and_grad(value, range(len(args)))(*args)
+        return [out, *gradients]
+
+    run = gradient if "gradient" in job.mode else lambda *args: [value(*args)]
+    run = run if "eager" in job.mode else jax.jit(run)
+
+    def prepare(*arrays):
+        args = jax.block_until_ready(jax.device_put(arrays))
+        return lambda: jax.block_until_ready(run(*args))
+
+    return prepare
+
+
+def torch_runner(f, job):
+    import torch
+
+    def prepare(*arrays):
+        args = [torch.tensor(x, requires_grad=True) for x in arrays]
+        if job.mode == "backward":
+            out = f(*args)
+            ct = torch.autograd.grad(eig_loss(*out), out)
+            return lambda: [torch.autograd.grad(out, args, ct, retain_graph=True)[0].conj()]
+
+        def run():
+            if job.work == "eig":
+                return [torch.autograd.grad(eig_loss(*f(*args)), args)[0].conj()]
+            out = f(*args).sum()
+            return [out, *torch.autograd.grad(out, args)]
+
+        return run
+
+    return prepare
+
+
+def runner(library, job):
+    """A function from NumPy inputs to a function that does the work once."""
+    return (torch_runner if library == "PyTorch" else jax_runner)(function(library, job.work), job)
+
+
+def as_numpy(x):
+    return x.detach().resolve_conj().numpy() if hasattr(x, "detach") else np.asarray(x)
+
+
+@contextmanager
+def watchdog():
+    """End this process if it runs too long, or stops using the CPU, as a deadlock does."""
+    done = threading.Event()
+
+    def watch():
+        deadline, used = time.monotonic() + TIME_LIMIT, time.process_time()
+        while not done.wait(2):
+            if time.monotonic() > deadline or time.process_time() - used < 0.01:
+                os._exit(1)
+            used = time.process_time()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def measure(library, job, nearness, budget):
+    with watchdog():
+        prepare, timings = runner(library, job), []
+        for near in nearness:
+            run = prepare(*inputs(job, near))
+            start = time.perf_counter()
+            sample = [as_numpy(x).ravel()[::97].copy() for x in run()]
+            first_call, times = time.perf_counter() - start, []
+            while len(times) < 3 or sum(times) < budget:
+                start = time.perf_counter()
+                run()
+                times.append(time.perf_counter() - start)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+            timings.append(Timing(float(np.median(times)), first_call, peak, sample))
+        return timings
+
+
+class Workers:
+    """One process for each library, started again after a time-out."""
+
+    def __init__(self):
+        self.pools = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for pool in self.pools.values():
+            pool.shutdown()
+
+    def time(self, library, job, nearness=(False,), budget=3.0):
+        """A `Timing` for each of `nearness`, or `None`s after a time-out."""
+        if library not in self.pools:
+            self.pools[library] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self.pools[library].submit(measure, library, job, nearness, budget).result()
+        except BrokenProcessPool:
+            if library == "tangents":
+                raise
+            self.pools.pop(library).shutdown()
+            return [None] * len(nearness)

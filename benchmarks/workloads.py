@@ -1,0 +1,105 @@
+"""Each piece of work: its inputs as plain arrays, and how each library would compute it."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Job(NamedTuple):
+    work: str  # "kl", "factor_kl", "log_prob", "low_rank", "eig", or two structures as "p/q"
+    n: int
+    dtype: str = "float64"
+    batch: tuple[int, ...] = ()
+    mode: str = "gradient"  # or "value", "eager value", "eager gradient", "backward"
+    vmap: bool = False
+
+
+RANK, BANDWIDTH = 16, 4
+
+
+def covariances(rng, n, batch=()):
+    x = rng.standard_normal((*batch, n, n), dtype="float32").astype(float)
+    return x @ x.mT / n + np.eye(n)
+
+
+def structure_fields(rng, structure, n):
+    if structure == "low rank":
+        return [rng.normal(size=(n, RANK)) / math.sqrt(n), rng.uniform(1, 2, n)]
+    if structure == "Kronecker":
+        m = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
+        return [covariances(rng, m), covariances(rng, n // m)]
+    return [np.vstack([rng.uniform(2, 3, n), rng.uniform(-0.2, 0.2, (BANDWIDTH, n))])]
+
+
+def inputs(job, near=False):
+    rng = np.random.default_rng(0)
+    m, other = rng.normal(size=(2, *job.batch, job.n))
+    if job.work == "eig":
+        a = rng.normal(size=(2, job.n, job.n))
+        arrays = [a[0] + 1j * a[1] if "complex" in job.dtype else a[0]]
+    elif job.work == "log_prob":
+        arrays = [m, covariances(rng, job.n, job.batch), other]
+    elif job.work == "kl":
+        P, Q = covariances(rng, job.n, (2, *job.batch))
+        arrays = [m, P, m + 1e-4 * other, P + 1e-4 * (Q - P)] if near else [m, P, other, Q]
+    else:
+        first, second = job.work.split("/")
+        arrays = [m, *structure_fields(rng, first, job.n), other, *structure_fields(rng, second, job.n)]
+    return [x.astype(job.dtype) for x in arrays]
+
+
+def tangents_function(work):
+    import tangents as tg
+
+    def normal(mean, cov):
+        return tg.MvNormal(mean, cov, validate=False)
+
+    def structured(m, *fields):
+        build = {
+            "low rank": tg.LowRankPlusDiagonal,
+            "Kronecker": tg.Kronecker,
+            "banded precision": lambda bands: tg.Inverse(tg.SymmetricBanded(bands)),
+        }
+        first, second = (build[name] for name in work.split("/"))
+        return tg.kl_divergence(normal(m, first(*fields[:2])), normal(fields[2], second(*fields[3:])))
+
+    return {
+        "kl": lambda m, P, k, Q: tg.kl_divergence(normal(m, P), normal(k, Q)),
+        "factor_kl": lambda m, P, k, Q: tg.kl_divergence(normal(m, tg.Cholesky(P)), normal(k, tg.Cholesky(Q))),
+        "log_prob": lambda m, P, x: normal(m, P).log_prob(x),
+        "eig": tg.eig,
+    }.get(work, structured)
+
+
+def peer_function(work, dist):
+    """NumPyro's and PyTorch's distributions have one interface."""
+
+    def normal(mean, **cov):
+        return dist.MultivariateNormal(mean, **cov, validate_args=False)
+
+    def low_rank(*fields):
+        return dist.LowRankMultivariateNormal(*fields, validate_args=False)
+
+    return {
+        "kl": lambda m, P, k, Q: dist.kl_divergence(normal(m, covariance_matrix=P), normal(k, covariance_matrix=Q)),
+        "factor_kl": lambda m, P, k, Q: dist.kl_divergence(normal(m, scale_tril=P), normal(k, scale_tril=Q)),
+        "log_prob": lambda m, P, x: normal(m, covariance_matrix=P).log_prob(x),
+        "low rank/low rank": lambda *xs: dist.kl_divergence(low_rank(*xs[:3]), low_rank(*xs[3:])),
+    }[work]
+
+
+def function(library, work):
+    if library == "tangents":
+        return tangents_function(work)
+    if library == "PyTorch":
+        import torch
+
+        return torch.linalg.eig if work == "eig" else peer_function(work, torch.distributions)
+    if library == "JAX":
+        from jax.lax.linalg import eig
+
+        return lambda a: eig(a, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
+    import numpyro.distributions
+
+    return peer_function(work, numpyro.distributions)

@@ -1,0 +1,76 @@
+"""The bounds in docs/limits.md, on fewer draws than `make accuracy` takes."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+
+import tangents as tg
+from benchmarks import accuracy, oracles
+from tests.zoo import Maker, assert_close, dense_kl
+
+pytestmark = pytest.mark.usefixtures("optimised")
+# One size for each path: unrolled, one tile, and a grid of unequal tiles.
+CASES = list(accuracy.cases(sizes=(3, 8, 301)))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_kl_is_within_its_bound(case):
+    (errors,) = accuracy.worst_errors(case, count=3 if case.n < 64 else 1)
+    assert np.all(errors <= case.bound), errors
+    _, _, mean, q = next(case.draws(1))
+    assert not any(np.any(x) for x in accuracy.ours(case.form, mean, q, mean, q))
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.form == "dense" and c.scale == 1], ids=str)
+def test_log_prob_is_as_accurate_as_cho_solve(case):
+    ours, theirs = accuracy.log_prob_errors(case, count=10)
+    assert np.all(ours <= 10 * theirs), (ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", accuracy.DTYPES)
+def test_blocks_are_as_accurate_as_their_parts(dtype):
+    rng = np.random.default_rng(0)
+    for distance in accuracy.DISTANCES:
+        m, P, k, Q = map(np.stack, zip(*(oracles.draw_pair(rng, "dense", 3, distance, dtype) for _ in range(2)), strict=True))
+        p, q = (tg.MvNormal(x.ravel(), tg.BlockDiagonal(A)) for x, A in ((m, P), (k, Q)))
+        exact = oracles.exact_kl("dense", m.ravel(), scipy.linalg.block_diag(*P), k.ravel(), scipy.linalg.block_diag(*Q))
+        exact = [np.stack([x[:3, :3], x[3:, 3:]]) if x.ndim == 2 else x for x in exact]
+        assert np.all(oracles.errors(accuracy.our_kl(p, q), exact, dtype) <= [50, 100])
+        assert not any(np.any(x) for x in accuracy.our_kl(q, q))
+
+
+@pytest.mark.parametrize("form", ["dense", "diagonal"])
+@pytest.mark.parametrize(("p_scale", "q_scale"), [(1e-30, 1e30), (1e15, 1e-8), (2e-36, 1e-36)])
+def test_scales_at_the_ends_of_the_range(form, p_scale, q_scale):
+    _, p, _, q = oracles.draw_pair(np.random.default_rng(0), form, 8, 1, float)
+    args = [x.astype("float32") for x in (np.zeros(8), p * p_scale, np.zeros(8), q * q_scale)]
+    errors = oracles.errors(accuracy.ours(form, *args), oracles.exact_kl(form, *args), "float32")
+    assert np.all(errors <= [50, 100]), errors
+
+
+@pytest.mark.parametrize(("name", "n"), [("dense", 2), ("dense", 9), ("cholesky", 3), ("diagonal", 3), ("blocks", 4), ("low_rank", 3)])
+def test_hessian_at_equality(name, n):
+    p, t = Maker(0).gaussian(name, n), (Maker(1).gaussian(name, n), Maker(2).gaussian(name, n))
+
+    def along(kl):
+        return jax.jit(lambda p, t: jax.jvp(jax.value_and_grad(kl, (0, 1)), (p, p), t)[1])(p, t)
+
+    assert_close(along(tg.kl_divergence), along(dense_kl))
+
+
+def test_other_pairs_are_never_negative_and_keep_their_gradient():
+    kl = jax.jit(jax.vmap(jax.value_and_grad(lambda p, q: tg.kl_divergence(p, q))))
+    make = Maker(0, "float32", (200,))
+    q = make.gaussian("banded", 6)
+    p = jax.tree.map(lambda x: x * np.float32(1.00001), q)
+    values, gradients = kl(p, q)
+    assert values.min() == 0
+    assert np.all(np.any(gradients.mean != 0, axis=1))
+
+
+def test_low_rank_part_that_dwarfs_the_diagonal():
+    _, dwarfed = accuracy.structured_covariances(np.random.default_rng(0), "float32")
+    for A in dwarfed:
+        error, value = accuracy.absolute_error(A, A)
+        assert error < 10 and value >= 0
