@@ -14,10 +14,10 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.trees import Packed
 from tangents.distributions.covariance import definite
-from tangents.distributions.kl_rules import dense_kl, diagonal_kl, structured_kl
+from tangents.distributions.kl_rules import dense_kl, diagonal_kl, low_rank_kl, structured_kl
 from tangents.distributions.normal import MvNormal, in_common_precision
 from tangents.kernels.arrays import at_least, nan_unless, plus
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse, PDMat
+from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal, PDMat
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.coupling import Cost, own_cost, plan_trace, within
 from tangents.matrices.diagonal import AbstractDiagonal
@@ -113,6 +113,8 @@ def _choose(P: Any, Q: Any, means: tuple[Array, Array] | None = None) -> _Choice
     P, Q = definite(P), definite(Q)
     if isinstance(P, AbstractDiagonal) and isinstance(Q, AbstractDiagonal):
         return _Choice("diagonal closed form", Cost.LINEAR, partial(diagonal_kl, P=P, Q=Q))
+    if isinstance(P, LowRankPlusDiagonal) and isinstance(Q, LowRankPlusDiagonal):
+        return _Choice("low-rank closed form", Cost.LINEAR, partial(low_rank_kl, P=P, Q=Q))
     if _is_dense(P) and _is_dense(Q):
         P, Q = (A if isinstance(A, Cholesky | PDMat) else PDMat(A._dense()) for A in (P, Q))
         return _Choice("dense closed form", Cost.DENSE, partial(dense_kl, P=P, Q=Q))

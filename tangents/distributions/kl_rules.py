@@ -8,10 +8,10 @@ from jaxtyping import Array
 
 from tangents.core.kinds import Thunk
 from tangents.distributions.density import half_outer
-from tangents.kernels import gaussian
+from tangents.kernels import gaussian, low_rank
 from tangents.kernels.arrays import matmul, nan_unless
 from tangents.kernels.scalar import variance_divergence
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse
+from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal
 from tangents.matrices.coupling import trace_product
 from tangents.rules.linalg import invquad_rule, logdet_rule, rule
 
@@ -68,6 +68,29 @@ diagonal_rule.defvjp(_diagonal_forward, _diagonal_pullback)
 
 def diagonal_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:
     return diagonal_rule(offset, P.diagonal(), Q.diagonal())
+
+
+@rule
+def low_rank_rule(*args: Array) -> Array:
+    return low_rank.divergence(*args).value
+
+
+def _low_rank_forward(*args: Array) -> tuple[Array, low_rank.Divergence]:
+    divergence = low_rank.divergence(*args)
+    return divergence.value, divergence
+
+
+def _low_rank_pullback(kl: low_rank.Divergence, ct: Array) -> tuple[Array, ...]:
+    pull = ct * kl.solved
+    in_q_factor = ct * kl.q_factor - matmul(pull[:, None], kl.coefficients[None])
+    return pull, ct * kl.p_factor, ct * kl.p_diag, in_q_factor, ct * kl.q_diag - pull * kl.solved / 2
+
+
+low_rank_rule.defvjp(_low_rank_forward, _low_rank_pullback)
+
+
+def low_rank_kl(offset: Array, P: LowRankPlusDiagonal, Q: LowRankPlusDiagonal) -> Array:
+    return low_rank_rule(offset, P.factor, P.diag, Q.factor, Q.diag)
 
 
 def structured_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:

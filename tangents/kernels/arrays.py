@@ -42,6 +42,9 @@ def plus(x: Array, y: Array) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for `(..., m, n)` and `(..., n, k)`, at full precision on every platform."""
     a, b = align(a, b)
+    sizes = (*a.shape[-2:], b.shape[-1])
+    if min(sizes) == 1 and max(sizes) <= 32:  # in a batch, XLA would make a library call for each
+        return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
     a_spec, b_spec = jax.typeof(a).sharding.spec, jax.typeof(b).sharding.spec
     # With explicit sharding, JAX will not guess where a sum over a sharded axis belongs.
     summed_across_devices = a_spec[-1] is not None and b_spec[-2] is not None

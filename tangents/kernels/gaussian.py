@@ -100,30 +100,33 @@ def _deviation_of_matrices(
     )
 
 
-def _gradient_in_p(deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool) -> Grid:
+def _gradient_in_p(
+    deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool, valid: Array
+) -> Grid:
+    # Here and below, scalars multiply a transposed left operand. That saves a pass over the
+    # result, and makes XLA store the transpose, without which it takes a slower product.
     if not is_factor:
         y = deviation.product(p_root.inverse)
-        half = y.T.product(y + p_root.inverse * 2)
-        return ((half + half.T).lower() * (p_root.scale**2 / 4)).mirrored()
-    product = q_root.inverse.T.product(deviation, lower=True) * q_root.scale
+        half = (y.T * (p_root.scale * valid / 4)).product((y + p_root.inverse * 2) * p_root.scale)
+        return (half + half.T).lower().mirrored()
+    product = (q_root.inverse.T * (q_root.scale * valid)).product(deviation, lower=True)
     parts = zip(product.diagonal(), deviation.diagonal(), p_root.factor.diagonal(), strict=True)
     return product.with_diagonal([g + e / pivot * p_root.scale for g, e, pivot in parts])
 
 
-def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool) -> Grid:
-    inverse = q_root.inverse
+def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array) -> Grid:
+    left = q_root.inverse.T * (-q_root.scale * valid)
     m = deviation.product(deviation.T, lower=True) + (deviation + deviation.T).lower()
     if is_factor:
-        product = inverse.T.product(m, lower=True) * -q_root.scale
+        product = left.product(m, lower=True)
         return product.with_diagonal(product.diagonal())
-    product = inverse.T.product(m.mirrored().product(inverse, lower=True), lower=True)
-    return _exactly_symmetric(product * (-(q_root.scale**2) / 2))
+    right = m.mirrored().product(q_root.inverse, lower=True) * (q_root.scale / 2)
+    return _exactly_symmetric(left.product(right, lower=True))
 
 
 def _exactly_symmetric(lower: Grid) -> Grid:
-    halved = {(i, j): tile / 2 if i == j else tile for (i, j), tile in lower.tiles.items()}
-    half = Grid(lower.layout, halved)
-    return half + half.T
+    middle = {(i, j): t / 2 + t.T / 2 for (i, j), t in lower.tiles.items() if i == j}
+    return Grid(lower.layout, lower.tiles | middle).mirrored()
 
 
 def _divergence(
@@ -145,8 +148,8 @@ def _divergence(
         value * valid,
         jnp.hstack(whitened),
         solved * valid,
-        (_gradient_in_p(deviation, p_root, q_root, factors[0]) * valid).dense(),
-        (_gradient_in_q(deviation, q_root, factors[1]) * valid).dense(),
+        _gradient_in_p(deviation, p_root, q_root, factors[0], valid).dense(),
+        _gradient_in_q(deviation, q_root, factors[1], valid).dense(),
     )
 
 
@@ -165,7 +168,7 @@ def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     half_logdet = _total(jnp.log(d / root.scale) for d in root.factor.diagonal())
     value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
     valid = _nan_unless_definite(root)
-    precision = root.inverse.T.product(root.inverse, lower=True) * (root.scale**2 * valid)
+    precision = (root.inverse.T * (root.scale**2 * valid)).product(root.inverse, lower=True)
     return Density(value * valid, solved * valid, _exactly_symmetric(precision).dense())
 
 

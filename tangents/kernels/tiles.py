@@ -13,6 +13,7 @@ from itertools import pairwise
 from operator import add
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -22,6 +23,7 @@ from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 
 UNROLLED_UP_TO = 4
 TILE = 256
+MOST_TILES = 4
 LEAF = 64
 
 # Where each row of tiles lies: a slice, or an integer if the tiles are scalars.
@@ -39,7 +41,7 @@ def with_layout(function: Callable[..., Any], n: int, *arrays: Array) -> Any:
     whole = _even_slices(n, 1)
     if n <= TILE:
         return function(whole, *arrays)
-    tiled = _even_slices(n, min(4, -(-n // TILE)))  # more tiles take too long to compile
+    tiled = _even_slices(n, min(MOST_TILES, -(-n // TILE)))  # more tiles take too long to compile
     return lax.platform_dependent(
         *arrays,
         cpu=lambda *arrays: function(tiled, *arrays),
@@ -128,6 +130,8 @@ class Grid:
             return jnp.zeros_like(self.tiles[j, i].T)
 
         count = range(len(self.layout))
+        if self.tiles[0, 0].ndim == 0:  # nested, XLA would recompute each entry inside the joins
+            return jnp.stack([tile(i, j) for i in count for j in count]).reshape(len(count), -1)
         return jnp.block([[tile(i, j) for j in count] for i in count])
 
 
@@ -139,18 +143,19 @@ def _factor_tile(tile: Array) -> tuple[Array, Array]:
     return factor, triangular.invert_triangular(factor)
 
 
+@jax.jit  # so that it is traced once for each size
 def _factor_by_halves(tile: Array) -> tuple[Array, Array]:
-    if tile.ndim == 0 or len(tile) <= LEAF:
+    if len(tile) <= LEAF:
         return _factor_tile(tile)
     halves = Grid.lower_tiles(_even_slices(len(tile), 2), lambda rows, cols: tile[rows, cols])
-    factor, inverse = factorise(halves)
-    return factor.dense(), inverse.dense()
+    factor_grid, inverse = factorise(halves)
+    return factor_grid.dense(), inverse.dense()
 
 
 def factorise(matrix: Grid) -> tuple[Grid, Grid]:
     """The Cholesky factor and its inverse, from the lower tiles of a symmetric matrix."""
     count = len(matrix.layout)
-    factor_tile = _factor_tile if count == 1 else _factor_by_halves
+    factor_tile = _factor_by_halves if count > 1 and matrix.tiles[0, 0].ndim else _factor_tile
     factor: dict[tuple[int, int], Array] = {}
     inverses = []
     for j in range(count):

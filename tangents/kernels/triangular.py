@@ -13,13 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from tangents.kernels import columnwise, lapack
+from tangents.kernels import lapack
 from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
+from tangents.kernels.triangular_methods import choose
 
 _cholesky_p = Primitive("tangents_cholesky")
 _solve_p = Primitive("tangents_triangular_solve")
@@ -103,25 +103,8 @@ def _solve_batch(
     return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, lower=lower), 0
 
 
-def _run_batch(
-    library: Callable[..., Array],
-    by_columns: Callable[..., Array],
-    *arrays: Array,
-    cpu: bool,
-    partitioned: bool,
-) -> Array:
-    batch = arrays[0].shape[:-2]
-    if not (cpu and lapack.BATCHES_CAN_HANG) or prod(batch) <= 1 or arrays[-1].size == 0:
-        return library(*arrays)
-    if partitioned:  # a loop over the batch would gather it
-        return by_columns(*arrays)
-    flat = [x.reshape(prod(batch), *x.shape[-2:]) for x in arrays]
-    return lax.map(lambda one: library(*one), flat).reshape(arrays[-1].shape)
-
-
 def _lower_cholesky(a: Array, *, cpu: bool = False, partitioned: bool = False) -> Array:
-    library = partial(lax.linalg.cholesky, symmetrize_input=False)
-    factor = _run_batch(library, columnwise.cholesky, a, cpu=cpu, partitioned=partitioned)
+    factor = choose(a, cpu, partitioned).cholesky(a)
     # A bad entry anywhere reaches the diagonal, but LAPACK reports only a negative pivot.
     pivots = diagonal(factor).real
     return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
@@ -130,11 +113,10 @@ def _lower_cholesky(a: Array, *, cpu: bool = False, partitioned: bool = False) -
 def _lower_solve(
     a: Array, b: Array, *, lower: bool, cpu: bool = False, partitioned: bool = False
 ) -> Array:
-    library = partial(lax.linalg.triangular_solve, left_side=True, lower=lower)
+    solve = choose(a, cpu, partitioned).solve
     if partitioned and a.ndim == 2:  # a product, unlike a solve, can be split by columns
-        return matmul(library(a, jnp.eye(a.shape[-1], dtype=a.dtype)), b)
-    by_columns = partial(columnwise.solve_triangular, lower=lower)
-    return _run_batch(library, by_columns, a, b, cpu=cpu, partitioned=partitioned)
+        return matmul(solve(a, jnp.eye(a.shape[-1], dtype=a.dtype), lower), b)
+    return solve(a, b, lower)
 
 
 def _define(primitive: Primitive, implementation: Callable[..., Array]) -> None:

@@ -113,7 +113,7 @@ def test_kl_inside_scan():
 
 
 def test_work_that_is_not_asked_for_is_not_done():
-    n, members = 16, 50
+    n, members = 40, 50
     P, Q = Maker(batch=(members,)).spd(n), Maker().spd(n)
 
     def loss(P, Q, mean):
