@@ -34,13 +34,17 @@ class Case(NamedTuple):
     def bound(self):
         if self.condition <= 10:
             return np.array([50, 100])
-        return np.full(2, 10 * self.condition if self.form == "dense" else 100 * self.condition**0.5)
+        return np.full(
+            2, 10 * self.condition if self.form == "dense" else 100 * self.condition**0.5
+        )
 
     def draws(self, count, distances=DISTANCES):
         rng = np.random.default_rng(0)
         make = oracles.kernel_matrix if self.kernel else oracles.conditioned
         for distance, _ in itertools.product(distances, range(count)):
-            yield oracles.draw_pair(rng, self.form, self.n, distance, self.dtype, self.condition, self.scale, make)
+            yield oracles.draw_pair(
+                rng, self.form, self.n, distance, self.dtype, self.condition, self.scale, make
+            )
 
 
 def cases(sizes):
@@ -50,9 +54,13 @@ def cases(sizes):
             continue
         yield Case(form, n, dtype)
         if n <= oracles.EXACT_UP_TO:
-            yield from (Case(form, n, dtype, scale=EXTREME_SCALE[dtype] ** sign) for sign in (-1, 1))
+            yield from (
+                Case(form, n, dtype, scale=EXTREME_SCALE[dtype] ** sign) for sign in (-1, 1)
+            )
         if form != "diagonal":
-            yield from (Case(form, n, dtype, WORST_CONDITION[dtype], kernel=k) for k in (False, True))
+            yield from (
+                Case(form, n, dtype, WORST_CONDITION[dtype], kernel=k) for k in (False, True)
+            )
 
 
 @jax.jit
@@ -92,7 +100,9 @@ def worst_errors(case, count, peers=(), distances=DISTANCES):
 
 @jax.jit
 def our_log_prob(*args):
-    value, gradients = jax.value_and_grad(lambda m, A, x: tg.MvNormal(m, A).log_prob(x), (0, 1, 2))(*args)
+    value, gradients = jax.value_and_grad(lambda m, A, x: tg.MvNormal(m, A).log_prob(x), (0, 1, 2))(
+        *args
+    )
     return [value, *gradients]
 
 
@@ -110,12 +120,18 @@ def structured_covariances(rng, dtype, n=12):
     """One of each structure, then two whose low-rank part is 10⁴ times their diagonal."""
 
     def spd(m, *batch):
-        return np.reshape([oracles.conditioned(rng, m, 3) for _ in np.ndindex(batch)], (*batch, m, m))
+        return np.reshape(
+            [oracles.conditioned(rng, m, 3) for _ in np.ndindex(batch)], (*batch, m, m)
+        )
 
     bands = np.vstack([rng.uniform(1, 2, n), rng.uniform(-0.2, 0.2, (2, n))])
     factor, diag = rng.normal(size=(n, 2)) / n**0.5, rng.uniform(0.5, 1, n)
     plain = [tg.PDMat(spd(n)), tg.Diagonal(diag), tg.LowRankPlusDiagonal(factor, diag)]
-    plain += [tg.Kronecker(spd(3), spd(n // 3)), tg.BlockDiagonal(spd(3, n // 3)), tg.SymmetricBanded(bands)]
+    plain += [
+        tg.Kronecker(spd(3), spd(n // 3)),
+        tg.BlockDiagonal(spd(3, n // 3)),
+        tg.SymmetricBanded(bands),
+    ]
     groups = plain, [tg.LowRankPlusDiagonal(100 * factor, diag)]
     return [jax.tree.map(lambda x: x.astype(dtype), [*g, *map(tg.Inverse, g)]) for g in groups]
 
@@ -124,7 +140,9 @@ def absolute_error(P, Q):
     """The error of KL over u (n + KL), and the value, for float32 covariances."""
     value = float(tg.kl_divergence(tg.MvNormal(0, P), tg.MvNormal(0, Q)))
     p, q = (np.asarray(tg.to_dense(jax.tree.map(lambda x: x.astype(float), A))) for A in (P, Q))
-    exact = (np.trace(np.linalg.solve(q, p)) - len(p) + np.linalg.slogdet(q)[1] - np.linalg.slogdet(p)[1]) / 2
+    exact = (
+        np.trace(np.linalg.solve(q, p)) - len(p) + np.linalg.slogdet(q)[1] - np.linalg.slogdet(p)[1]
+    ) / 2
     return abs(value - exact) / (np.finfo("float32").eps * (len(p) + exact)), value
 
 

@@ -32,7 +32,9 @@ def draw_pair(rng, form, n, distance, dtype, condition=10, scale=1.0, make=condi
     root = np.linalg.cholesky(Q)
     q_mean = root @ rng.normal(size=n)
     p_mean = q_mean + min(distance, 1) * root @ rng.normal(size=n) / 4
-    store = {"dense": lambda A: (A + A.T) / 2, "cholesky": np.linalg.cholesky, "diagonal": np.diag}[form]
+    store = {"dense": lambda A: (A + A.T) / 2, "cholesky": np.linalg.cholesky, "diagonal": np.diag}[
+        form
+    ]
     arrays = p_mean * scale**0.5, store(P * scale), q_mean * scale**0.5, store(Q * scale)
     return [x.astype(dtype) for x in arrays]
 
@@ -75,7 +77,9 @@ def exact_kl(form, p_mean, p, q_mean, q):
     small = len(p) <= EXACT_UP_TO
     assert small or p.dtype == np.float32
     p, q = (np.diag(A) if form == "diagonal" else A for A in (p, q))
-    p_mean, p, q_mean, q = (_precise(x) if small else x.astype(float) for x in (p_mean, p, q_mean, q))
+    p_mean, p, q_mean, q = (
+        _precise(x) if small else x.astype(float) for x in (p_mean, p, q_mean, q)
+    )
     method = _textbook_in_mpmath if small else _by_eigenvalues_in_float64
     value, a, in_p, in_q = method(form, p_mean - q_mean, p, q)
     if form == "cholesky":
@@ -88,8 +92,13 @@ def exact_kl(form, p_mean, p, q_mean, q):
 def log_prob_by_scipy(mean, cov, x):
     """The value and gradients through `cho_solve`, in the precision of the arguments."""
     factor = scipy.linalg.cho_factor(cov, lower=True)
-    a, precision = (scipy.linalg.cho_solve(factor, b) for b in (x - mean, np.eye(len(x), dtype=x.dtype)))
-    value = -((x - mean) @ a + len(x) * x.dtype.type(np.log(2 * np.pi))) / 2 - np.log(np.diag(factor[0])).sum()
+    a, precision = (
+        scipy.linalg.cho_solve(factor, b) for b in (x - mean, np.eye(len(x), dtype=x.dtype))
+    )
+    value = (
+        -((x - mean) @ a + len(x) * x.dtype.type(np.log(2 * np.pi))) / 2
+        - np.log(np.diag(factor[0])).sum()
+    )
     return [value, a, (np.outer(a, a) - precision) / 2, -a]
 
 
@@ -111,5 +120,7 @@ def errors(actual, exact, dtype):
             return np.inf if np.any(a) else 0
         return np.linalg.norm((np.asarray(a, float) - b) / size) / np.linalg.norm(b / size)
 
-    value, *gradients = (relative(a, b) / np.finfo(dtype).eps for a, b in zip(actual, exact, strict=True))
+    value, *gradients = (
+        relative(a, b) / np.finfo(dtype).eps for a, b in zip(actual, exact, strict=True)
+    )
     return np.array([value, np.max(gradients)])

@@ -22,7 +22,12 @@ HEADLINE = {
     "100,000 KLs of size 3, float32": (Job("kl", 3, "float32", (10**5,)), PEERS),
     "10,000 KLs of size 8, float32": (Job("kl", 8, "float32", (10**4,)), PEERS),
 }
-PAIRS = ["low rank/low rank", "low rank/Kronecker", "low rank/banded precision", "Kronecker/Kronecker"]
+PAIRS = [
+    "low rank/low rank",
+    "low rank/Kronecker",
+    "low rank/banded precision",
+    "Kronecker/Kronecker",
+]
 SWEEP_SIZES = (2, 3, 5, 8, 16, 50, 128, 300, 1000, 2048)
 
 
@@ -54,7 +59,11 @@ def compare(workers, job, peers):
         (theirs,) = workers.time(peer, job)
         if theirs:
             check_agreement(job, ours, theirs)
-        cells.append(f"{theirs.seconds / ours.seconds:.2f}× ({duration(theirs.seconds)})" if theirs else "timed out")
+        cells.append(
+            f"{theirs.seconds / ours.seconds:.2f}× ({duration(theirs.seconds)})"
+            if theirs
+            else "timed out"
+        )
     return ours, cells
 
 
@@ -76,7 +85,9 @@ def eager():
 
 def scale():
     sizes = (10**4, 10**5, 10**6)
-    header("Structured KL and every gradient: time, peak memory", "p/q", *(f"n = {n:,}" for n in sizes))
+    header(
+        "Structured KL and every gradient: time, peak memory", "p/q", *(f"n = {n:,}" for n in sizes)
+    )
     for pair in PAIRS:
         cells = []
         for n in sizes:
@@ -106,11 +117,23 @@ def sweep_jobs():
 
 
 def sweep():
-    header("Dense KL in float32: points that are slower than NumPyro by 10% and 20 µs", "n", "batch", "mode", "vmap", "near", "tangents", "ratio")
+    header(
+        "Dense KL in float32: points that are slower than NumPyro by 10% and 20 µs",
+        "n",
+        "batch",
+        "mode",
+        "vmap",
+        "near",
+        "tangents",
+        "ratio",
+    )
     points, timeouts, slow = [], 0, 0
     with Workers() as workers:
         for job in sweep_jobs():
-            timings = [workers.time(library, job, (False, True), 0.15) for library in ("tangents", "NumPyro")]
+            timings = [
+                workers.time(library, job, (False, True), 0.15)
+                for library in ("tangents", "NumPyro")
+            ]
             for near, ours, theirs in zip((False, True), *timings, strict=True):
                 if theirs is None:
                     timeouts += 1
@@ -120,11 +143,21 @@ def sweep():
                 points.append((job, near, theirs.seconds / ours.seconds))
                 if ours.seconds > max(1.1 * theirs.seconds, theirs.seconds + 20e-6):
                     slow += 1
-                    row(job.n, job.batch, job.mode, job.vmap, near, duration(ours.seconds), f"{points[-1][2]:.2f}×")
+                    row(
+                        job.n,
+                        job.batch,
+                        job.mode,
+                        job.vmap,
+                        near,
+                        duration(ours.seconds),
+                        f"{points[-1][2]:.2f}×",
+                    )
     print(f"\n{slow} of {len(points)} points are slower. NumPyro timed out at {timeouts} more.")
     for mode in ("value", "gradient"):
         ratios = [ratio for job, _, ratio in points if job.mode == mode]
-        print(f"{mode}: least {min(ratios):.2f}×, median {np.median(ratios):.2f}×, most {max(ratios):.1f}×")
+        print(
+            f"{mode}: least {min(ratios):.2f}×, median {np.median(ratios):.2f}×, most {max(ratios):.1f}×"
+        )
     plot(points)
 
 
@@ -133,11 +166,25 @@ def plot(points, path=Path("build/sweep.png")):
     from matplotlib.colors import LogNorm
 
     figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
-    for axis, mode, title in zip(axes, ("value", "gradient"), ("Value", "Value and gradients"), strict=True):
+    for axis, mode, title in zip(
+        axes, ("value", "gradient"), ("Value", "Value and gradients"), strict=True
+    ):
         for vmap, marker, shift in ((False, "o", 0.96), (True, "^", 1.04)):
-            chosen = [(job.n * shift, ratio, (job.batch or (1,))[0]) for job, _, ratio in points if (job.mode, job.vmap) == (mode, vmap)]
+            chosen = [
+                (job.n * shift, ratio, (job.batch or (1,))[0])
+                for job, _, ratio in points
+                if (job.mode, job.vmap) == (mode, vmap)
+            ]
             x, y, members = zip(*chosen, strict=True)
-            dots = axis.scatter(x, y, 20, members, marker, norm=LogNorm(1, 1e5), label="vmap" if vmap else "batch axes")
+            dots = axis.scatter(
+                x,
+                y,
+                20,
+                members,
+                marker,
+                norm=LogNorm(1, 1e5),
+                label="vmap" if vmap else "batch axes",
+            )
         axis.axhline(1, color="grey", linewidth=1)
         axis.set(xscale="log", yscale="log", xlabel="n", title=title)
     axes[0].set_ylabel("NumPyro's time / ours")

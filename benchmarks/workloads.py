@@ -45,7 +45,12 @@ def inputs(job, near=False):
         arrays = [m, P, m + 1e-4 * other, P + 1e-4 * (Q - P)] if near else [m, P, other, Q]
     else:
         first, second = job.work.split("/")
-        arrays = [m, *structure_fields(rng, first, job.n), other, *structure_fields(rng, second, job.n)]
+        arrays = [
+            m,
+            *structure_fields(rng, first, job.n),
+            other,
+            *structure_fields(rng, second, job.n),
+        ]
     return [x.astype(job.dtype) for x in arrays]
 
 
@@ -62,11 +67,15 @@ def tangents_function(work):
             "banded precision": lambda bands: tg.Inverse(tg.SymmetricBanded(bands)),
         }
         first, second = (build[name] for name in work.split("/"))
-        return tg.kl_divergence(normal(m, first(*fields[:2])), normal(fields[2], second(*fields[3:])))
+        return tg.kl_divergence(
+            normal(m, first(*fields[:2])), normal(fields[2], second(*fields[3:]))
+        )
 
     return {
         "kl": lambda m, P, k, Q: tg.kl_divergence(normal(m, P), normal(k, Q)),
-        "factor_kl": lambda m, P, k, Q: tg.kl_divergence(normal(m, tg.Cholesky(P)), normal(k, tg.Cholesky(Q))),
+        "factor_kl": lambda m, P, k, Q: tg.kl_divergence(
+            normal(m, tg.Cholesky(P)), normal(k, tg.Cholesky(Q))
+        ),
         "log_prob": lambda m, P, x: normal(m, P).log_prob(x),
         "eig": tg.eig,
     }.get(work, structured)
@@ -82,8 +91,12 @@ def peer_function(work, dist):
         return dist.LowRankMultivariateNormal(*fields, validate_args=False)
 
     return {
-        "kl": lambda m, P, k, Q: dist.kl_divergence(normal(m, covariance_matrix=P), normal(k, covariance_matrix=Q)),
-        "factor_kl": lambda m, P, k, Q: dist.kl_divergence(normal(m, scale_tril=P), normal(k, scale_tril=Q)),
+        "kl": lambda m, P, k, Q: dist.kl_divergence(
+            normal(m, covariance_matrix=P), normal(k, covariance_matrix=Q)
+        ),
+        "factor_kl": lambda m, P, k, Q: dist.kl_divergence(
+            normal(m, scale_tril=P), normal(k, scale_tril=Q)
+        ),
         "log_prob": lambda m, P, x: normal(m, covariance_matrix=P).log_prob(x),
         "low rank/low rank": lambda *xs: dist.kl_divergence(low_rank(*xs[:3]), low_rank(*xs[3:])),
     }[work]

@@ -28,7 +28,9 @@ def main():
         updates, state = optimizer.update(gradient, state, cov)
         return (optax.apply_updates(cov, updates), state), None
 
-    start = tg.LowRankPlusDiagonal(np.random.default_rng(0).normal(size=(n, FACTORS)) / 4, np.ones(n))
+    start = tg.LowRankPlusDiagonal(
+        np.random.default_rng(0).normal(size=(n, FACTORS)) / 4, np.ones(n)
+    )
     (cov, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), length=STEPS)
     ours = float(tg.MvNormal(0, cov).log_prob(X).sum())
     theirs = FactorAnalysis(FACTORS, tol=1e-10, svd_method="lapack").fit(X).score(X) * rows

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -27,7 +26,14 @@ def gaussian_work(p, q):
 
 
 def matrix_work(A, x):
-    results = [tg.solve(A, x), tg.logdet(A), tg.trace(A), tg.quad(A, x), tg.invquad(A, x), tg.vdot(x, x)]
+    results = [
+        tg.solve(A, x),
+        tg.logdet(A),
+        tg.trace(A),
+        tg.quad(A, x),
+        tg.invquad(A, x),
+        tg.vdot(x, x),
+    ]
     results += [*tg.eigh(A), tg.sqrtmh(A), tg.logmh(A), tg.to_dense(tg.cholesky(A))]
     p = tg.MvNormal(x, A)
     results.append(tg.wasserstein2(p, p.condition(A, x, A)))
@@ -41,7 +47,9 @@ def assert_lowers(f, args, platforms):
     leaves, structure = jax.tree.flatten(args)
     flat = jax.jit(lambda *leaves: jax.tree.leaves(both_modes(structure.unflatten(leaves))))
     for platform in platforms:
-        text = jax.export.export(flat, platforms=[platform], disabled_checks=EIG)(*leaves).mlir_module()
+        text = jax.export.export(flat, platforms=[platform], disabled_checks=EIG)(
+            *leaves
+        ).mlir_module()
         products = re.findall(r"stablehlo\.dot_general.*", text)
         assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
         assert "lapack" not in text
@@ -100,15 +108,27 @@ def assert_stays_sharded(f, sharded, args):
 
 @pytest.mark.parametrize(
     ("first", "second", "shared"),
-    [("dense", "dense", False), ("cholesky", "dense", True), ("low_rank", "low_rank", False), ("diagonal", "cholesky", True), ("blocks", "banded", False)],
+    [
+        ("dense", "dense", False),
+        ("cholesky", "dense", True),
+        ("low_rank", "low_rank", False),
+        ("diagonal", "cholesky", True),
+        ("blocks", "banded", False),
+    ],
 )
 def test_sharded_batch_stays_sharded(first, second, shared):
-    args = Maker(0, batch=(8,)).gaussian(first, 6), Maker(1, batch=() if shared else (8,)).gaussian(second, 6)
+    args = (
+        Maker(0, batch=(8,)).gaussian(first, 6),
+        Maker(1, batch=() if shared else (8,)).gaussian(second, 6),
+    )
     sharded = shard(args, mesh(), 8)
     assert_stays_sharded(total, sharded, args)
     specs = jax.tree.map(lambda x: x.sharding.spec, sharded)
     manual = jax.shard_map(
-        lambda p, q: jax.lax.psum(total(p, q), "devices"), mesh=mesh(), in_specs=specs, out_specs=PartitionSpec()
+        lambda p, q: jax.lax.psum(total(p, q), "devices"),
+        mesh=mesh(),
+        in_specs=specs,
+        out_specs=PartitionSpec(),
     )
     assert_stays_sharded(manual, sharded, args)
 

@@ -9,7 +9,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["_extras", "kernels", "core", "matrices", "rules", "distributions", "testing", "optim", "interop"]
+LAYERS = [
+    "_extras",
+    "kernels",
+    "core",
+    "matrices",
+    "rules",
+    "distributions",
+    "testing",
+    "optim",
+    "interop",
+]
 
 
 def imports(path):

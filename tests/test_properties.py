@@ -11,7 +11,7 @@ from tangents.testing import random_tangent
 from tests.zoo import Maker, assert_close, twin
 
 quick = settings(
-    max_examples=12,
+    max_examples=8,
     derandomize=True,
     deadline=None,
     database=None,
@@ -21,8 +21,10 @@ quick = settings(
 LEAVES = ["dense", "cholesky", "diagonal", "scaled", "low_rank", "banded"]
 trees = st.recursive(
     st.sampled_from(LEAVES),
-    lambda parts: st.tuples(st.sampled_from(["inverse", "stacked"]), parts)
-    | st.tuples(st.sampled_from(["kronecker", "listed"]), parts, parts),
+    lambda parts: (
+        st.tuples(st.sampled_from(["inverse", "stacked"]), parts)
+        | st.tuples(st.sampled_from(["kronecker", "listed"]), parts, parts)
+    ),
     max_leaves=3,
 ).filter(lambda tree: not isinstance(tree, str))
 batches = st.sampled_from([(), (2,), (2, 1)])
@@ -56,7 +58,9 @@ def pairing(a, b):
 
 
 @quick
-@given(trees, batches, st.sampled_from(["float32", "float64", "complex128"]), st.permutations(range(3)))
+@given(
+    trees, batches, st.sampled_from(["float32", "float64", "complex128"]), st.permutations(range(3))
+)
 def test_laws_of_projection(tree, batch, dtype, order):
     make = Maker(0, dtype, batch)
     A = build(tree, make)

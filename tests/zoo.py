@@ -94,7 +94,16 @@ class Maker:
         return tg.MvNormal(self.normal(n), self(name, n), validate=False)
 
 
-STRUCTURES = ["dense", "cholesky", "diagonal", "scaled", "low_rank", "kronecker", "blocks", "banded"]
+STRUCTURES = [
+    "dense",
+    "cholesky",
+    "diagonal",
+    "scaled",
+    "low_rank",
+    "kronecker",
+    "blocks",
+    "banded",
+]
 COVARIANCES = STRUCTURES + [f"inverse_{name}" for name in STRUCTURES]
 
 
@@ -151,7 +160,9 @@ def dense_kl(p, q):
 def assert_close(actual, expected, tol=1e-10):
     """Leaf by leaf, relative to the largest entry expected, or to 1 if that is smaller."""
     actual, expected = (
-        [x] if isinstance(expected, list) and np.isscalar(jax.tree.leaves(expected)[0]) else jax.tree.leaves(x)
+        [x]
+        if isinstance(expected, list) and np.isscalar(jax.tree.leaves(expected)[0])
+        else jax.tree.leaves(x)
         for x in (actual, expected)
     )
     for a, b in zip(actual, expected, strict=True):

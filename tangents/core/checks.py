@@ -13,7 +13,9 @@ from tangents.core.trees import describe, is_inexact, is_leaf, is_number, is_tra
 
 def check_shape(expected: tuple[int, ...], received: tuple[int, ...], site: Site) -> None:
     if expected != received:
-        remedy = "Nothing is reshaped or broadcast: sum over broadcast axes, or reshape it yourself."
+        remedy = (
+            "Nothing is reshaped or broadcast: sum over broadcast axes, or reshape it yourself."
+        )
         raise site.mismatch("shape", f"shape {expected}", f"shape {received}", remedy)
 
 
@@ -38,7 +40,9 @@ def check_devices(primal: PyTree, tangent: PyTree, site: Site) -> None:
     expected, received = _devices(primal), _devices(tangent)
     if expected and received and expected != received:
         remedy = "Move it with `jax.device_put(tangent, primal.sharding)`."
-        raise site.mismatch("device", sorted(map(str, expected)), sorted(map(str, received)), remedy)
+        raise site.mismatch(
+            "device", sorted(map(str, expected)), sorted(map(str, received)), remedy
+        )
 
 
 def check_tangent(primal: PyTree, tangent: PyTree) -> None:

@@ -37,7 +37,9 @@ def _real_coordinates(x: Array) -> Array:
 def _least_squares(primal: Any, direction: Array) -> PyTree:
     """J⁺V from the Jacobian itself, over the reals."""
     leaves, rebuild = split(primal, is_inexact)
-    point, unravel = ravel_pytree([cast(_real_coordinates(x), direction.real.dtype) for x in leaves])
+    point, unravel = ravel_pytree(
+        [cast(_real_coordinates(x), direction.real.dtype) for x in leaves]
+    )
     target = _real_coordinates(direction).reshape(-1, 1)
     if target.size * point.size > JACOBIAN_LIMIT:
         raise TangentError(

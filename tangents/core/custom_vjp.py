@@ -138,14 +138,20 @@ class custom_vjp(Rule):
     def _by_transposition(self, primal: Callable[..., Packed], call: Call) -> Callable[..., Packed]:
         def jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Packed, Packed]:
             (arrays,), (dots,) = primals, tangents
-            needed = [is_inexact(x) and not isinstance(t, SymbolicZero) for x, t in zip(arrays, dots, strict=True)]
+            needed = [
+                is_inexact(x) and not isinstance(t, SymbolicZero)
+                for x, t in zip(arrays, dots, strict=True)
+            ]
             out, residuals = self._forward(call, arrays, needed)
             zeros = [zero_from_primal(x, symbolic_zeros=True) for x in out.arrays]
             floats, _ = split(out.arrays, is_inexact)
 
             def among_zeros(values: Sequence[Any]) -> list[Any]:
                 supply = iter(values)
-                return [next(supply) if is_inexact(x) else z for x, z in zip(out.arrays, zeros, strict=True)]
+                return [
+                    next(supply) if is_inexact(x) else z
+                    for x, z in zip(out.arrays, zeros, strict=True)
+                ]
 
             def pullback(*cts: Any) -> list[Any]:
                 pulled = self._pull(call, arrays, needed, out, residuals, among_zeros(cts))

@@ -169,7 +169,9 @@ def _fields_of(primal: Any, node: Node, term: Term, site: Site) -> list[tuple[st
     own = open_node(value)
     check_same_node(primal, node.structure, own.structure, site)
     term = term._replace(structural=term.structural or is_embedded(primal))
-    return [(k, term._replace(value=part)) for k, part in zip(node.names, own.children, strict=True)]
+    return [
+        (k, term._replace(value=part)) for k, part in zip(node.names, own.children, strict=True)
+    ]
 
 
 def _through_view(
@@ -188,7 +190,9 @@ def _through_view(
 
 
 def _constrain(constrain: Callable[..., Any], primal: Any, result: PyTree, site: Site) -> PyTree:
-    constrained = reduce_shared(primal, vectorize(constrain, MATRIX, MATRIX)(primal, result), jnp.mean)
+    constrained = reduce_shared(
+        primal, vectorize(constrain, MATRIX, MATRIX)(primal, result), jnp.mean
+    )
     # Resolved as a plain field tangent, so that a faulty constraint is reported, not passed on.
     return resolve(primal, [Term(constrained, structural=True, masked=True)], FIELDS, site)
 

@@ -80,7 +80,9 @@ def embedded_type(x: Any) -> jax.ShapeDtypeStruct:
     if not is_embedded(x):
         return jax.typeof(x)
     # Without their sharding: a matrix whose vectors are sharded may have no valid one itself.
-    packed = jax.tree.map(lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), Packed.of(x))
+    packed = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(np.shape(a), jax.typeof(a).dtype), Packed.of(x)
+    )
     return _embed_packed.eval_shape(registry.revision, packed)
 
 

@@ -81,7 +81,9 @@ def split(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list[Any], Callabl
     def rebuild(new: Sequence[Any], alone: bool = False) -> PyTree:
         supply = iter(new)
         rest = [None] * len(leaves) if alone else leaves
-        return structure.unflatten(next(supply) if k else x for k, x in zip(kept, rest, strict=True))
+        return structure.unflatten(
+            next(supply) if k else x for k, x in zip(kept, rest, strict=True)
+        )
 
     return [leaf for leaf, k in zip(leaves, kept, strict=True) if k], rebuild
 

@@ -15,7 +15,13 @@ from tangents.distributions.covariance import as_covariance, definite, eagerly_i
 from tangents.distributions.transforms import as_linear_map
 from tangents.kernels.arrays import matmul, plus
 from tangents.kernels.triangular import gram_cholesky, solve_cholesky, solve_triangular
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal, SymmetricBanded
+from tangents.matrices import (
+    AbstractMatrix,
+    Cholesky,
+    Inverse,
+    LowRankPlusDiagonal,
+    SymmetricBanded,
+)
 from tangents.matrices.algebra import congruent, sum_of
 from tangents.matrices.coupling import opened
 from tangents.matrices.diagonal import AbstractDiagonal
@@ -38,7 +44,9 @@ def condition(mean: Array, cov: Any, H: Any, y: Any, noise: Any) -> tuple[Array,
 @operation
 def _condition(mean: Array, cov: Any, H: Any, y: Array, noise: Any) -> tuple[Array, Any]:
     mean, cov, H, y, noise = promote(mean, as_matrix(cov), as_matrix(H), y, as_matrix(noise))
-    surprise = vectorize(lambda mean, H, y: y[:, None] - H.matmul_columns(mean[:, None]), 1, MATRIX, 1)
+    surprise = vectorize(
+        lambda mean, H, y: y[:, None] - H.matmul_columns(mean[:, None]), 1, MATRIX, 1
+    )
     # Apart, so that a batch of observations shares one posterior covariance.
     posterior = vectorize(_posterior, MATRIX, MATRIX, MATRIX)(cov, H, noise)
     shift = vectorize(_shift, MATRIX, MATRIX, MATRIX, 2)(cov, H, noise, surprise(mean, H, y))
@@ -72,7 +80,9 @@ def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) ->
     if _adds_low_rank(cov, H):
         factor = _whitened(H, noise).T
         if isinstance(precision, LowRankPlusDiagonal):
-            return Inverse(LowRankPlusDiagonal(jnp.hstack([precision.factor, factor]), precision.diag))
+            return Inverse(
+                LowRankPlusDiagonal(jnp.hstack([precision.factor, factor]), precision.diag)
+            )
         return Inverse(LowRankPlusDiagonal(factor, precision.diagonal()))
     require_formable(cov._size, cov)
     if isinstance(cov, Inverse):

@@ -51,7 +51,9 @@ def as_covariance(cov: Any, name: str) -> Any:
             )
     cov = _with_arrays_definite(cov, name)
     if jnp.issubdtype(as_matrix(cov).dtype, jnp.complexfloating):
-        raise TangentError(f"{name} is complex, but MvNormal is real. Stack the real and imaginary parts.")
+        raise TangentError(
+            f"{name} is complex, but MvNormal is real. Stack the real and imaginary parts."
+        )
     return cov
 
 
@@ -76,7 +78,14 @@ def _asymmetry(A: AbstractMatrix) -> Array:
         found = [_asymmetry(part) for part in A._parts]
         if isinstance(A, BlockDiagonal) and A._is_stacked:
             return jnp.any(found[0], axis=-2)
-        return jnp.any(jnp.stack(jnp.broadcast_arrays(*(jax.lax.broadcast_to_rank(x, len(A.shape) - 1) for x in found))), axis=0)
+        return jnp.any(
+            jnp.stack(
+                jnp.broadcast_arrays(
+                    *(jax.lax.broadcast_to_rank(x, len(A.shape) - 1) for x in found)
+                )
+            ),
+            axis=0,
+        )
     if isinstance(A, PDMat | General):
         a = A.matrix
     elif not A._is_builtin and A._forms_dense("logdet"):

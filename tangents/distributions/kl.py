@@ -119,7 +119,9 @@ def _choose(P: Any, Q: Any, means: tuple[Array, Array] | None = None) -> _Choice
         P, Q = (A if isinstance(A, Cholesky | PDMat) else PDMat(A._dense()) for A in (P, Q))
         return _Choice("dense closed form", Cost.DENSE, partial(dense_kl, P=P, Q=Q))
     trace = plan_trace(Inverse(Q), P)
-    cost = max(trace.cost, own_cost(P, "logdet"), own_cost(Q, "logdet", "solve_columns", "matmul_columns"))
+    cost = max(
+        trace.cost, own_cost(P, "logdet"), own_cost(Q, "logdet", "solve_columns", "matmul_columns")
+    )
     return _Choice(f"closed form, trace by {trace.method}", cost, partial(structured_kl, P=P, Q=Q))
 
 
@@ -129,9 +131,13 @@ def _is_dense(A: AbstractMatrix) -> bool:
 
 def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> Array:
     p_mean, q_mean = means or (offset, jnp.zeros_like(offset))
-    value = jnp.asarray(fn(MvNormal(p_mean, P, validate=False), MvNormal(q_mean, Q, validate=False)))
+    value = jnp.asarray(
+        fn(MvNormal(p_mean, P, validate=False), MvNormal(q_mean, Q, validate=False))
+    )
     if value.shape:
-        raise TangentError(f"A KL rule must return a scalar, but {fn!r} returned shape {value.shape}.")
+        raise TangentError(
+            f"A KL rule must return a scalar, but {fn!r} returned shape {value.shape}."
+        )
     return value
 
 
@@ -196,6 +202,8 @@ def explain_kl(p: MvNormal, q: MvNormal) -> KLExplanation:
     """
     check_pair(p, q)
     found = []
-    jax.eval_shape(lambda pair: found.append(_choose(*pair.unpack())[:2]), Packed.of((p.cov, q.cov)))
+    jax.eval_shape(
+        lambda pair: found.append(_choose(*pair.unpack())[:2]), Packed.of((p.cov, q.cov))
+    )
     name, cost = found[0]
     return KLExplanation(name, *_ORDERS[cost], None if cost is None else cost is Cost.DENSE)

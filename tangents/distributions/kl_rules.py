@@ -26,10 +26,14 @@ def _dense_forward(*args: Any) -> tuple[Array, gaussian.Divergence]:
     return divergence.value, divergence
 
 
-def _dense_pullback(factors: tuple[bool, bool], kl: gaussian.Divergence, ct: Array) -> tuple[Any, ...]:
+def _dense_pullback(
+    factors: tuple[bool, bool], kl: gaussian.Divergence, ct: Array
+) -> tuple[Any, ...]:
     def in_q() -> Array:
         if factors[1]:
-            return ct * kl.q_gradient - jnp.tril(matmul((ct * kl.solved)[:, None], kl.whitened[None]))
+            return ct * kl.q_gradient - jnp.tril(
+                matmul((ct * kl.solved)[:, None], kl.whitened[None])
+            )
         return ct * kl.q_gradient - half_outer(ct, kl.solved)
 
     return ct * kl.solved, ct * kl.p_gradient, Thunk(in_q)
@@ -83,7 +87,13 @@ def _low_rank_forward(*args: Array) -> tuple[Array, low_rank.Divergence]:
 def _low_rank_pullback(kl: low_rank.Divergence, ct: Array) -> tuple[Array, ...]:
     pull = ct * kl.solved
     in_q_factor = ct * kl.q_factor - matmul(pull[:, None], kl.coefficients[None])
-    return pull, ct * kl.p_factor, ct * kl.p_diag, in_q_factor, ct * kl.q_diag - pull * kl.solved / 2
+    return (
+        pull,
+        ct * kl.p_factor,
+        ct * kl.p_diag,
+        in_q_factor,
+        ct * kl.q_diag - pull * kl.solved / 2,
+    )
 
 
 low_rank_rule.defvjp(_low_rank_forward, _low_rank_pullback)

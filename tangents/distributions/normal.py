@@ -65,7 +65,9 @@ class MvNormal(eqx.Module):
         self.mean, self.cov = projected(fields) if is_traced(fields) else fields
 
     @classmethod
-    def from_precision(cls, mean: Any, precision: Any, *, validate: bool | None = None) -> "MvNormal":
+    def from_precision(
+        cls, mean: Any, precision: Any, *, validate: bool | None = None
+    ) -> "MvNormal":
         """The Gaussian whose covariance is `Inverse(precision)`."""
         with eagerly_if_known(precision):
             cov = Inverse(as_covariance(precision, "The precision"))

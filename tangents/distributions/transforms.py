@@ -44,7 +44,12 @@ def affine(mean: Array, cov: Any, A: Any, b: Any) -> tuple[Array, Any]:
     A = as_linear_map(A, "A", mean.shape[-1])
     image = (as_matrix(A) @ mean[..., None])[..., 0]
     if b is not None:
-        image = plus(image, b if np.isscalar(b) or getattr(b, "ndim", 1) == 0 else as_vectors(b, "b", image.shape[-1], "A's rows"))
+        image = plus(
+            image,
+            b
+            if np.isscalar(b) or getattr(b, "ndim", 1) == 0
+            else as_vectors(b, "b", image.shape[-1], "A's rows"),
+        )
     return image, congruence(cov, A)
 
 
@@ -58,7 +63,11 @@ def marginal(mean: Array, cov: Any, indices: Any) -> tuple[Array, Any]:
             indices = np.flatnonzero(indices)
     # Structure follows from the argument's type, never its values, so only a slice keeps more.
     is_run = isinstance(indices, range) and indices.step == 1
-    return _marginal(mean, cov, indices if is_run else jnp.asarray(indices if is_traced(indices) else np.asarray(indices)))
+    return _marginal(
+        mean,
+        cov,
+        indices if is_run else jnp.asarray(indices if is_traced(indices) else np.asarray(indices)),
+    )
 
 
 def _check_indices(indices: np.ndarray, n: int) -> None:
@@ -98,9 +107,13 @@ def _run_of(A: AbstractMatrix, run: range) -> AbstractMatrix:
             return SymmetricBanded(inner.bands[: len(run), run.start : run.stop])
         case Cholesky() if run.start == 0:
             return Cholesky(inner.factor[: run.stop, : run.stop])
-        case Kronecker() if not any(end % inner._parts[1]._size[0] for end in (run.start, run.stop)):
+        case Kronecker() if not any(
+            end % inner._parts[1]._size[0] for end in (run.start, run.stop)
+        ):
             a, b = inner._parts
-            return Kronecker(_run_of(a, range(run.start // b._size[0], run.stop // b._size[0])), inner.b)
+            return Kronecker(
+                _run_of(a, range(run.start // b._size[0], run.stop // b._size[0])), inner.b
+            )
         case BlockDiagonal():
             return _run_of_blocks(inner, run)
     return _submatrix(A, jnp.arange(run.start, run.stop))
@@ -113,8 +126,13 @@ def _run_of_blocks(A: BlockDiagonal, run: range) -> AbstractMatrix:
         kept = slice(run.start // sizes[0], run.stop // sizes[0])
         return BlockDiagonal(jax.tree.map(lambda x: x[kept] if is_array(x) else x, whole))
     starts = (np.cumsum(sizes) - sizes).tolist()
-    runs = [range(max(run.start - s, 0), min(run.stop - s, m)) for s, m in zip(starts, sizes.tolist(), strict=True)]
-    return BlockDiagonal([_run_of(b, r) for b, r in zip(A._listed()._parts, runs, strict=True) if r])
+    runs = [
+        range(max(run.start - s, 0), min(run.stop - s, m))
+        for s, m in zip(starts, sizes.tolist(), strict=True)
+    ]
+    return BlockDiagonal(
+        [_run_of(b, r) for b, r in zip(A._listed()._parts, runs, strict=True) if r]
+    )
 
 
 def _submatrix(A: AbstractMatrix, indices: Array) -> AbstractMatrix:
@@ -137,4 +155,6 @@ def _submatrix(A: AbstractMatrix, indices: Array) -> AbstractMatrix:
     if answer_cost(A, "entries") is not Cost.CHUNKED:
         return PDMat(A.entries(*jnp.meshgrid(indices, indices, indexing="ij")))
     require_formable((n, m), A)
-    return PDMat(A.matmul_columns((jnp.arange(n)[:, None] == indices[None]).astype(A.dtype))[indices])
+    return PDMat(
+        A.matmul_columns((jnp.arange(n)[:, None] == indices[None]).astype(A.dtype))[indices]
+    )

@@ -112,7 +112,9 @@ def _is_definite(A: AbstractMatrix) -> bool:
 
 def _is_symmetric(A: AbstractMatrix) -> bool:
     real = not jnp.issubdtype(A.dtype, jnp.complexfloating)
-    return isinstance(A, AbstractDiagonal | Symmetric | SymmetricBanded) or (real and A._is_hermitian)
+    return isinstance(A, AbstractDiagonal | Symmetric | SymmetricBanded) or (
+        real and A._is_hermitian
+    )
 
 
 def _tridiagonal(A: AbstractMatrix) -> tuple[Array, Array, Array]:

@@ -97,6 +97,11 @@ def _kl(p: Any, q: Any) -> Array:
     return kl_divergence(*pair)
 
 
-_GAUSSIANS = (StructuredNormal, dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.Independent)
+_GAUSSIANS = (
+    StructuredNormal,
+    dist.MultivariateNormal,
+    dist.LowRankMultivariateNormal,
+    dist.Independent,
+)
 numpyro_kl.add((StructuredNormal, _GAUSSIANS), _kl)
 numpyro_kl.add((_GAUSSIANS, StructuredNormal), _kl)

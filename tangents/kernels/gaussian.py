@@ -7,7 +7,7 @@ diagonal e = r − 1. With z = Wq (μp − μq), each term of
 
 is non-negative, and each gradient is a product with Δ as a factor:
 
-    ∂/∂Σp = ½ sym(Yᵀ (Y + 2 Wp))      Y = Δ Wp = Wq − Wp
+    ∂/∂Σp = ½ sym((Wq + Wp)ᵀ Δ Wp)    since Δ Wp = Wq − Wp
     ∂/∂Σq = −½ Wqᵀ (M + z zᵀ) Wq      M = Δ + Δᵀ + Δ Δᵀ
 
 So everything is as accurate as Δ, and exactly zero when Δ is. Results that a caller does not
@@ -67,9 +67,11 @@ def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
     return _Root(scale, *factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2)))
 
 
-def _nan_unless_definite(root: _Root) -> Array:
-    pivots = root.factor.diagonal()
-    return nan_unless(jnp.isfinite(_total(d + 1 / d for d in pivots)), jnp.ones_like(root.scale))
+def _nan_unless_definite(*roots: _Root) -> Array:
+    """1 if every pivot is positive and finite. A bad entry anywhere reaches a pivot."""
+    pivots = zip(*(root.factor.diagonal() for root in roots), strict=True)
+    total = _total(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
+    return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
 
 
 def _solve(root: _Root, x: Array) -> tuple[list[Array], Array]:
@@ -89,7 +91,9 @@ def _deviation_of_matrices(
     near = _total(1 / (r * r) for r in ratios) < 4 * len(p)
     units = q_root.scale**2
     q_units = jnp.where(near, units, 0)
-    middle = _symmetric_tiles(p_root.factor.layout, lambda i, j: p[i, j] * units - q[i, j] * q_units)
+    middle = _symmetric_tiles(
+        p_root.factor.layout, lambda i, j: p[i, j] * units - q[i, j] * q_units
+    )
     half = q_root.inverse.product(middle.mirrored(), lower=True)
     both = half.product(p_root.inverse.T, lower=True) * (p_root.scale / q_root.scale)
     return both.with_diagonal(
@@ -103,30 +107,24 @@ def _deviation_of_matrices(
 def _gradient_in_p(
     deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool, valid: Array
 ) -> Grid:
-    # Here and below, scalars multiply a transposed left operand. That saves a pass over the
-    # result, and makes XLA store the transpose, without which it takes a slower product.
     if not is_factor:
-        y = deviation.product(p_root.inverse)
-        half = (y.T * (p_root.scale * valid / 4)).product((y + p_root.inverse * 2) * p_root.scale)
-        return (half + half.T).lower().mirrored()
-    product = (q_root.inverse.T * (q_root.scale * valid)).product(deviation, lower=True)
+        both = p_root.inverse.T + q_root.inverse.T * (q_root.scale / p_root.scale)
+        half = both.product(deviation.product(p_root.inverse))
+        return (half.plus_transpose() * (p_root.scale**2 * valid / 4)).mirrored()
+    product = q_root.inverse.T.product(deviation, lower=True) * (q_root.scale * valid)
     parts = zip(product.diagonal(), deviation.diagonal(), p_root.factor.diagonal(), strict=True)
     return product.with_diagonal([g + e / pivot * p_root.scale for g, e, pivot in parts])
 
 
 def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array) -> Grid:
-    left = q_root.inverse.T * (-q_root.scale * valid)
-    m = deviation.product(deviation.T, lower=True) + (deviation + deviation.T).lower()
+    # M is this plus its transpose, and this has no upper tiles to multiply by.
+    half_m = deviation + deviation.product(deviation.T, lower=True).halved()
     if is_factor:
-        product = left.product(m, lower=True)
+        product = q_root.inverse.T.product(half_m.plus_transpose(), lower=True)
+        product = product * (-q_root.scale * valid)
         return product.with_diagonal(product.diagonal())
-    right = m.mirrored().product(q_root.inverse, lower=True) * (q_root.scale / 2)
-    return _exactly_symmetric(left.product(right, lower=True))
-
-
-def _exactly_symmetric(lower: Grid) -> Grid:
-    middle = {(i, j): t / 2 + t.T / 2 for (i, j), t in lower.tiles.items() if i == j}
-    return Grid(lower.layout, lower.tiles | middle).mirrored()
+    half = q_root.inverse.T.product(half_m.product(q_root.inverse))
+    return (half.plus_transpose() * (-(q_root.scale**2) * valid / 2)).mirrored()
 
 
 def _divergence(
@@ -143,7 +141,7 @@ def _divergence(
     whitened, solved = _solve(q_root, offset)
     logs = map(excess_over_log, deviation.diagonal(), map(jnp.log, ratios))
     value = deviation.squared_norm() / 2 + _total(logs) + _total(z * z for z in whitened) / 2
-    valid = _nan_unless_definite(p_root) * _nan_unless_definite(q_root)
+    valid = _nan_unless_definite(p_root, q_root)
     return Divergence(
         value * valid,
         jnp.hstack(whitened),
@@ -168,8 +166,8 @@ def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     half_logdet = _total(jnp.log(d / root.scale) for d in root.factor.diagonal())
     value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
     valid = _nan_unless_definite(root)
-    precision = (root.inverse.T * (root.scale**2 * valid)).product(root.inverse, lower=True)
-    return Density(value * valid, solved * valid, _exactly_symmetric(precision).dense())
+    precision = root.inverse.T.product(root.inverse, lower=True) * (root.scale**2 * valid)
+    return Density(value * valid, solved * valid, precision.mirrored().dense())
 
 
 def log_density(offset: Array, covariance: Array) -> Density:

@@ -41,7 +41,10 @@ def solve_self_adjoint(
 ) -> Array:
     """`solve(b)`, differentiated implicitly through the Hermitian `operator` that it inverts."""
     return lax.custom_linear_solve(
-        operator, b, solve=lambda _, b: solve(b), transpose_solve=lambda _, b: solve(b.conj()).conj()
+        operator,
+        b,
+        solve=lambda _, b: solve(b),
+        transpose_solve=lambda _, b: solve(b.conj()).conj(),
     )
 
 

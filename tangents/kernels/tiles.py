@@ -102,8 +102,17 @@ class Grid:
             for i in range(len(x))
         ]
 
-    def lower(self) -> "Grid":
-        return Grid(self.layout, {(i, j): t for (i, j), t in self.tiles.items() if i >= j})
+    def plus_transpose(self) -> "Grid":
+        """The lower tiles of A + Aᵀ."""
+        return Grid(
+            self.layout, {(i, j): t for (i, j), t in (self + self.T).tiles.items() if i >= j}
+        )
+
+    def halved(self) -> "Grid":
+        """For the lower tiles of a symmetric A, the N with N + Nᵀ = A that has no upper tiles."""
+        return Grid(
+            self.layout, {(i, j): t / 2 if i == j else t for (i, j), t in self.tiles.items()}
+        )
 
     def mirrored(self) -> "Grid":
         """The symmetric matrix that has these lower tiles."""
@@ -139,7 +148,7 @@ def _factor_tile(tile: Array) -> tuple[Array, Array]:
     if tile.ndim == 0:
         root = jnp.sqrt(tile)
         return root, 1 / root
-    factor = triangular.cholesky(tile)
+    factor = triangular.unchecked_cholesky(tile)
     return factor, triangular.invert_triangular(factor)
 
 

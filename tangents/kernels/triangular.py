@@ -27,6 +27,14 @@ _solve_p = Primitive("tangents_triangular_solve")
 
 def cholesky(a: Array) -> Array:
     """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite."""
+    factor = unchecked_cholesky(a)
+    # A bad entry anywhere reaches the diagonal, but LAPACK reports only a negative pivot.
+    pivots = diagonal(factor).real
+    return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
+
+
+def unchecked_cholesky(a: Array) -> Array:
+    """The same, for a caller that checks the diagonal itself."""
     return _cholesky_p.bind(a)
 
 
@@ -88,7 +96,7 @@ def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool) -> list[Any]:
 
 
 def _cholesky_batch(args: tuple[Array], axes: tuple[int]) -> tuple[Array, int]:
-    return cholesky(jnp.moveaxis(args[0], axes[0], 0)), 0
+    return unchecked_cholesky(jnp.moveaxis(args[0], axes[0], 0)), 0
 
 
 def _solve_batch(
@@ -104,10 +112,7 @@ def _solve_batch(
 
 
 def _lower_cholesky(a: Array, *, cpu: bool = False, partitioned: bool = False) -> Array:
-    factor = choose(a, cpu, partitioned).cholesky(a)
-    # A bad entry anywhere reaches the diagonal, but LAPACK reports only a negative pivot.
-    pivots = diagonal(factor).real
-    return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
+    return choose(a, cpu, partitioned).cholesky(a)
 
 
 def _lower_solve(

@@ -51,15 +51,11 @@ def _library_solve(a: Array, b: Array, lower: bool) -> Array:
 
 def _serial_solve(a: Array, b: Array, lower: bool) -> Array:
     """A small solve in strips. Once woken, OpenBLAS's threads spin, and take cores from XLA."""
-    *batch, n, k = b.shape
+    n, k = b.shape[-2:]
     if max(n, k) > SERIAL_UP_TO or n * k <= SERIAL_ENTRIES:
         return _library_solve(a, b, lower)
-    count = -(-k // (SERIAL_ENTRIES // n))
-    width = -(-k // count)
-    padded = jnp.pad(b, [(0, 0)] * (b.ndim - 1) + [(0, count * width - k)])
-    strips = jnp.moveaxis(padded.reshape(*batch, n, count, width), -2, 0)
-    solved = lax.map(lambda strip: _library_solve(a, strip, lower), strips)
-    return jnp.moveaxis(solved, 0, -2).reshape(padded.shape)[..., :k]
+    strips = jnp.array_split(b, -(-k // (SERIAL_ENTRIES // n)), axis=-1)
+    return jnp.concatenate([_library_solve(a, strip, lower) for strip in strips], axis=-1)
 
 
 def _loop_over_batch(function: Callable[..., Any], *arrays: Array) -> Array:

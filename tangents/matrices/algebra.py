@@ -103,7 +103,9 @@ def _structured_sum(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix | No
             return SymmetricBanded(_band_sum(A, B))
         case TriangularBanded(), TriangularBanded() | AbstractDiagonal() if _same_side(A, B):
             return TriangularBanded(_band_sum(A, B), A.lower)
-        case Triangular(), Triangular() | TriangularBanded() | AbstractDiagonal() if _same_side(A, B):
+        case Triangular(), Triangular() | TriangularBanded() | AbstractDiagonal() if _same_side(
+            A, B
+        ):
             return Triangular(plus(*formed(A, B)), A.lower)
         case Symmetric(), Symmetric() | SymmetricBanded() | AbstractDiagonal():
             return Symmetric(plus(*formed(A, B)))
@@ -124,7 +126,9 @@ def _band_sum(A: Any, B: Any) -> Array:
 
 def sum_of(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
     if A._size != B._size:
-        raise TangentError(f"Only matrices of one size can be added, but got {A.shape} and {B.shape}.")
+        raise TangentError(
+            f"Only matrices of one size can be added, but got {A.shape} and {B.shape}."
+        )
     batch_shape([A, B])
     if result := _structured_sum(A, B) or _structured_sum(B, A) or blockwise(sum_of, A, B):
         return result

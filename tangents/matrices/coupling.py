@@ -72,7 +72,10 @@ def answer_cost(A: AbstractMatrix, question: str) -> Cost:
             return Cost.CHUNKED
         return within(A, [answer_cost(part, question) for part in A._parts])
     if isinstance(A, Inverse):
-        answers = {"diagonal": ["inverse_diagonal", "inverse_bands"], "lower_bands": ["inverse_bands"]}
+        answers = {
+            "diagonal": ["inverse_diagonal", "inverse_bands"],
+            "lower_bands": ["inverse_bands"],
+        }
         known = isinstance(A._inner, LowRankPlusDiagonal | Thin)
         known = known or A._inner._overrides(*answers.get(question, []))
     else:
@@ -149,7 +152,9 @@ def plan_trace(A: AbstractMatrix, B: AbstractMatrix) -> Plan:
         if isinstance(x, AbstractDiagonal):
             return Plan("diagonals", answer_cost(y, "diagonal"), partial(_by_diagonal, x, y))
     # An inverse's thin form is a difference, which cancels, so it is the last to be used.
-    thin = [(x, y) for kind in (Thin, LowRankPlusDiagonal) for x, y in both_ways if isinstance(x, kind)]
+    thin = [
+        (x, y) for kind in (Thin, LowRankPlusDiagonal) for x, y in both_ways if isinstance(x, kind)
+    ]
     thin += [
         (x, y)
         for x, y in both_ways

@@ -53,7 +53,9 @@ def _linear_fit(x: Any, direction: Any) -> Any:
 def _cholesky_fit(x: Cholesky, direction: Any) -> Any:
     factor = jnp.tril(x.factor)
     target = hermitian_part(cast(as_matrix(direction)._dense(), x.dtype))
-    step = factor_tangent(factor, solve_triangular(factor, adjoint(solve_triangular(factor, target))))
+    step = factor_tangent(
+        factor, solve_triangular(factor, adjoint(solve_triangular(factor, target)))
+    )
     if jnp.iscomplexobj(factor):  # turning a column's phase moves nothing, so take none of that
         turn = diagonal(matmul(adjoint(factor), step)).imag / jnp.sum(jnp.abs(factor) ** 2, -2)
         step = step - times(factor, 1j * cast(turn, x.dtype)[..., None, :])

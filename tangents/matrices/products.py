@@ -74,4 +74,6 @@ def _matmul(A: Any, B: Any) -> Any:
 
 
 def matmul(A: Any, B: Any) -> Any:
-    return _matmul(as_array_or_operand(A, "The left of @"), as_array_or_operand(B, "The right of @"))
+    return _matmul(
+        as_array_or_operand(A, "The left of @"), as_array_or_operand(B, "The right of @")
+    )

@@ -63,7 +63,9 @@ class Thin(AbstractMatrix):
         if self.diag is None:
             return super()._inverted()
         left, right = self.left / self.diag[:, None], self.right / self.diag[:, None]
-        return Thin(-matmul(left, general.invert(self._capacitance(self.diag))), right, 1 / self.diag)
+        return Thin(
+            -matmul(left, general.invert(self._capacitance(self.diag))), right, 1 / self.diag
+        )
 
     def _capacitance(self, diag: Array) -> Array:
         identity = jnp.eye(self.left.shape[1], dtype=diag.dtype)

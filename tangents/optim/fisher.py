@@ -15,21 +15,19 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from tangents.core.batching import MATRIX, batch_shape, leaf_batches, reduce_shared, vectorize
-from tangents.core.conversions import to_natural
+from tangents.core.batching import MATRIX, leaf_batches, reduce_shared, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
-from tangents.core.terms import to_dense
 from tangents.core.trees import is_inexact
 from tangents.distributions.covariance import definite
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import cast, diagonal, hermitian_part, matmul, times
+from tangents.kernels.arrays import cast, hermitian_part, matmul, times
 from tangents.kernels.triangular import cholesky, invert_triangular
 from tangents.matrices import BlockDiagonal, Cholesky, Inverse, PDMat
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.optim.positive import difference, require_params
-from tangents.optim.shortening import as_applied, longest_valid, map_floats
+from tangents.optim.shortening import as_applied, longest_valid
 
 # Given the fraction of the step to take, the stored matrix after it.
 Path = Callable[[Array], Any]
@@ -58,8 +56,14 @@ def _dense_path(A: PDMat | Cholesky, g: Any, rate: Array, inverted: bool) -> Pat
         if inverted:
             factor = matmul(root, cholesky(identity - change))
         else:  # factorised from the last row up, so that its inverse is a lower factor
-            factor = matmul(root, jnp.flip(invert_triangular(cholesky(jnp.flip(identity + change)))).T)
-        return Cholesky(factor) if isinstance(A, Cholesky) else PDMat(hermitian_part(matmul(factor, factor.T)))
+            factor = matmul(
+                root, jnp.flip(invert_triangular(cholesky(jnp.flip(identity + change)))).T
+            )
+        return (
+            Cholesky(factor)
+            if isinstance(A, Cholesky)
+            else PDMat(hermitian_part(matmul(factor, factor.T)))
+        )
 
     return at
 
@@ -78,7 +82,9 @@ def _step(A: Any, g: Any, rate: Array, inverted: bool = False) -> tuple[Any, Arr
             f"fisher_descent has no step that stays within {type(A).__name__}. Use "
             "keep_positive(optax.adam(...)) for it, or a dense, diagonal or block covariance."
         )
-    path = (_diagonal_path if isinstance(A, AbstractDiagonal) else _dense_path)(A, g, rate, inverted)
+    path = (_diagonal_path if isinstance(A, AbstractDiagonal) else _dense_path)(
+        A, g, rate, inverted
+    )
     fraction = longest_valid(A, lambda f: as_applied(A, path(f)))
     return path(fraction), jnp.broadcast_to(fraction, A._size[:1])
 
@@ -93,7 +99,9 @@ def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
     # A covariance that k members share has k times the Fisher information of one.
     leaves, structure = jax.tree.flatten(g.cov)
     shares = [prod(batch or ()) / max(members, 1) for batch in leaf_batches([q.cov], [MATRIX])]
-    g_cov = structure.unflatten(x * s if is_inexact(x) else x for x, s in zip(leaves, shares, strict=True))
+    g_cov = structure.unflatten(
+        x * s if is_inexact(x) else x for x, s in zip(leaves, shares, strict=True)
+    )
     rate = cast(rate, q.mean.dtype)
     cov, fractions = vectorize(lambda A, g: _step(A, g, rate), MATRIX, MATRIX)(q.cov, g_cov)
     shift = definite(cov).matmul_columns(times(-rate * fractions, g.mean)[..., None])[..., 0]
@@ -105,7 +113,11 @@ def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
 def _updates(params: PyTree, gradients: PyTree, rate: Array) -> PyTree:
     def update(x: Any, g: Any) -> Any:
         if isinstance(x, MvNormal) and jax.tree.leaves(g):
-            if len(jax.tree.leaves(g)) < len(jax.tree.leaves(x)) or x.mean is None or not jax.tree.leaves(x.cov):
+            if (
+                len(jax.tree.leaves(g)) < len(jax.tree.leaves(x))
+                or x.mean is None
+                or not jax.tree.leaves(x.cov)
+            ):
                 raise TangentError(
                     "fisher_descent moves a Gaussian's mean and covariance together, but part of "
                     "one is frozen. Freeze all of it, or use keep_positive."
@@ -113,7 +125,9 @@ def _updates(params: PyTree, gradients: PyTree, rate: Array) -> PyTree:
             return _gaussian_update(x, g, rate)
         return jax.tree.map(lambda g: -cast(rate, g.dtype) * g.conj() if is_inexact(g) else None, g)
 
-    return jax.tree.map(update, params, gradients, is_leaf=lambda x: x is None or isinstance(x, MvNormal))
+    return jax.tree.map(
+        update, params, gradients, is_leaf=lambda x: x is None or isinstance(x, MvNormal)
+    )
 
 
 def fisher_descent(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:

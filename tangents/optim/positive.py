@@ -40,7 +40,9 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
     """
     inner = optax.with_extra_args_support(optimizer)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, Any]:
+    def update(
+        updates: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, Any]:
         require_params(params, "keep_positive")
         updates, state = inner.update(updates, state, params, **extra)
         return _safe_updates(params, updates), state

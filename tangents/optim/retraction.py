@@ -100,7 +100,9 @@ def keep_valid(old: Any, new: Any, margin: int = 1) -> Any:
     return vectorize(lambda old, new: shortened(old, new, margin), MATRIX, MATRIX)(old, new)
 
 
-def walk(x: PyTree, t: PyTree, visit: Callable[[Any, Any, bool], Any], in_covariance: bool = False) -> PyTree:
+def walk(
+    x: PyTree, t: PyTree, visit: Callable[[Any, Any, bool], Any], in_covariance: bool = False
+) -> PyTree:
     """Rebuild `x` from `visit(part, its tangent, whether it must stay definite)` for each part."""
     definite = isinstance(x, AbstractPDMatrix) or (
         in_covariance and not isinstance(x, AbstractComposite | list) and x is not None

@@ -15,7 +15,6 @@ from tangents.kernels import general, lapack
 from tangents.kernels.arrays import (
     adjoint,
     cast,
-    diagonal_matrix,
     epsilon,
     hermitian_part,
     matmul,
@@ -44,7 +43,9 @@ def _eig_forward(a: Array) -> tuple[Any, Any]:
     # With unit vectors, the norm of a row of V⁻¹ is the condition number of its eigenvalue.
     condition = jnp.linalg.norm(lax.stop_gradient(inverse), axis=1)
     largest = jnp.max(jnp.abs(lax.stop_gradient(a)))
-    norm = largest * jnp.linalg.norm(lax.stop_gradient(a) / cast(jnp.where(largest > 0, largest, 1), a.dtype))
+    norm = largest * jnp.linalg.norm(
+        lax.stop_gradient(a) / cast(jnp.where(largest > 0, largest, 1), a.dtype)
+    )
     error = 32 * epsilon(a) * norm / sqrt(len(a)) * condition
     gaps, itself = values[None] - values[:, None], jnp.eye(len(a), dtype=bool)
     repeated = (jnp.abs(gaps) <= error[None] + error[:, None]) & ~itself
@@ -131,7 +132,9 @@ eigh_rule.defvjp(_eigh_forward, _eigh_pullback)
 
 def hermitian_array(A: AbstractMatrix, name: str) -> Array:
     if isinstance(A, Triangular | TriangularBanded):
-        raise TangentError(f"{name} needs a Hermitian matrix, but got a {type(A).__name__}. Use `eig`.")
+        raise TangentError(
+            f"{name} needs a Hermitian matrix, but got a {type(A).__name__}. Use `eig`."
+        )
     return hermitian_part(require_square(A, name)._dense())
 
 

@@ -53,7 +53,9 @@ def _function_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
         scaled = rotated * cast(divided_differences(f, values), ct.dtype)
         return matmul(vectors.conj(), matmul(scaled, vectors.T))
 
-    return Thunk(in_a), Thunk(lambda: pull_back(lambda f: jax.vmap(f)(values), f, diagonal(rotated)))
+    return Thunk(in_a), Thunk(
+        lambda: pull_back(lambda f: jax.vmap(f)(values), f, diagonal(rotated))
+    )
 
 
 function_rule.defvjp(lambda a, f: (function_rule(a, f), (a, f)), _function_pullback)
@@ -131,7 +133,9 @@ def powmh(A: Any, p: Any) -> Any:
     """
     exponent = as_array(p, "p")
     if exponent.ndim or jnp.iscomplexobj(exponent):
-        raise TangentError(f"powmh needs a real scalar p, but got {p!r}. For several, use `jax.vmap`.")
+        raise TangentError(
+            f"powmh needs a real scalar p, but got {p!r}. For several, use `jax.vmap`."
+        )
     A = as_operand(A, "A")
     power = Partial(_power, p if isinstance(p, int) else exponent)
     return _named(A, power, isinstance(A, AbstractPDMatrix))

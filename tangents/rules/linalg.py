@@ -135,7 +135,9 @@ def cholesky_rule(A: PDMat) -> Any:
     return A.cholesky()
 
 
-cholesky_rule.defvjp(lambda A: (cholesky_rule(A), None), lambda _, ct: (Structural(chol=ct.matrix),))
+cholesky_rule.defvjp(
+    lambda A: (cholesky_rule(A), None), lambda _, ct: (Structural(chol=ct.matrix),)
+)
 
 
 def _square(A: Any, name: str) -> AbstractMatrix:

@@ -32,7 +32,9 @@ def norm(x: np.ndarray) -> float:
     return float(np.linalg.norm(x))
 
 
-def assert_close(what: str, actual: PyTree, expected: PyTree, rtol: float, floor: float = 0) -> None:
+def assert_close(
+    what: str, actual: PyTree, expected: PyTree, rtol: float, floor: float = 0
+) -> None:
     shapes = [[np.shape(leaf) for leaf in floats(tree)] for tree in (actual, expected)]
     if shapes[0] != shapes[1]:
         raise AssertionError(f"{what}: got shapes {shapes[0]}, but expected {shapes[1]}.")

@@ -32,7 +32,9 @@ def _bands(a: Array) -> Array:
     return jnp.stack([_diagonal(a), below], axis=-2)
 
 
-def _operations(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> tuple[Operations, Operations]:
+def _operations(
+    A: AbstractMatrix, key: PRNGKeyArray, definite: bool
+) -> tuple[Operations, Operations]:
     """The operations whose gradients are checked too, and the rest."""
     (*batch, m, n), dtype = A.shape, A.dtype
     X = jax.random.normal(key, (*batch, n, 2), dtype)
@@ -64,7 +66,10 @@ def _operations(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> tuple[O
             "inverse_diagonal": (lambda A: A.inverse_diagonal(), lambda a: _diagonal(inv(a))),
             "lower_bands": (lambda A: A.lower_bands(1), _bands),
             "inverse_bands": (lambda A: A.inverse_bands(1), lambda a: _bands(inv(a))),
-            "congruence": (lambda A: congruence(A, X.mT), lambda a: matmul(X.mT, matmul(a, X.conj()))),
+            "congruence": (
+                lambda A: congruence(A, X.mT),
+                lambda a: matmul(X.mT, matmul(a, X.conj())),
+            ),
         }
     if definite:
 
@@ -75,7 +80,10 @@ def _operations(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> tuple[O
 
         differentiated["cholesky"] = (linalg.cholesky, jnp.linalg.cholesky)
         rest["R Rᴴ, for the R of unwhiten,"] = (root_squared, lambda a: a)
-        rest["whiten after unwhiten"] = (lambda A: linalg.whiten(A, linalg.unwhiten(A, x)), lambda _: x)
+        rest["whiten after unwhiten"] = (
+            lambda A: linalg.whiten(A, linalg.unwhiten(A, x)),
+            lambda _: x,
+        )
     return differentiated, rest
 
 
@@ -114,10 +122,14 @@ def check_matrix(
     with errors_as_failures():
         dense = np.asarray(to_dense(A))
         if (A.shape, A.dtype) != (dense.shape, dense.dtype):
-            raise AssertionError(f"A is {A.dtype}{A.shape}, but its twin is {dense.dtype}{dense.shape}.")
+            raise AssertionError(
+                f"A is {A.dtype}{A.shape}, but its twin is {dense.dtype}{dense.shape}."
+            )
         if definite is None:
             definite = A._is_hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
         with jax.default_matmul_precision("highest"):
-            pairs = eqx.filter_jit(lambda A, key: [*_pairs(A, key, definite).items()])(A, jax.random.key(seed))
+            pairs = eqx.filter_jit(lambda A, key: [*_pairs(A, key, definite).items()])(
+                A, jax.random.key(seed)
+            )
     for what, (actual, expected) in pairs:
         assert_close(f"{what} of {type(A).__name__}", actual, expected, rtol, floor=rtol)

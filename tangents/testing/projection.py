@@ -54,8 +54,14 @@ def _pairs(x: PyTree, key: PRNGKeyArray) -> dict[str, tuple[PyTree, PyTree]]:
     pairs |= {
         "The law, for a dense cotangent,": (project(x, G), law(G)),
         "Accumulating natural, then structural,": (accumulate(x, G, once), total),
-        "Accumulating structural, then natural,": (project(x, Structural.of(once) + Natural(G)), total),
-        "pushforward, as the adjoint of the law,": (jnp.sum(G * to_dense(pushforward(x, tangent))).real, pairing),
+        "Accumulating structural, then natural,": (
+            project(x, Structural.of(once) + Natural(G)),
+            total,
+        ),
+        "pushforward, as the adjoint of the law,": (
+            jnp.sum(G * to_dense(pushforward(x, tangent))).real,
+            pairing,
+        ),
     }
     if dense.ndim >= 2:
         *batch, m, n = dense.shape

@@ -153,7 +153,10 @@ def check_rule(
                 values = np.nan_to_num(flat(arg), posinf=0, neginf=0)
                 size = norm(values) / max(values.size, 1) ** 0.5 or 1.0
                 tangent = [t * size for t in floats(random_tangent(next(keys), arg))]
-                parts = [tangent if j == i else list(map(jnp.zeros_like, floats(x))) for j, x in enumerate(args)]
+                parts = [
+                    tangent if j == i else list(map(jnp.zeros_like, floats(x)))
+                    for j, x in enumerate(args)
+                ]
                 directions[f"argument {i}"] = [t for part in parts for t in part]
         probe = _Probe(point, directions, epsilon, rtol or (1e-6 if epsilon < 1e-10 else 1e-2))
         ct, other = (floats(random_tangent(next(keys), out)) for _ in range(2))

@@ -62,7 +62,9 @@ def test_arithmetic_between_every_two_kinds():
         tg.ZeroTangent(),
         tg.NoTangent(),
     ]
-    alone = [(v, tg.project(primal, v).matrix) for v in [*named, S, jnp.asarray(S), tg.Diagonal(x), None]]
+    alone = [
+        (v, tg.project(primal, v).matrix) for v in [*named, S, jnp.asarray(S), tg.Diagonal(x), None]
+    ]
     for (a, ga), (b, gb) in itertools.product(alone[: len(named)], alone):
         assert_close(tg.project(primal, np.float64(2) * a - b).matrix, 2 * ga - gb)
         assert_close(tg.project(primal, b - a / 2).matrix, gb - ga / 2)
@@ -92,20 +94,28 @@ class Model(eqx.Module):
 
 
 def test_containers_give_what_jax_grad_would():
-    primal = {"a": [Record(np.ones(2), np.arange(3)), (1.0,)], "m": Model(tg.Diagonal([1, 2]), jnp.tanh)}
+    primal = {
+        "a": [Record(np.ones(2), np.arange(3)), (1.0,)],
+        "m": Model(tg.Diagonal([1, 2]), jnp.tanh),
+    }
     cotangent = {"a": [tg.Structural(weights=[1, 2]), (3,)], "m": tg.Structural(cov=S)}
     result = tg.project(primal, cotangent)
     for canonical in (result, tg.project(primal, result), tg.zero_tangent(primal)):
         tg.check_tangent(primal, canonical)
     assert result["a"][0].count.dtype == jax.dtypes.float0
     assert result["m"].activation is None
-    assert_close([result["a"][0].weights, result["a"][1][0], result["m"].cov.diag], (np.array([1, 2]), 3, np.array([2, 2])))
+    assert_close(
+        [result["a"][0].weights, result["a"][1][0], result["m"].cov.diag],
+        (np.array([1, 2]), 3, np.array([2, 2])),
+    )
 
 
 def test_a_views_pullback_runs_once():
     def factorisations(count):
         parts = [tg.Structural(chol=I2)] * count
-        return [e.primitive.name for e in equations(lambda A: tg.accumulate(A, *parts), tg.PDMat(S))].count("tangents_cholesky")
+        return [
+            e.primitive.name for e in equations(lambda A: tg.accumulate(A, *parts), tg.PDMat(S))
+        ].count("tangents_cholesky")
 
     assert factorisations(1) == factorisations(3) == 1
 
@@ -119,7 +129,18 @@ def test_gaussian_gives_a_structural_of_naturals():
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [(n, "float64") for n in ["banded", "low_rank", "kronecker", "ragged", "toeplitz", "inverse_scaled", "inverse_banded"]]
+    [
+        (n, "float64")
+        for n in [
+            "banded",
+            "low_rank",
+            "kronecker",
+            "ragged",
+            "toeplitz",
+            "inverse_scaled",
+            "inverse_banded",
+        ]
+    ]
     + [(n, "complex128") for n in ["cholesky", "inverse_cholesky", "blocks", "low_rank"]],
 )
 def test_conversions_match_the_pseudoinverse(name, dtype):
@@ -169,16 +190,29 @@ def lazy(name, n, seed):
 
 @pytest.mark.parametrize("target", LAZY)
 def test_lazy_cotangents_project_without_being_formed(target):
-    sources = ["outer", "inverse_low_rank", "inverse_kronecker", "blocks", "banded", "inverse_banded", "sparse"]
+    sources = [
+        "outer",
+        "inverse_low_rank",
+        "inverse_kronecker",
+        "blocks",
+        "banded",
+        "inverse_banded",
+        "sparse",
+    ]
 
     def all_of(primal, cotangents):
-        return [eqx.filter(tg.project(primal, tg.Natural(G)), eqx.is_inexact_array) for G in cotangents]
+        return [
+            eqx.filter(tg.project(primal, tg.Natural(G)), eqx.is_inexact_array) for G in cotangents
+        ]
 
     primal, cotangents = lazy(target, 6, 0), [lazy(name, 6, 1) for name in sources]
     expected = jax.jit(all_of)(primal, jax.jit(lambda Gs: [*map(tg.to_dense, Gs)])(cotangents))
     assert_close(jax.jit(all_of)(primal, cotangents), expected)
     n = 100
-    assert largest_array(all_of, lazy(target, n, 0), [lazy(name, n, 1) for name in sources]) < n * n // 4
+    assert (
+        largest_array(all_of, lazy(target, n, 0), [lazy(name, n, 1) for name in sources])
+        < n * n // 4
+    )
 
 
 @pytest.mark.usefixtures("standard_promotion")

@@ -20,7 +20,9 @@ def circulant(x):
     return jnp.stack([jnp.roll(x.column, k) for k in range(len(x.column))], axis=1)
 
 
-jax.tree_util.register_pytree_node(Circulant, lambda x: ([x.column], None), lambda _, c: Circulant(*c))
+jax.tree_util.register_pytree_node(
+    Circulant, lambda x: ([x.column], None), lambda _, c: Circulant(*c)
+)
 tg.register(Circulant, embed=circulant, views={"total": lambda x: x.column.sum()})
 
 
@@ -81,7 +83,9 @@ def test_fast_projection_sees_one_matrix_and_is_inherited():
         shapes.add(G.shape)
         return type(x)(x.s * (G + G.T) @ x.u, x.u @ G @ x.u)
 
-    tg.register(Rank1, embed=lambda x: x.s * jnp.outer(x.u, x.u), project=project, ranks={"u": 1, "s": 0})
+    tg.register(
+        Rank1, embed=lambda x: x.s * jnp.outer(x.u, x.u), project=project, ranks={"u": 1, "s": 0}
+    )
     check_projection(Child(Maker().normal(4, 3), jnp.array([2.0])))
     assert shapes == {(3, 3)}
 

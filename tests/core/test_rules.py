@@ -38,7 +38,9 @@ def test_one_rule_serves_every_type(name, forward_mode):
 def test_third_order_through_scan_and_checkpoint():
     def derivative(form):
         def f(s):
-            step = jax.checkpoint(lambda c, _: (c + jnp.sin(form(tg.Cholesky(c * S), c * x) / 9), None))
+            step = jax.checkpoint(
+                lambda c, _: (c + jnp.sin(form(tg.Cholesky(c * S), c * x) / 9), None)
+            )
             return jax.lax.scan(step, s, length=2)[0]
 
         return jax.jit(jax.jacfwd(jax.grad(jax.jacfwd(f))))(0.3)
@@ -77,7 +79,11 @@ def test_static_integer_and_keyword_arguments(forward_mode):
 
 @both_modes
 def test_each_argument_gets_its_own_dtype(forward_mode):
-    f = with_pullback(lambda x: x.sum(), lambda args, ct: (ct.astype(complex) * np.array([1 + 1j, 1]),), forward_mode)
+    f = with_pullback(
+        lambda x: x.sum(),
+        lambda args, ct: (ct.astype(complex) * np.array([1 + 1j, 1]),),
+        forward_mode,
+    )
     gradient = jax.grad(f)(x.astype("float32"))
     assert gradient.dtype == np.float32
     assert_close(gradient, [1, 1])
@@ -94,7 +100,19 @@ def test_error_names_the_rule_the_path_and_both_shapes():
         jax.grad(with_pullback(lambda x: x.sum(), lambda _, ct: ct * x))(x)
 
 
-@pytest.mark.parametrize("name", ["scaled", "cholesky", "inverse_dense", "kronecker", "low_rank", "banded", "toeplitz", "ragged"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "scaled",
+        "cholesky",
+        "inverse_dense",
+        "kronecker",
+        "low_rank",
+        "banded",
+        "toeplitz",
+        "ragged",
+    ],
+)
 def test_bare_value_of_a_guarded_class_is_refused(name):
     A = Maker()(name, 4)
     for bare in (A, tg.Thunk(lambda: A) + tg.Outer(np.ones(4), np.ones(4))):
@@ -122,12 +140,23 @@ def test_guarded_output_gets_a_structural_cotangent(forward_mode):
         natural = tg.to_natural(tg.ScaledIdentity(args[0], 3), ct[0])
         return (tg.trace(natural) + ct[1].matrix[1, 0],)
 
-    f = with_pullback(lambda s: (tg.ScaledIdentity(s, 3), tg.Symmetric(s * S)), pullback, forward_mode)
+    f = with_pullback(
+        lambda s: (tg.ScaledIdentity(s, 3), tg.Symmetric(s * S)), pullback, forward_mode
+    )
     # The raw field's one-sided cotangent arrives symmetrised, so half of it is at [1, 0].
     assert_close(jax.grad(lambda s: tg.trace(f(s)[0]) + f(s)[1].matrix[0, 1])(2.0), 3.5)
 
 
-@pytest.mark.parametrize("bad", [jnp.sin, lambda ct: ct * ct, lambda ct: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, 2 * c[1]), (0, ct))[1]])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        jnp.sin,
+        lambda ct: ct * ct,
+        lambda ct: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, 2 * c[1]), (0, ct))[
+            1
+        ],
+    ],
+)
 def test_untransposable_pullback_names_the_flag(bad):
     with pytest.raises(tg.TangentError, match="forward_mode=True"):
         jax.grad(with_pullback(lambda x: jnp.sin(x), lambda _, ct: (bad(ct),), True))(1.0)
@@ -153,13 +182,17 @@ def test_custom_jvp_takes_a_natural_tangent():
     def factor(A):
         return tg.Cholesky(jnp.linalg.cholesky(tg.to_dense(A)))
 
-    factor.defjvp(lambda primals, tangents: (factor(*primals), tg.pushforward(primals[0], tangents[0])))
+    factor.defjvp(
+        lambda primals, tangents: (factor(*primals), tg.pushforward(primals[0], tangents[0]))
+    )
     check_rule(factor, Maker().low_rank(3, 1), forward_mode=True)
 
 
 def test_custom_jvp_guards_its_result_and_offers_defjvps():
     f = tg.custom_jvp(lambda s, t: tg.ScaledIdentity(s * t, 2))
-    f.defjvps(lambda ds, out, s, t: ds * t * jnp.eye(2), lambda dt, out, s, t: tg.Structural(scale=s * dt))
+    f.defjvps(
+        lambda ds, out, s, t: ds * t * jnp.eye(2), lambda dt, out, s, t: tg.Structural(scale=s * dt)
+    )
     assert_close(jax.grad(lambda s, t: tg.trace(f(s, t)), (0, 1))(2.0, 3.0), (6, 4))
     f.defjvps(lambda ds, out, s, t: tg.ScaledIdentity(ds, 2), None)
     with pytest.raises(tg.TangentError, match="bare ScaledIdentity"):
@@ -186,7 +219,10 @@ def test_rule_compiles_to_the_arithmetic_of_one_written_by_hand(forward_mode, op
     by_hand = jax.custom_vjp(function)
     by_hand.defvjp(lambda *args: (function(*args), args), pullback)
     costs = [
-        jax.jit(jax.value_and_grad(f, (0, 1))).lower(np.eye(64), np.ones(64)).compile().cost_analysis()
+        jax.jit(jax.value_and_grad(f, (0, 1)))
+        .lower(np.eye(64), np.ones(64))
+        .compile()
+        .cost_analysis()
         for f in (by_hand, with_pullback(function, pullback, forward_mode))
     ]
     assert costs[0]["flops"] == costs[1]["flops"]

@@ -32,9 +32,17 @@ def test_log_prob_is_as_accurate_as_cho_solve(case):
 def test_blocks_are_as_accurate_as_their_parts(dtype):
     rng = np.random.default_rng(0)
     for distance in accuracy.DISTANCES:
-        m, P, k, Q = map(np.stack, zip(*(oracles.draw_pair(rng, "dense", 3, distance, dtype) for _ in range(2)), strict=True))
+        m, P, k, Q = map(
+            np.stack,
+            zip(
+                *(oracles.draw_pair(rng, "dense", 3, distance, dtype) for _ in range(2)),
+                strict=True,
+            ),
+        )
         p, q = (tg.MvNormal(x.ravel(), tg.BlockDiagonal(A)) for x, A in ((m, P), (k, Q)))
-        exact = oracles.exact_kl("dense", m.ravel(), scipy.linalg.block_diag(*P), k.ravel(), scipy.linalg.block_diag(*Q))
+        exact = oracles.exact_kl(
+            "dense", m.ravel(), scipy.linalg.block_diag(*P), k.ravel(), scipy.linalg.block_diag(*Q)
+        )
         exact = [np.stack([x[:3, :3], x[3:, 3:]]) if x.ndim == 2 else x for x in exact]
         assert np.all(oracles.errors(accuracy.our_kl(p, q), exact, dtype) <= [50, 100])
         assert not any(np.any(x) for x in accuracy.our_kl(q, q))
@@ -49,7 +57,10 @@ def test_scales_at_the_ends_of_the_range(form, p_scale, q_scale):
     assert np.all(errors <= [50, 100]), errors
 
 
-@pytest.mark.parametrize(("name", "n"), [("dense", 2), ("dense", 9), ("cholesky", 3), ("diagonal", 3), ("blocks", 4), ("low_rank", 3)])
+@pytest.mark.parametrize(
+    ("name", "n"),
+    [("dense", 2), ("dense", 9), ("cholesky", 3), ("diagonal", 3), ("blocks", 4), ("low_rank", 3)],
+)
 def test_hessian_at_equality(name, n):
     p, t = Maker(0).gaussian(name, n), (Maker(1).gaussian(name, n), Maker(2).gaussian(name, n))
 

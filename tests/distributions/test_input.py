@@ -19,7 +19,10 @@ N, kl = tg.MvNormal, tg.kl_divergence
         ([1, 0], [[2, 1], [1, 2]]),
         ((True, False), S.astype(int)),
         (pd.Series([1, 0]), pd.DataFrame(S)),
-        (pd.Series([1, 0], dtype="Int64"), pd.DataFrame({"a": [2, 1], "b": [1.0, 2]}).convert_dtypes()),
+        (
+            pd.Series([1, 0], dtype="Int64"),
+            pd.DataFrame({"a": [2, 1], "b": [1.0, 2]}).convert_dtypes(),
+        ),
         (np.float32([1, 0]), S),
         (np.float64([1, 0]), tg.Kronecker(np.float32(S), [[1]])),
     ],
@@ -109,7 +112,9 @@ def spoil(cov, name, fault):
     return structure.unflatten([*leaves[:-1], leaf])
 
 
-@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_low_rank", "inverse_banded", "inverse_diagonal", "toeplitz"])
+@pytest.mark.parametrize(
+    "name", [*STRUCTURES, "inverse_low_rank", "inverse_banded", "inverse_diagonal", "toeplitz"]
+)
 def test_invalid_member_gives_nan_for_itself_alone(name):
     p, q = (Maker(seed, batch=(2,)).gaussian(name, 6) for seed in (0, 1))
     results = [
@@ -159,7 +164,12 @@ def test_rank_zero_and_rank_above_n(rank):
 
 
 def test_one_dimension():
-    covs = [[[2]], tg.Cholesky([[2**0.5]]), tg.SymmetricBanded([[2]]), tg.LowRankPlusDiagonal([[1]], [1])]
+    covs = [
+        [[2]],
+        tg.Cholesky([[2**0.5]]),
+        tg.SymmetricBanded([[2]]),
+        tg.LowRankPlusDiagonal([[1]], [1]),
+    ]
     covs += [tg.Kronecker([[1]], [[2]]), tg.BlockDiagonal([[[2]]])]
     for cov in covs:
         assert_close(kl(N(0, cov), N(1, tg.Inverse(tg.scale(cov, 0.25)))), 0.25)

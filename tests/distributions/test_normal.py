@@ -33,7 +33,9 @@ def test_kl_summed_by_hand_has_the_fused_gradient(wrap, prior):
         return (terms + tg.logdet(q.cov) - tg.logdet(p.cov) - 2) / 2
 
     for f in (kl, by_hand):
-        result = jax.jit(jax.value_and_grad(lambda x, f=f: f(N(0, wrap(K(1, x))), N(0, prior))))(0.1)
+        result = jax.jit(jax.value_and_grad(lambda x, f=f: f(N(0, wrap(K(1, x))), N(0, prior))))(
+            0.1
+        )
         assert_close(result, (0.0050251679, 0.1010101010))
 
 
@@ -42,7 +44,9 @@ def test_kl_summed_by_hand_has_the_fused_gradient(wrap, prior):
 def test_all_four_nestings(outer, inner):
     for build in (lambda s: tg.ScaledIdentity(s, 3), lambda s: s * jnp.eye(3)):
         first = inner(lambda s, build=build: kl(N(0, build(s)), N(0, build(1.0))))
-        assert_close(jax.jit(lambda s, first=first: (first(s), outer(first)(s)))(2.0), (0.75, 0.375))
+        assert_close(
+            jax.jit(lambda s, first=first: (first(s), outer(first)(s)))(2.0), (0.75, 0.375)
+        )
 
 
 @pytest.mark.parametrize("a", [1, 3, 7])
@@ -80,7 +84,10 @@ def test_construction_gives_the_caller_a_canonical_gradient():
     assert_close(jax.grad(lambda A: N(0, A).cov.matrix[0, 1])(S), [[0, 0.5], [0.5, 0]])
 
 
-@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_dense", "inverse_low_rank", "inverse_banded", "ragged", "toeplitz"])
+@pytest.mark.parametrize(
+    "name",
+    [*STRUCTURES, "inverse_dense", "inverse_low_rank", "inverse_banded", "ragged", "toeplitz"],
+)
 def test_methods_match_scipy(name):
     p, x = Maker().gaussian(name, 6), Maker(1).normal(3, 6)
     dense = np.asarray(jax.jit(twin)(p.cov))
@@ -92,7 +99,9 @@ def test_methods_match_scipy(name):
         return p.log_prob(x), p.entropy(), p.variance(), tg.cross_entropy(p, p), draws
 
     *results, draws = ours(p)
-    assert_close(tuple(results), (theirs.logpdf(x), theirs.entropy(), np.diag(dense), theirs.entropy()))
+    assert_close(
+        tuple(results), (theirs.logpdf(x), theirs.entropy(), np.diag(dense), theirs.entropy())
+    )
     assert_close((draws.mean(0), np.cov(draws.T)), (p.mean, dense), 0.05)
 
 
@@ -140,7 +149,10 @@ def test_register_kl():
     def constant(value):
         return lambda p, q: value + p.mean[0] + q.mean[0]
 
-    special, diagonal = N([[1, 0], [2, 0]], Special(jnp.array([2.0, 1]))), N(10, tg.Diagonal([1, 1]))
+    special, diagonal = (
+        N([[1, 0], [2, 0]], Special(jnp.array([2.0, 1]))),
+        N(10, tg.Diagonal([1, 1])),
+    )
     assert "closed form" in tg.explain_kl(special, diagonal).rule
     kl(special, diagonal)  # compiled before the rules change
     tg.register_kl(Special, tg.AbstractMatrix)(constant(100))
@@ -153,7 +165,15 @@ def test_register_kl():
         kl(special, special)
 
 
-@pytest.mark.parametrize(("first", "second"), [*zip(STRUCTURES, STRUCTURES[::-1], strict=True), ("scaled", "diagonal"), ("blocks", "blocks"), ("inverse_low_rank", "inverse_banded")])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        *zip(STRUCTURES, STRUCTURES[::-1], strict=True),
+        ("scaled", "diagonal"),
+        ("blocks", "blocks"),
+        ("inverse_low_rank", "inverse_banded"),
+    ],
+)
 def test_wasserstein_matches_scipy(first, second):
     p, q = Maker(0).gaussian(first, 4), Maker(1).gaussian(second, 4)
     P, Q = jax.jit(lambda p, q: (twin(p.cov), twin(q.cov)))(p, q)
@@ -162,7 +182,9 @@ def test_wasserstein_matches_scipy(first, second):
     value = np.sum((p.mean - q.mean) ** 2) + np.trace(P + Q - 2 * middle)
     transport = np.linalg.solve(root, np.linalg.solve(root, middle).T)
     in_cov = jax.jit(lambda A: jax.vjp(twin, A)[1](np.eye(4) - transport)[0])(p.cov)
-    assert_close(jax.jit(jax.value_and_grad(tg.wasserstein2))(p, q), (value, 2 * (p.mean - q.mean), in_cov))
+    assert_close(
+        jax.jit(jax.value_and_grad(tg.wasserstein2))(p, q), (value, 2 * (p.mean - q.mean), in_cov)
+    )
 
 
 def test_wasserstein_is_smooth_at_the_identity_and_at_equality():

@@ -94,7 +94,15 @@ def test_transforms_pass_check_rule(name):
         return p.condition(H, y, noise).marginal([2, 0]).affine(H[:, :2])
 
     make = Maker()
-    check_rule(f, make.gaussian(name, 3), make.normal(2, 3), make.normal(2), make.diagonal(2), order=1, forward_mode=True)
+    check_rule(
+        f,
+        make.gaussian(name, 3),
+        make.normal(2, 3),
+        make.normal(2),
+        make.diagonal(2),
+        order=1,
+        forward_mode=True,
+    )
 
 
 @pytest.mark.parametrize("name", ["diagonal", "scaled", "inverse_low_rank"])

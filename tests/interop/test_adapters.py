@@ -27,14 +27,32 @@ A = jnp.asarray(Maker().array(3))
     ("convert", "build", "result"),
     [
         (from_numpyro, lambda A: dist.MultivariateNormal(A[0], A @ A.T).expand([2]), tg.Cholesky),
-        (from_numpyro, lambda A: dist.LowRankMultivariateNormal(A[0], A[:, :2], A[1] ** 2), tg.LowRankPlusDiagonal),
-        (from_numpyro, lambda A: dist.Normal(A[0, 1], A[0, 0]).expand([3]).to_event(1), tg.Diagonal),
+        (
+            from_numpyro,
+            lambda A: dist.LowRankMultivariateNormal(A[0], A[:, :2], A[1] ** 2),
+            tg.LowRankPlusDiagonal,
+        ),
+        (
+            from_numpyro,
+            lambda A: dist.Normal(A[0, 1], A[0, 0]).expand([3]).to_event(1),
+            tg.Diagonal,
+        ),
         (from_distrax, lambda A: distrax.MultivariateNormalDiag(A[0], A[1]), tg.Diagonal),
         (from_distrax, lambda A: distrax.MultivariateNormalTri(A[0], A), tg.Cholesky),
         (from_distrax, lambda A: distrax.MultivariateNormalTri(A[0], A, is_lower=False), tg.PDMat),
         (from_distrax, lambda A: distrax.MultivariateNormalFullCovariance(A[0], A @ A.T), tg.PDMat),
-        (from_distrax, lambda A: distrax.MultivariateNormalDiagPlusLowRank(A[0], jnp.diag(A), A[:, :1], A[:, 2:]), tg.AbstractPDMatrix),
-        (from_distrax, lambda A: distrax.Independent(distrax.Normal(A[0], A[0, 0]), 1), tg.Diagonal),
+        (
+            from_distrax,
+            lambda A: distrax.MultivariateNormalDiagPlusLowRank(
+                A[0], jnp.diag(A), A[:, :1], A[:, 2:]
+            ),
+            tg.AbstractPDMatrix,
+        ),
+        (
+            from_distrax,
+            lambda A: distrax.Independent(distrax.Normal(A[0], A[0, 0]), 1),
+            tg.Diagonal,
+        ),
     ],
 )
 def test_their_gaussians_keep_structure_and_gradients(convert, build, result):
@@ -46,7 +64,11 @@ def test_their_gaussians_keep_structure_and_gradients(convert, build, result):
 def test_distrax_low_rank_stays_thin():
     def build(n):
         make = Maker()
-        return from_distrax(distrax.MultivariateNormalDiagPlusLowRank(make.normal(n), make.positive(n), make.normal(n, 2)))
+        return from_distrax(
+            distrax.MultivariateNormalDiagPlusLowRank(
+                make.normal(n), make.positive(n), make.normal(n, 2)
+            )
+        )
 
     check_matrix(build(3).cov)
     assert largest_array(jax.grad(tg.kl_divergence), build(100), build(100)) < 100**2 // 4
@@ -56,7 +78,12 @@ def test_distrax_low_rank_stays_thin():
     ("to", "back", "theirs", "kl"),
     [
         (to_numpyro, from_numpyro, dist.Normal(x, 2.0).to_event(1), dist.kl_divergence),
-        (to_distrax, from_distrax, distrax.MultivariateNormalDiag(x, 2 * jnp.ones(3)), lambda p, q: p.kl_divergence(q)),
+        (
+            to_distrax,
+            from_distrax,
+            distrax.MultivariateNormalDiag(x, 2 * jnp.ones(3)),
+            lambda p, q: p.kl_divergence(q),
+        ),
     ],
     ids=["numpyro", "distrax"],
 )
@@ -69,9 +96,14 @@ def test_ours_in_their_library(to, back, theirs, kl):
         return jnp.sum(kl(d, theirs) + 2 * kl(theirs, d) + d.log_prob(x) + d.entropy())
 
     def direct(p):
-        return jnp.sum(tg.kl_divergence(p, q) + 2 * tg.kl_divergence(q, p) + p.log_prob(x) + p.entropy())
+        return jnp.sum(
+            tg.kl_divergence(p, q) + 2 * tg.kl_divergence(q, p) + p.log_prob(x) + p.entropy()
+        )
 
-    assert_close(jax.jit(jax.value_and_grad(lambda p: jax.jit(through)(to(p))))(p), jax.jit(jax.value_and_grad(direct))(p))
+    assert_close(
+        jax.jit(jax.value_and_grad(lambda p: jax.jit(through)(to(p))))(p),
+        jax.jit(jax.value_and_grad(direct))(p),
+    )
     with pytest.raises(tg.TangentError, match="Gaussian over vectors"):
         back(dist.Normal())
 
@@ -116,7 +148,9 @@ def test_our_matrices_as_lineax_operators(build, solver):
     A, b = build(Maker()), jnp.arange(4.0)
     assert from_lineax(to_lineax(A)) is A
     ours = jax.value_and_grad(lambda A: lx.linear_solve(to_lineax(A), b, solver).value @ b)
-    assert_close(jax.jit(ours)(A), jax.jit(jax.value_and_grad(lambda A: jnp.linalg.solve(twin(A), b) @ b))(A))
+    assert_close(
+        jax.jit(ours)(A), jax.jit(jax.value_and_grad(lambda A: jnp.linalg.solve(twin(A), b) @ b))(A)
+    )
 
 
 def test_structured_solver_forms_no_matrix():
@@ -129,8 +163,16 @@ def test_structured_solver_forms_no_matrix():
 @pytest.mark.parametrize(
     ("operator", "result"),
     [
-        (lx.DiagonalLinearOperator(x) + lx.IdentityLinearOperator(jax.eval_shape(lambda: x)), tg.Diagonal),
-        (lx.TaggedLinearOperator(lx.TridiagonalLinearOperator(x, x[1:], x[1:]), lx.symmetric_tag), tg.SymmetricBanded),
+        (
+            lx.DiagonalLinearOperator(x) + lx.IdentityLinearOperator(jax.eval_shape(lambda: x)),
+            tg.Diagonal,
+        ),
+        (
+            lx.TaggedLinearOperator(
+                lx.TridiagonalLinearOperator(x, x[1:], x[1:]), lx.symmetric_tag
+            ),
+            tg.SymmetricBanded,
+        ),
         (lx.MatrixLinearOperator(A @ A.T, lx.positive_semidefinite_tag), tg.PDMat),
         (lx.MatrixLinearOperator(jnp.triu(A), lx.upper_triangular_tag), tg.Triangular),
         (lx.MatrixLinearOperator(A), jax.Array),
@@ -143,7 +185,8 @@ def test_from_lineax(operator, result):
 
 @pytest.mark.parametrize(
     ("module", "package", "extra"),
-    [("optim", "optax", "optim")] + [(f"interop.{x}", x, x) for x in ("numpyro", "distrax", "lineax")],
+    [("optim", "optax", "optim")]
+    + [(f"interop.{x}", x, x) for x in ("numpyro", "distrax", "lineax")],
 )
 def test_missing_extra_is_named(module, package, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)

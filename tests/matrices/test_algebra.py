@@ -77,7 +77,9 @@ def test_products_and_solves_between_matrices(first, second, result):
     check(tg.solve, jnp.linalg.solve, first, second, result)
 
 
-@pytest.mark.parametrize("name", ["cholesky", "scaled", "inverse_low_rank", "kronecker", "blocks", "banded"])
+@pytest.mark.parametrize(
+    "name", ["cholesky", "scaled", "inverse_low_rank", "kronecker", "blocks", "banded"]
+)
 def test_scale_keeps_the_class_and_takes_a_batch(name):
     A = example(name, 0)
     scaled = tg.scale(A, [2, 3])
@@ -91,7 +93,10 @@ def test_inv_and_cholesky_keep_structure():
     assert_close(tg.inv(tg.Diagonal([2, 4])).diag, [0.5, 0.25])
     assert tg.inv(tg.ScaledIdentity(4, 2)).scale == 0.25
     assert isinstance(tg.inv(tg.inv(tg.PDMat(S))), tg.PDMat)
-    shapes = {name: jax.eval_shape(tg.cholesky, example(name, 0)) for name in ["kronecker", "blocks", "banded", "low_rank"]}
+    shapes = {
+        name: jax.eval_shape(tg.cholesky, example(name, 0))
+        for name in ["kronecker", "blocks", "banded", "low_rank"]
+    }
     factors = shapes["kronecker"].a, shapes["blocks"].blocks, shapes["low_rank"]
     assert all(isinstance(factor, tg.Triangular) for factor in factors)
     assert isinstance(shapes["banded"], tg.TriangularBanded)
@@ -103,12 +108,19 @@ def test_operators_on_linearly_stored_types():
     assert_close(tg.to_dense(-A / 2 + np.float64(3) * D - sum([D, D])), np.diag([1, 2]) - S / 2)
     assert_close(S - D, S - np.diag([1, 2]))
     assert_close(np.array([1, 1]) @ tg.Triangular(S), [3, 2])
-    for bad, words in [(lambda: A * S, "@"), (lambda: 1j * A, "not Hermitian"), (lambda: A + 1, "shape"), (lambda: A + tg.Diagonal([1]), "one size")]:
+    for bad, words in [
+        (lambda: A * S, "@"),
+        (lambda: 1j * A, "not Hermitian"),
+        (lambda: A + 1, "shape"),
+        (lambda: A + tg.Diagonal([1]), "one size"),
+    ]:
         with pytest.raises(tg.TangentError, match=words):
             bad()
 
 
-@pytest.mark.parametrize("name", ["cholesky", "inverse_dense", "kronecker", "low_rank", "ragged", "toeplitz"])
+@pytest.mark.parametrize(
+    "name", ["cholesky", "inverse_dense", "kronecker", "low_rank", "ragged", "toeplitz"]
+)
 def test_operators_refuse_where_fields_and_matrix_differ(name):
     A = example(name, 0)
     for bad in (lambda: 2 * A, lambda: A + A, lambda: -A, lambda: np.eye(4) - A):

@@ -8,7 +8,9 @@ import tangents as tg
 from tangents.testing import check_matrix, check_projection
 from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
-TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, "ragged", "toeplitz"]} | {
+TYPES = {
+    name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, "ragged", "toeplitz"]
+} | {
     "symmetric": lambda make: tg.Symmetric(make.array(3) * np.array([1, -1, 1])),
     "hermitian": lambda make: tg.Hermitian(make.array(3) * np.array([1, -1, 1])),
     "lower": lambda make: tg.Triangular(make.array(3)),
@@ -19,12 +21,22 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, "
     "inverse_array": lambda make: tg.Inverse(make.array(3)),
     "inverse_low_rank": lambda make: make("inverse_low_rank", 4),
     "inverse_banded": lambda make: make("inverse_banded", 4),
-    "rectangular": lambda make: tg.Kronecker(make.normal(2, 3), tg.BlockDiagonal(make.normal(2, 1, 2))),
+    "rectangular": lambda make: tg.Kronecker(
+        make.normal(2, 3), tg.BlockDiagonal(make.normal(2, 1, 2))
+    ),
     "nested": lambda make: tg.Kronecker(
         make.within().scaled(2), tg.Inverse(tg.BlockDiagonal([make.cholesky(2), make.diagonal(1)]))
     ),
 }
-COMPLEX = ["dense", "cholesky", "low_rank", "symmetric", "hermitian", "unit_upper", "signed_diagonal"]
+COMPLEX = [
+    "dense",
+    "cholesky",
+    "low_rank",
+    "symmetric",
+    "hermitian",
+    "unit_upper",
+    "signed_diagonal",
+]
 COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "ragged", "lower", "nested"]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]

@@ -60,7 +60,9 @@ def test_users_retraction():
 def test_positivity_survives_rounding_of_huge_steps(name):
     p = Maker(0, "float32").gaussian(name, 4)
     optimizer = keep_positive(optax.sgd(1.0))
-    step = jax.jit(lambda p, g: optax.apply_updates(p, optimizer.update(g, optimizer.init(p), p)[0]))
+    step = jax.jit(
+        lambda p, g: optax.apply_updates(p, optimizer.update(g, optimizer.init(p), p)[0])
+    )
     for seed in range(12):
         g = jax.tree.map(lambda x, s=seed: x * 10.0**s, random_tangent(jax.random.key(seed), p))
         p = step(p, g)
@@ -76,8 +78,12 @@ class Model(eqx.Module):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        keep_positive(optax.chain(optax.clip(10.0), optax.adam(optax.cosine_decay_schedule(0.3, 400)))),
-        optax.chain(optax.clip_by_global_norm(100.0), fisher_descent(optax.linear_schedule(0.4, 0.2, 50))),
+        keep_positive(
+            optax.chain(optax.clip(10.0), optax.adam(optax.cosine_decay_schedule(0.3, 400)))
+        ),
+        optax.chain(
+            optax.clip_by_global_norm(100.0), fisher_descent(optax.linear_schedule(0.4, 0.2, 50))
+        ),
     ],
     ids=["keep_positive", "fisher"],
 )
@@ -94,10 +100,23 @@ def test_fit_of_a_module_with_mixed_parameters(optimizer):
     assert_close((model.q, model.z), (target, 2), 1e-3)
 
 
-@pytest.mark.parametrize("name", ["dense", "cholesky", "inverse_dense", "inverse_cholesky", "diagonal", "inverse_scaled", "blocks"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dense",
+        "cholesky",
+        "inverse_dense",
+        "inverse_cholesky",
+        "diagonal",
+        "inverse_scaled",
+        "blocks",
+    ],
+)
 def test_one_fisher_step_reaches_the_posterior(name):
     start = Maker(0, batch=(2,)).gaussian(name, 4)
-    posterior = Maker(1).gaussian(name if name in ("diagonal", "inverse_scaled", "blocks") else "dense", 4)
+    posterior = Maker(1).gaussian(
+        name if name in ("diagonal", "inverse_scaled", "blocks") else "dense", 4
+    )
     end = one_step(fisher_descent(1.0), lambda q: tg.kl_divergence(q, posterior).sum(), start)
     assert jax.tree.structure(end) == jax.tree.structure(start)
     for member in (0, 1):
@@ -123,7 +142,11 @@ def test_fisher_step_is_shortened_only_where_it_must_be():
     assert_close(end.cov.matrix.ravel(), [1 / (1 - 3 / 4), 1 / 5])
     # The exact posterior variance would vanish in 1 + (1e-9 − 1).
     start, sharp = (N(0, tg.Diagonal(np.float32([v]))) for v in (1, 1e-9))
-    assert 0 < one_step(fisher_descent(1.0), lambda q: tg.kl_divergence(q, sharp), start).cov.diag[0] < 1e-6
+    assert (
+        0
+        < one_step(fisher_descent(1.0), lambda q: tg.kl_divergence(q, sharp), start).cov.diag[0]
+        < 1e-6
+    )
 
 
 def test_fisher_refuses_other_classes():

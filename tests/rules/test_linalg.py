@@ -30,7 +30,14 @@ def test_indefinite_band_with_a_zero_pivot():
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("array", "complex128"), ("dense", "complex128"), ("cholesky", "float64"), ("scaled", "float32"), ("inverse_low_rank", "float64"), ("banded", "float64")],
+    [
+        ("array", "complex128"),
+        ("dense", "complex128"),
+        ("cholesky", "float64"),
+        ("scaled", "float32"),
+        ("inverse_low_rank", "float64"),
+        ("banded", "float64"),
+    ],
 )
 def test_rules_pass_check_rule(name, dtype):
     def operations(A, x):
@@ -69,7 +76,11 @@ def test_real_matrix_with_complex_vector_of_another_precision():
 
 def test_known_complex_gradients():
     x, y = np.array([1.0, 2]), np.array([2 + 3j, -1 + 1j])
-    losses = [lambda x: abs(tg.vdot(x, y)) ** 2, lambda x: tg.vdot(x, y).imag, lambda x: tg.vdot(y, x).imag]
+    losses = [
+        lambda x: abs(tg.vdot(x, y)) ** 2,
+        lambda x: tg.vdot(x, y).imag,
+        lambda x: tg.vdot(y, x).imag,
+    ]
     assert_close(np.stack([jax.grad(f)(x) for f in losses]), [[30, 10], [3, 1], [-3, -1]])
     assert_close(jax.grad(lambda z: tg.vdot(z, z).real)(np.array([1 + 2j])), [2 - 4j])
 
@@ -81,8 +92,14 @@ DTYPES = ["float32", "float64", "complex64", "complex128"]
 def test_inner_products_give_each_argument_its_own_dtype(first):
     for second in DTYPES:
         x, y = Maker(0, first).normal(2, 3), Maker(1, second).normal(3)
-        value, (in_x, in_y) = jax.jit(jax.value_and_grad(lambda x, y: tg.vdot(x, y).real.sum(), (0, 1)))(x, y)
+        value, (in_x, in_y) = jax.jit(
+            jax.value_and_grad(lambda x, y: tg.vdot(x, y).real.sum(), (0, 1))
+        )(x, y)
         assert (in_x.dtype, in_y.dtype) == (first, second)
         expected = x.conj().sum(0)
-        assert_close((value, in_y), ((expected @ y).real, expected if "complex" in second else expected.real), 1e-6)
+        assert_close(
+            (value, in_y),
+            ((expected @ y).real, expected if "complex" in second else expected.real),
+            1e-6,
+        )
     check_rule(lambda x, y: (tg.dot(x, y), tg.vdot(x, y)), x, y, forward_mode=True)

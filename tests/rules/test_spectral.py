@@ -78,7 +78,9 @@ def test_selected_simple_eigenpair_beside_repeated_ones():
         return u[0] * u[2]
 
     assert_close(jax.grad(corner)(np.diag([2.0, 2, 5])), [[0, 0, 1 / 6], [0, 0, 0], [1 / 6, 0, 0]])
-    check_rule(lambda A: tg.eigh(A, slice(2, 3)), rotated([2, 2, 5], "complex128"), forward_mode=True)
+    check_rule(
+        lambda A: tg.eigh(A, slice(2, 3)), rotated([2, 2, 5], "complex128"), forward_mode=True
+    )
 
 
 def test_known_gradients_at_the_identity():
@@ -114,7 +116,10 @@ def test_matrix_functions_match_scipy_at_every_gap_and_scale(function, error, la
         for gap in (*10.0 ** -np.arange(17), 0):
             A = rotated(10.0**power * np.array([1, 1 + gap, 3, 3]), dtype)
             actual, expected = error(A, E, np.asarray(derivative(A, E)))
-            assert np.linalg.norm(actual - expected) < 1e-10 * np.linalg.norm(expected), (power, gap)
+            assert np.linalg.norm(actual - expected) < 1e-10 * np.linalg.norm(expected), (
+                power,
+                gap,
+            )
 
 
 def test_divided_differences_where_values_agree_or_are_graded():

@@ -40,7 +40,10 @@ def test_check_rule_catches_a_conjugate_and_a_lost_factor():
     with pytest.raises(AssertionError, match="argument 0"):
         check_rule(sine(lambda x, ct: ct * jnp.cos(x).conj()), np.array([1 + 1j]))
     f = tg.custom_vjp(lambda y, A: y * tg.trace(A))
-    f.defvjp(lambda y, A: (f(y, A), (y, A)), lambda r, ct: (ct * tg.trace(r[1]), tg.Structural(scale=ct * r[0])))
+    f.defvjp(
+        lambda y, A: (f(y, A), (y, A)),
+        lambda r, ct: (ct * tg.trace(r[1]), tg.Structural(scale=ct * r[0])),
+    )
     with pytest.raises(AssertionError, match="argument 1"):
         check_rule(f, 2.0, tg.ScaledIdentity(1, 3))
 
@@ -63,7 +66,9 @@ def test_check_projection_catches():
     class Scale(eqx.Module):
         s: jax.Array
 
-    tg.register(Scale, embed=lambda x: x.s * jnp.eye(3), project=lambda _, G: Scale(jnp.trace(G) / 3))
+    tg.register(
+        Scale, embed=lambda x: x.s * jnp.eye(3), project=lambda _, G: Scale(jnp.trace(G) / 3)
+    )
     with pytest.raises(AssertionError, match="The law"):
         check_projection(Scale(jnp.array(2.0)))
     tg.register(Scale, constrain=lambda _, g: Scale(g.s / 2))
@@ -76,7 +81,11 @@ def test_check_projection_catches():
     [
         ("logdet", lambda A: jnp.log(A.column[0]), "^logdet"),
         ("inverse_diagonal", lambda A: 1 / A.diagonal(), "^inverse_diagonal"),
-        ("matmul_columns", lambda A, x: jax.lax.stop_gradient(A.to_dense()) @ x, "gradient of A @ X"),
+        (
+            "matmul_columns",
+            lambda A, x: jax.lax.stop_gradient(A.to_dense()) @ x,
+            "gradient of A @ X",
+        ),
     ],
 )
 def test_check_matrix_catches(method, wrong, words):
@@ -85,7 +94,9 @@ def test_check_matrix_catches(method, wrong, words):
 
 
 def test_random_tangent_is_valid_for_each_type():
-    t = random_tangent(jax.random.key(0), {"a": tg.PDMat(S), "b": tg.Cholesky(S), "n": np.arange(2)})
+    t = random_tangent(
+        jax.random.key(0), {"a": tg.PDMat(S), "b": tg.Cholesky(S), "n": np.arange(2)}
+    )
     assert_close(t["a"].matrix, t["a"].matrix.T)
     assert (t["b"].factor != 0).tolist() == [[True, False], [True, True]]
     assert t["n"].dtype == jax.dtypes.float0
