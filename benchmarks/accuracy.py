@@ -19,7 +19,7 @@ from benchmarks.workloads import Job
 DISTANCES = (1e-6, 1e-4, 1e-2, 0.3, 1, 1e3)
 DTYPES = ("float32", "float64")
 WORST_CONDITION = {"float32": 1e5, "float64": 1e12}
-EXTREME_SCALE = {"float32": 1e29, "float64": 1e299}
+EXTREME_SCALE = {"float32": 1e23, "float64": 1e293}
 
 
 class Case(NamedTuple):

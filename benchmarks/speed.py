@@ -155,9 +155,7 @@ def sweep():
     print(f"\n{slow} of {len(points)} points are slower. NumPyro timed out at {timeouts} more.")
     for mode in ("value", "gradient"):
         ratios = [ratio for job, _, ratio in points if job.mode == mode]
-        print(
-            f"{mode}: least {min(ratios):.2f}×, median {np.median(ratios):.2f}×, most {max(ratios):.1f}×"
-        )
+        print(f"{mode}: {min(ratios):.2f}× to {max(ratios):.1f}×, median {np.median(ratios):.2f}×")
     plot(points)
 
 

@@ -76,7 +76,7 @@ def test_tiling_is_for_the_cpu_alone():
         p = Maker(0, "float32").gaussian("dense", n)
         return len(assert_lowers(tg.kl_divergence, (p, p), ["cuda"]))
 
-    assert products(300) == products(8)
+    assert products(300) == products(40)
 
 
 def mesh(kind=AxisType.Auto):

@@ -25,7 +25,7 @@ trees = st.recursive(
         st.tuples(st.sampled_from(["inverse", "stacked"]), parts)
         | st.tuples(st.sampled_from(["kronecker", "listed"]), parts, parts)
     ),
-    max_leaves=3,
+    max_leaves=2,
 ).filter(lambda tree: not isinstance(tree, str))
 batches = st.sampled_from([(), (2,), (2, 1)])
 

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from tangents.core.errors import TangentError
 from tangents.core.registry import lookup
-from tangents.core.trees import Packed, is_array, open_node
+from tangents.core.trees import Packed, flatten, is_array, open_node
 
 # The rank by which a registered value is named, whatever its own fields are.
 MATRIX = 2
@@ -84,7 +84,7 @@ def pad(args: Sequence[PyTree], ranks: Sequence[int]) -> list[PyTree]:
     """Give all leaves one batch rank, so that an axis added by `vmap` lines up across them."""
     batches = leaf_batches(args, ranks)
     depth = len(_broadcast(batches))
-    leaves, structure = jax.tree.flatten(list(args))
+    leaves, structure = flatten(list(args))
     return structure.unflatten(
         leaf if batch is None or len(batch) == depth else leaf[(None,) * (depth - len(batch))]
         for leaf, batch in zip(leaves, batches, strict=True)
@@ -103,7 +103,7 @@ def vectorize(function: Callable[..., Any], *ranks: int | None) -> Callable[...,
         shape = _broadcast(batches)
         if not shape:
             return function(*args)
-        leaves, structure = jax.tree.flatten(args)
+        leaves, structure = flatten(args)
         batched = [i for i, batch in enumerate(batches) if batch]
 
         def single(*members: Any) -> Packed:
@@ -131,7 +131,7 @@ def reduce_shared(x: PyTree, per_member: PyTree, reduction: Callable[..., Any]) 
     """Reduce results for each member of the batch into the leaves of `x` that they share."""
     if not shares_leaves(x):
         return per_member
-    structure, depth = jax.tree.structure(x), len(batch_shape(x))
+    (_, structure), depth = flatten(x), len(batch_shape(x))
 
     def reduced(batch: Shape | None, g: Any) -> Any:
         if not is_array(g) or g.dtype == jax.dtypes.float0:

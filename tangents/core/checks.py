@@ -86,8 +86,8 @@ def _check_leaf(primal: Any, tangent: Any, site: Site) -> None:
     expected, received = jax.typeof(primal), jax.typeof(tangent)
     dtype = expected.dtype if is_inexact(primal) else jax.dtypes.float0
     if dtype != received.dtype:
-        names = ("float0" if d == jax.dtypes.float0 else d for d in (dtype, received.dtype))
-        raise site.mismatch("dtype", *names, "`project(primal, tangent)` casts it.")  # type: ignore[call-arg]
+        wanted, got = ("float0" if d == jax.dtypes.float0 else d for d in (dtype, received.dtype))
+        raise site.mismatch("dtype", wanted, got, "`project(primal, tangent)` casts it.")
     if not (isinstance(primal, jax.Array) and isinstance(tangent, jax.Array)):
         return
     if is_traced((primal, tangent)):  # only explicit sharding is known while tracing

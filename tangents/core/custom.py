@@ -16,6 +16,8 @@ from tangents.core.trees import Packed
 class Rule:
     """A function that carries its own derivative."""
 
+    __call__: Callable[..., Any]
+
     def __init__(
         self,
         fun: Callable[..., Any],

@@ -19,7 +19,8 @@ def project_naturals(primal: Any, terms: list[Term]) -> list[PyTree]:
     """Project what can be projected unformed; add up the rest, and project it once."""
     registration = lookup(primal)
     unformed = registration.shortcuts.project
-    results, dense = [], []
+    results: list[PyTree] = []
+    dense = []
     for term in terms:
         result = NotImplemented
         if unformed and is_embedded(term.value):

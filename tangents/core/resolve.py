@@ -145,7 +145,7 @@ def _as_fields(primal: Any, terms: list[Term], reading: Reading, site: Site) -> 
         remedy = "Convert a matrix direction with `project_tangent` first."
         raise site.mismatch("tree", "a field tangent", "a natural one", remedy)
     if not (is_embedded(primal) or (reading.is_cotangent and lookup(primal).project)):
-        remedy = f"Name its fields with Structural(...), or register({type(primal).__name__}, embed=...)."
+        remedy = "Name its fields with Structural(...), or register its class with `embed`."
         raise site.mismatch("tree", describe(primal), "a natural tangent", remedy)
     naturals = [as_natural(term, f"{describe(primal)} or a matrix", site) for term in naturals]
     for term in naturals:

@@ -36,6 +36,11 @@ def is_leaf(x: Any) -> bool:
     return x is None or jax.tree_util.all_leaves([x])
 
 
+def flatten(tree: PyTree) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, whose own annotation of the structure type checkers cannot resolve."""
+    return jax.tree.flatten(tree)
+
+
 def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
@@ -56,14 +61,15 @@ class Node(NamedTuple):
 
 
 def open_node(x: PyTree) -> Node:
+    structure: Any
     keyed, structure = jax.tree.flatten_with_path(x, is_leaf=lambda child: child is not x)
     keys = [path[0] for path, _ in keyed]
     if any(isinstance(key, jax.tree_util.FlattenedIndexKey) for key in keys):
         # Registered without keys: see which attribute each child is unflattened into.
         markers = [object() for _ in keys]
-        attributes = {}
+        attributes: dict[str, Any] = {}
         with suppress(Exception):  # one that looks at its children keeps their indices as names
-            attributes = vars(structure.unflatten(markers))
+            attributes = dict(vars(structure.unflatten(markers)))
         found = {id(value): jax.tree_util.GetAttrKey(name) for name, value in attributes.items()}
         keys = [found.get(id(marker), key) for marker, key in zip(markers, keys, strict=True)]
     names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
@@ -75,7 +81,7 @@ def split(tree: PyTree, keep: Callable[[Any], bool]) -> tuple[list[Any], Callabl
 
     With `alone=True`, that function puts `None` in place of the rest.
     """
-    leaves, structure = jax.tree.flatten(tree)
+    leaves, structure = flatten(tree)
     kept = [keep(leaf) for leaf in leaves]
 
     def rebuild(new: Sequence[Any], alone: bool = False) -> PyTree:
@@ -112,7 +118,7 @@ class Packed:
 
     @classmethod
     def of(cls, tree: PyTree) -> "Packed":
-        leaves, structure = jax.tree.flatten(tree)
+        leaves, structure = flatten(tree)
         # Python integers stay static, because they are usually sizes.
         dynamic = [is_number(x) and not isinstance(x, int) for x in leaves]
         rest = tuple(None if d else x for d, x in zip(dynamic, leaves, strict=True))

@@ -36,7 +36,8 @@ def condition(mean: Array, cov: Any, H: Any, y: Any, noise: Any) -> tuple[Array,
         noise = validated(as_covariance(noise, "The noise"), None, "The noise")
     if as_matrix(noise)._size[0] != m:
         raise TangentError(
-            f"The noise must be {m} × {m}, as H has {m} rows, but has shape {as_matrix(noise).shape}."
+            f"The noise must be {m} × {m}, as H has {m} rows, but has shape "
+            f"{as_matrix(noise).shape}."
         )
     return _condition(mean, cov, H, as_vectors(y, "y", m, "H's rows"), noise)
 

@@ -34,7 +34,7 @@ def _dense_pullback(
             return ct * kl.q_gradient - jnp.tril(
                 matmul((ct * kl.solved)[:, None], kl.whitened[None])
             )
-        return ct * kl.q_gradient - half_outer(ct, kl.solved)
+        return (ct * kl.q_gradient - half_outer(ct, kl.solved / kl.q_scale)) * kl.q_scale**2
 
     return ct * kl.solved, ct * kl.p_gradient, Thunk(in_q)
 
@@ -45,7 +45,7 @@ dense_rule.defvjp(_dense_forward, _dense_pullback)
 def dense_kl(offset: Array, P: Any, Q: Any) -> Array:
     """For `PDMat` and `Cholesky`, in any pairing."""
     factors = (isinstance(P, Cholesky), isinstance(Q, Cholesky))
-    p, q = (A.cholesky().matrix if isinstance(A, Cholesky) else A.matrix for A in (P, Q))
+    p, q = (A.cholesky().to_dense() if isinstance(A, Cholesky) else A.matrix for A in (P, Q))
     return dense_rule(offset, p, q, factors)
 
 
@@ -57,13 +57,13 @@ def diagonal_rule(offset: Array, p: Array, q: Array) -> Array:
 def _diagonal_forward(offset: Array, p: Array, q: Array) -> tuple[Array, Any]:
     terms, difference = variance_divergence(p, q)
     solved = offset / q
-    return jnp.sum(terms + solved * offset / 2), (solved, difference, p, q)
+    return jnp.sum(terms + solved * offset / 2), (offset, solved, difference, p, q)
 
 
 def _diagonal_pullback(residuals: Any, ct: Array) -> tuple[Array, Array, Array]:
     """Written with (p − q) / q, so that the gradients do not cancel near p = q."""
-    solved, difference, p, q = residuals
-    in_q = -(difference / q + solved * solved) / 2
+    offset, solved, difference, p, q = residuals
+    in_q = -(difference + solved * offset) / q / 2
     return ct * solved, ct * (difference / p / 2), ct * in_q
 
 

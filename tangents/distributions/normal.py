@@ -82,7 +82,7 @@ class MvNormal(eqx.Module):
         return self.mean.shape[-1]
 
     def log_prob(self, x: Any) -> Array:
-        """The log-density at `x`, of shape `(..., n)`, whose leading axes broadcast with the batch."""
+        """The log-density at `x`, `(..., n)`, whose leading axes broadcast with the batch."""
         x = as_vectors(x, "x", self.event_size, "the mean")
         if jnp.iscomplexobj(x):
             raise TangentError("x is complex, but MvNormal is real. Pass `x.real`.")

@@ -44,7 +44,7 @@ polar_rule.defvjp(_polar_forward, _polar_pullback)
 
 
 def _bures(P: AbstractMatrix, Q: AbstractMatrix) -> Array:
-    """The least ‖Rp − Rq U‖² over rotations U, for any roots: a sum of squares, which cannot cancel."""
+    """The least ‖Rp − Rq U‖² over rotations U: a sum of squares, which cannot cancel."""
     if isinstance(P, AbstractDiagonal) and isinstance(Q, AbstractDiagonal):
         p, q = P.diagonal(), Q.diagonal()
         return jnp.sum(((p - q) / (jnp.sqrt(p) + jnp.sqrt(q))) ** 2)

@@ -33,7 +33,9 @@ class Divergence(NamedTuple):
     solved: Array  # Σq⁻¹ (μp − μq)
     p_gradient: Array
     # Without the means' term, so that Gaussians that share their covariances can share this.
+    # For a matrix it is in units of `q_scale²`, in which that term can be added without underflow.
     q_gradient: Array
+    q_scale: Array
 
 
 class Density(NamedTuple):
@@ -124,7 +126,7 @@ def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array
         product = product * (-q_root.scale * valid)
         return product.with_diagonal(product.diagonal())
     half = q_root.inverse.T.product(half_m.product(q_root.inverse))
-    return (half.plus_transpose() * (-(q_root.scale**2) * valid / 2)).mirrored()
+    return (half.plus_transpose() * (-valid / 2)).mirrored()
 
 
 def _divergence(
@@ -148,6 +150,7 @@ def _divergence(
         solved * valid,
         _gradient_in_p(deviation, p_root, q_root, factors[0], valid).dense(),
         _gradient_in_q(deviation, q_root, factors[1], valid).dense(),
+        q_root.scale,
     )
 
 

@@ -1,6 +1,7 @@
 """Scalar terms that keep their relative accuracy where the textbook forms cancel."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 
@@ -32,7 +33,8 @@ def balancing_scale(deviation: Array) -> Array:
 def variance_divergence(p: Array, q: Array) -> tuple[Array, Array]:
     """KL(N(0, p) ‖ N(0, q)) elementwise, and the relative difference (p − q) / q."""
     scale = balancing_scale(jnp.sqrt(q)) ** 2
-    e = (p * scale - q * scale) / (q * scale)
+    # The barrier stops XLA from rewriting a later e / p as a division by p q, which overflows.
+    e = lax.optimization_barrier((p * scale - q * scale) / (q * scale))
     # The ratio's logarithm is the more accurate, unless the ratio leaves the range.
     ratio = p / q
     in_range = (ratio > jnp.finfo(p.dtype).tiny) & jnp.isfinite(ratio)

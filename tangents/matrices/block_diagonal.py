@@ -11,7 +11,7 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, batch_shape, leaf_ranks, pad, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import is_guarded
-from tangents.core.trees import Packed
+from tangents.core.trees import Packed, flatten
 from tangents.kernels.arrays import promote
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.composite import AbstractComposite
@@ -44,7 +44,7 @@ class BlockDiagonal(AbstractComposite):
             raise TangentError("BlockDiagonal needs at least one block.")
 
     @property
-    def leaf_ranks(self) -> dict[str, int]:  # type: ignore[override]
+    def leaf_ranks(self) -> dict[str, int]:
         return {"blocks": MATRIX + self._is_stacked}
 
     @property
@@ -63,7 +63,7 @@ class BlockDiagonal(AbstractComposite):
     def _listed(self) -> "BlockDiagonal":
         if not self._is_stacked:
             return self
-        leaves, structure = jax.tree.flatten(self.blocks)
+        leaves, structure = flatten(self.blocks)
 
         def member(leaf: Any, rank: int | None, i: int) -> Any:
             if rank is None:
@@ -193,7 +193,7 @@ class BlockDiagonal(AbstractComposite):
 
 
 def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:
-    """Both in one layout, if `a`'s columns are cut as `b`'s rows are, and its rows as `b`'s columns."""
+    """Both in one layout, if the blocks of `a` have the shapes of those of `b`, transposed."""
     if not (isinstance(a, BlockDiagonal) and isinstance(b, BlockDiagonal)):
         return None
     if not np.array_equal(a._block_sizes, b._block_sizes[:, ::-1]):

@@ -152,7 +152,7 @@ def plan_trace(A: AbstractMatrix, B: AbstractMatrix) -> Plan:
         if isinstance(x, AbstractDiagonal):
             return Plan("diagonals", answer_cost(y, "diagonal"), partial(_by_diagonal, x, y))
     # An inverse's thin form is a difference, which cancels, so it is the last to be used.
-    thin = [
+    thin: list[tuple[AbstractMatrix, AbstractMatrix]] = [
         (x, y) for kind in (Thin, LowRankPlusDiagonal) for x, y in both_ways if isinstance(x, kind)
     ]
     thin += [

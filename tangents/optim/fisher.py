@@ -19,7 +19,7 @@ from tangents.core.batching import MATRIX, leaf_batches, reduce_shared, vectoriz
 from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
-from tangents.core.trees import is_inexact
+from tangents.core.trees import flatten, is_inexact
 from tangents.distributions.covariance import definite
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import cast, hermitian_part, matmul, times
@@ -42,7 +42,7 @@ def _diagonal_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
     return lambda f: jax.tree.map(lambda x, G: moved(x, G, 2 * rate * f), A, natural)
 
 
-def _dense_path(A: PDMat | Cholesky, g: Any, rate: Array, inverted: bool) -> Path:
+def _dense_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
     """In coordinates that whiten A, the new precision is I ± 2ρ Lᵀ G L."""
     root = A.root().to_dense()
     if isinstance(A, Cholesky):  # Lᵀ G L, straight from the factor's gradient 2 tril(G L)
@@ -75,8 +75,8 @@ def _step(A: Any, g: Any, rate: Array, inverted: bool = False) -> tuple[Any, Arr
         return Inverse(operand), fractions
     if isinstance(A, BlockDiagonal):
         steps = A._each(lambda block, g: _step(block, g, rate, inverted), g.blocks)
-        blocks, fractions = steps if A._is_stacked else map(list, zip(*steps, strict=True))
-        return BlockDiagonal(blocks), A._join(fractions)
+        blocks, pieces = steps if A._is_stacked else map(list, zip(*steps, strict=True))
+        return BlockDiagonal(blocks), A._join(pieces)
     if not isinstance(A, AbstractDiagonal | PDMat | Cholesky):
         raise TangentError(
             f"fisher_descent has no step that stays within {type(A).__name__}. Use "
@@ -97,7 +97,7 @@ def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
             f"shape {(*q.batch_shape, q.event_size)}, or use keep_positive."
         )
     # A covariance that k members share has k times the Fisher information of one.
-    leaves, structure = jax.tree.flatten(g.cov)
+    leaves, structure = flatten(g.cov)
     shares = [prod(batch or ()) / max(members, 1) for batch in leaf_batches([q.cov], [MATRIX])]
     g_cov = structure.unflatten(
         x * s if is_inexact(x) else x for x, s in zip(leaves, shares, strict=True)

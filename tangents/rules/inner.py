@@ -27,7 +27,7 @@ _dot = compiled(vectorize(dot_rule, 1, 1))
 
 
 def dot(x: Any, y: Any) -> Array:
-    """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch, and broadcast."""
+    """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch."""
     x, y = as_array(x, "x"), as_array(y, "y")
     if 0 in (x.ndim, y.ndim) or x.shape[-1] != y.shape[-1]:
         raise TangentError(

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from tangents.core.batching import MATRIX, reduce_shared, vectorize
 from tangents.core.registry import lookup
 from tangents.core.resolve import zero_tangent
-from tangents.core.trees import is_inexact, is_leaf, open_node
+from tangents.core.trees import flatten, is_inexact, is_leaf, open_node
 
 
 def restrict(x: PyTree, g: PyTree) -> PyTree:
@@ -27,7 +27,7 @@ def restrict(x: PyTree, g: PyTree) -> PyTree:
 
 def random_like(key: PRNGKeyArray, x: PyTree) -> PyTree:
     """Standard normal numbers in every floating-point leaf, read or not."""
-    leaves, structure = jax.tree.flatten(x)
+    leaves, structure = flatten(x)
 
     def draw(index: int, leaf: Any) -> Any:
         if not is_inexact(leaf):

@@ -76,5 +76,5 @@ def test_pushforward_takes_field_tangents_only():
 
 def test_least_squares_has_a_limit():
     A = tg.Kronecker(np.eye(40), np.eye(40))
-    with pytest.raises(tg.TangentError, match="Kronecker.*limit"):
+    with pytest.raises(tg.TangentError, match=r"Kronecker.*limit"):
         jax.eval_shape(tg.to_natural, A, A)

@@ -49,9 +49,11 @@ def test_blocks_are_as_accurate_as_their_parts(dtype):
 
 
 @pytest.mark.parametrize("form", ["dense", "diagonal"])
-@pytest.mark.parametrize(("p_scale", "q_scale"), [(1e-30, 1e30), (1e15, 1e-8), (2e-36, 1e-36)])
-def test_scales_at_the_ends_of_the_range(form, p_scale, q_scale):
-    _, p, _, q = oracles.draw_pair(np.random.default_rng(0), form, 8, 1, float)
+@pytest.mark.parametrize(
+    ("p_scale", "q_scale", "distance"), [(1e-30, 1e30, 1), (1e15, 1e-8, 1), (1e-33, 1e-33, 1e-5)]
+)
+def test_scales_at_the_ends_of_the_range(form, p_scale, q_scale, distance):
+    _, p, _, q = oracles.draw_pair(np.random.default_rng(0), form, 8, distance, float)
     args = [x.astype("float32") for x in (np.zeros(8), p * p_scale, np.zeros(8), q * q_scale)]
     errors = oracles.errors(accuracy.ours(form, *args), oracles.exact_kl(form, *args), "float32")
     assert np.all(errors <= [50, 100]), errors

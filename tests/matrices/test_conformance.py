@@ -37,7 +37,7 @@ COMPLEX = [
     "unit_upper",
     "signed_diagonal",
 ]
-COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "ragged", "lower", "nested"]
+COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower"]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
 

@@ -1,4 +1,4 @@
-"""The stored format is each type's leaf names and order. Changing this table breaks users' files."""
+"""The stored format is each type's leaf names and order. Users' files depend on this table."""
 
 import pickle
 

@@ -1,0 +1,34 @@
+site_name: tangents
+theme:
+  name: material
+  font: false
+nav:
+  - A first fit: index.md
+  - Choosing a covariance: covariances.md
+  - Optimisers and adapters: fitting.md
+  - Writing a rule: rules.md
+  - Registering a type: types.md
+  - Complex and spectral rules: complex.md
+  - From other libraries: migrating.md
+  - Design: design.md
+  - Devices: devices.md
+  - Limits and accuracy: limits.md
+  - Speed: speed.md
+  - Reference: reference.md
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            members_order: __all__
+            filters: ["!^_"]
+            docstring_options:
+              warn_missing_types: false
+validation:
+  anchors: warn
