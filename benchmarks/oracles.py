@@ -27,7 +27,7 @@ def draw_pair(rng, form, n, distance, dtype, condition=10, scale=1.0, make=condi
     """
     Q, other = (make(rng, n, condition) for _ in range(2))
     if form == "diagonal":
-        Q, other = (np.diag(rng.permutation(np.linalg.eigvalsh(A))) for A in (Q, other))
+        Q, other = (np.diag(condition ** -rng.random(n)) for _ in range(2))
     P = Q + distance * (other - Q) if distance <= 1 else other * distance ** rng.choice([-1, 1])
     root = np.linalg.cholesky(Q)
     q_mean = root @ rng.normal(size=n)

@@ -110,7 +110,7 @@ def eig():
 def sweep_jobs():
     for n in SWEEP_SIZES:
         largest = min(10**5, 2**24 // n**2)
-        for members in sorted({1, min(30, largest), min(1000, largest), largest}):
+        for members in sorted({1, min(30, largest), 1000 if largest > 10**4 else 1, largest}):
             for mode, vmap in itertools.product(("value", "gradient"), (False, True)):
                 if members > 1 or not vmap:
                     yield Job("kl", n, "float32", (members,) if members > 1 else (), mode, vmap)

@@ -1,6 +1,7 @@
 """Each piece of work: its inputs as plain arrays, and how each library would compute it."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,11 @@ def structure_fields(rng, structure, n):
 
 
 def inputs(job, near=False):
+    return _inputs(job._replace(mode="", vmap=False), near)
+
+
+@lru_cache(maxsize=2)
+def _inputs(job, near):
     rng = np.random.default_rng(0)
     m, other = rng.normal(size=(2, *job.batch, job.n))
     if job.work == "eig":

@@ -16,6 +16,19 @@ def rounding_tolerance(n: int, like: Array) -> float:
     return (8 + 2 * sqrt(n)) * epsilon(like)
 
 
+def complex_matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. On the CPU, three real products take half the time of one complex one."""
+
+    def by_parts(a: Array, b: Array) -> Array:
+        real, imaginary = matmul(a.real, b.real), matmul(a.imag, b.imag)
+        mixed = matmul(a.real + a.imag, b.real + b.imag)
+        return lax.complex(real - imaginary, mixed - real - imaginary)
+
+    return (
+        matmul(a, b) if len(a) < 128 else lax.platform_dependent(a, b, cpu=by_parts, default=matmul)
+    )
+
+
 def fix_gauge(vectors: Array) -> Array:
     """Each column with norm 1, and with its largest component (the first, in a tie) positive."""
     size = squared_magnitude(vectors)

@@ -22,6 +22,7 @@ from tangents.kernels import triangular
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 
 UNROLLED_UP_TO = 4
+VECTORISED_FROM = 8  # on the CPU, XLA multiplies a batch of smaller matrices one at a time
 TILE = 256
 MOST_TILES = 4
 LEAF = 64
@@ -50,7 +51,16 @@ def with_layout(function: Callable[..., Any], n: int, *arrays: Array) -> Any:
 
 
 def _multiply(a: Array, b: Array) -> Array:
-    return a * b if a.ndim == 0 else matmul(a, b)
+    if a.ndim == 0:
+        return a * b
+    if len(a) >= VECTORISED_FROM:
+        return matmul(a, b)
+    return lax.platform_dependent(a, b, cpu=_padded_product, default=matmul)
+
+
+def _padded_product(a: Array, b: Array) -> Array:
+    n = len(a)
+    return matmul(*(jnp.pad(x, (0, VECTORISED_FROM - n)) for x in (a, b)))[:n, :n]
 
 
 def _multiply_vector(a: Array, x: Array) -> Array:

@@ -13,7 +13,7 @@ from tangents.kernels.arrays import adjoint
 from tangents.kernels.lapack import BATCHES_CAN_HANG
 
 UNROLLED_UP_TO = 10
-UNROLLED_FROM_BATCH = 64
+UNROLLED_FROM_BATCH = 16
 # OpenBLAS solves for at most this many entries without waking its threads.
 SERIAL_ENTRIES = 1023
 SERIAL_UP_TO = 64

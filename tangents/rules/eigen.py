@@ -21,6 +21,7 @@ from tangents.kernels.arrays import (
     nan_unless,
 )
 from tangents.kernels.spectral import (
+    complex_matmul,
     fix_gauge,
     gauge_pullback,
     rounding_tolerance,
@@ -61,8 +62,9 @@ def _eig_pullback(residuals: Any, cts: tuple[Array, Array]) -> tuple[Array]:
     The terms of an output that is not used are dropped when JAX transposes this.
     """
     (vectors, inverse, reciprocal_gaps), (ct_values, ct_vectors) = residuals, cts
-    mixing = reciprocal_gaps * matmul(vectors.T, gauge_pullback(vectors, ct_vectors))
-    return (matmul(inverse.T, ct_values[:, None] * vectors.T + matmul(mixing, vectors.T)),)
+    mixing = reciprocal_gaps * complex_matmul(vectors.T, gauge_pullback(vectors, ct_vectors))
+    rotated = ct_values[:, None] * vectors.T + complex_matmul(mixing, vectors.T)
+    return (complex_matmul(inverse.T, rotated),)
 
 
 eig_rule.defvjp(_eig_forward, _eig_pullback)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +26,19 @@ def test_eig_and_eigh_pass_check_rule(dtype):
     assert_close(vectors.real.max(axis=1), np.abs(vectors).max(axis=1))
     check_rule(tg.eig, A, forward_mode=True)
     check_rule(tg.eigh, tg.Hermitian(A), forward_mode=True)
+
+
+def test_eig_at_a_size_that_takes_real_products():
+    def gradient(eig):
+        def loss(A):
+            return sum(jnp.sum(jnp.abs(x) ** 4) for x in eig(A))
+
+        return jax.jit(jax.grad(loss))(Maker().normal(130, 130) / 12)
+
+    theirs = partial(jax.lax.linalg.eig, compute_left_eigenvectors=False, enable_eigvec_derivs=True)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        expected = gradient(theirs)
+    assert_close(gradient(tg.eig), expected)
 
 
 def test_largest_eigenvalue_to_second_order():
