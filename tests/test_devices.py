@@ -143,7 +143,8 @@ def test_long_axis_stays_sharded(name, kind):
 @pytest.mark.parametrize("batch", [(), (8,)])
 def test_explicitly_sharded_batch_stays_sharded(batch):
     args = Maker(0, batch=(8,)).gaussian("dense", 6), Maker(1, batch=batch).gaussian("dense", 6)
-    assert_stays_sharded(total, shard(args, mesh(AxisType.Explicit), 8), args)
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        assert_stays_sharded(total, shard(args, mesh(AxisType.Explicit), 8), args)
 
 
 def start(program, *args):

@@ -1,6 +1,7 @@
 """Reading a user's argument as a covariance, and checking its values."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from typing import Any
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled
 from tangents.core.trees import is_array, is_inexact, is_traced
+from tangents.kernels.arrays import plus
 from tangents.matrices import (
     AbstractMatrix,
     BlockDiagonal,
@@ -78,14 +80,7 @@ def _asymmetry(A: AbstractMatrix) -> Array:
         found = [_asymmetry(part) for part in A._parts]
         if isinstance(A, BlockDiagonal) and A._is_stacked:
             return jnp.any(found[0], axis=-2)
-        return jnp.any(
-            jnp.stack(
-                jnp.broadcast_arrays(
-                    *(jax.lax.broadcast_to_rank(x, len(A.shape) - 1) for x in found)
-                )
-            ),
-            axis=0,
-        )
+        return reduce(plus, found)  # a sum of booleans is their `or`
     if isinstance(A, PDMat | General):
         a = A.matrix
     elif not A._is_builtin and A._forms_dense("logdet"):

@@ -27,6 +27,7 @@ from tangents.matrices import (
 )
 from tangents.matrices.algebra import congruence
 from tangents.matrices.coupling import Cost, answer_cost, opened
+from tangents.matrices.inputs import as_array
 from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operation
 
 
@@ -44,30 +45,22 @@ def affine(mean: Array, cov: Any, A: Any, b: Any) -> tuple[Array, Any]:
     A = as_linear_map(A, "A", mean.shape[-1])
     image = (as_matrix(A) @ mean[..., None])[..., 0]
     if b is not None:
-        image = plus(
-            image,
-            b
-            if np.isscalar(b) or getattr(b, "ndim", 1) == 0
-            else as_vectors(b, "b", image.shape[-1], "A's rows"),
-        )
+        b = as_array(b, "b")
+        image = plus(image, as_vectors(b, "b", image.shape[-1], "A's rows") if b.ndim else b)
     return image, congruence(cov, A)
 
 
 def marginal(mean: Array, cov: Any, indices: Any) -> tuple[Array, Any]:
     n = mean.shape[-1]
-    if isinstance(indices, slice):
-        indices = range(n)[indices]
-    if not is_traced(indices):
-        _check_indices(np.asarray(indices), n)
-        if np.asarray(indices).dtype == bool:
-            indices = np.flatnonzero(indices)
+    if is_traced(indices):
+        return _marginal(mean, cov, jnp.asarray(indices))
+    run = range(n)[indices] if isinstance(indices, slice) else None
+    chosen = np.asarray(indices if run is None else run)
+    _check_indices(chosen, n)
     # Structure follows from the argument's type, never its values, so only a slice keeps more.
-    is_run = isinstance(indices, range) and indices.step == 1
-    return _marginal(
-        mean,
-        cov,
-        indices if is_run else jnp.asarray(indices if is_traced(indices) else np.asarray(indices)),
-    )
+    if run is not None and run.step == 1:
+        return _marginal(mean, cov, run)
+    return _marginal(mean, cov, np.arange(n)[chosen])
 
 
 def _check_indices(indices: np.ndarray, n: int) -> None:
@@ -78,7 +71,11 @@ def _check_indices(indices: np.ndarray, n: int) -> None:
             f"marginal needs a slice, a list of integers or a boolean mask of length {n}, which "
             f"selects something, but got {indices!r}. For one coordinate, pass [i]."
         )
-    if indices.min() < -n or indices.max() >= n or len(np.unique(indices % n)) < len(indices):
+    if (
+        indices.min() < -n
+        or indices.max() >= n
+        or len(np.unique(indices.astype(int) % n)) < len(indices)
+    ):
         raise TangentError(
             f"marginal needs distinct indices below {n}, but got {indices}. A repeated one would "
             "make the covariance singular."

@@ -22,7 +22,9 @@ from tangents.kernels import triangular
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 
 UNROLLED_UP_TO = 4
-VECTORISED_FROM = 8  # on the CPU, XLA multiplies a batch of smaller matrices one at a time
+# Smaller products are padded. On the CPU, XLA would run a batch of them one at a time, and
+# accelerators pad them anyway.
+VECTORISED_FROM = 8
 TILE = 256
 MOST_TILES = 4
 LEAF = 64
@@ -53,13 +55,9 @@ def with_layout(function: Callable[..., Any], n: int, *arrays: Array) -> Any:
 def _multiply(a: Array, b: Array) -> Array:
     if a.ndim == 0:
         return a * b
-    if len(a) >= VECTORISED_FROM:
-        return matmul(a, b)
-    return lax.platform_dependent(a, b, cpu=_padded_product, default=matmul)
-
-
-def _padded_product(a: Array, b: Array) -> Array:
     n = len(a)
+    if n >= VECTORISED_FROM:
+        return matmul(a, b)
     return matmul(*(jnp.pad(x, (0, VECTORISED_FROM - n)) for x in (a, b)))[:n, :n]
 
 
@@ -194,7 +192,10 @@ def factorise(matrix: Grid) -> tuple[Grid, Grid]:
 def invert(factor: Grid) -> Grid:
     """The inverse of a lower triangular matrix."""
     blocks = [factor.tiles[i, i] for i in range(len(factor.layout))]
-    inverses = [1 / b if b.ndim == 0 else triangular.invert_triangular(b) for b in blocks]
+    # By rows, so that it is W L − I that is small: W is applied on the left of differences of L.
+    inverses = [
+        triangular.invert_triangular(b.T, lower=False).T if b.ndim else 1 / b for b in blocks
+    ]
     return _complete_inverse(factor, inverses)
 
 

@@ -189,7 +189,10 @@ def _scale(A: Any, s: Array) -> Any:
 
 
 def scale(A: Any, s: Any) -> Any:
-    """s A, in the class of `A`, for a positive `s`: a scalar, or one for each member of a batch."""
+    """s A, for a positive `s`: a scalar, or one for each member of a batch.
+
+    Built-in types keep their class. Your own give a `PDMat` or an array.
+    """
     s = as_field(s, "s", "")
     if jnp.iscomplexobj(s) or (not is_traced(s) and np.any(np.asarray(s) <= 0)):
         raise TangentError(
