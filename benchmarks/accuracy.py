@@ -136,10 +136,15 @@ def structured_covariances(rng, dtype, n=12):
     return [jax.tree.map(lambda x: x.astype(dtype), [*g, *map(tg.Inverse, g)]) for g in groups]
 
 
+@jax.jit
+def dense_in_float64(A):
+    return tg.to_dense(jax.tree.map(lambda x: x.astype(float), A))
+
+
 def absolute_error(P, Q):
     """The error of KL over u (n + KL), and the value, for float32 covariances."""
     value = float(tg.kl_divergence(tg.MvNormal(0, P), tg.MvNormal(0, Q)))
-    p, q = (np.asarray(tg.to_dense(jax.tree.map(lambda x: x.astype(float), A))) for A in (P, Q))
+    p, q = (np.asarray(dense_in_float64(A)) for A in (P, Q))
     exact = (
         np.trace(np.linalg.solve(q, p)) - len(p) + np.linalg.slogdet(q)[1] - np.linalg.slogdet(p)[1]
     ) / 2

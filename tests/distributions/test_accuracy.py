@@ -1,5 +1,7 @@
 """The bounds in docs/limits.md, on fewer draws than `make accuracy` takes."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -26,6 +28,24 @@ def test_kl_is_within_its_bound(case):
 def test_log_prob_is_as_accurate_as_cho_solve(case):
     ours, theirs = accuracy.log_prob_errors(case, count=10)
     assert np.all(ours <= 10 * theirs), (ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "case", [c for c in accuracy.cases([6]) if c.form != "diagonal" and c.scale == 1], ids=str
+)
+def test_batches_of_small_matrices_are_within_the_bound(case):
+    draws = list(case.draws(4))  # enough of them to be unrolled along the batch
+    results = jax.vmap(partial(accuracy.ours, case.form))(*map(np.stack, zip(*draws, strict=True)))
+    for args, *result in zip(draws, *map(np.asarray, results), strict=True):
+        errors = oracles.errors(result, oracles.exact_kl(case.form, *args), case.dtype)
+        assert np.all(errors <= case.bound), errors
+
+
+def test_largest_grid_of_tiles_is_within_the_bound():
+    for options in ({}, {"condition": 1e5, "kernel": True}):
+        case = accuracy.Case("dense", 770, "float32", **options)
+        (errors,) = accuracy.worst_errors(case, count=1, distances=(1e-6, 1e3))
+        assert np.all(errors <= case.bound), errors
 
 
 @pytest.mark.parametrize("dtype", accuracy.DTYPES)
