@@ -47,20 +47,22 @@ class Case(NamedTuple):
             )
 
 
+def has_oracle(case):
+    """Large float64 cases need extended precision, which can check only the looser bounds."""
+    if case.n <= oracles.EXACT_UP_TO:
+        return True
+    if case.form == "diagonal" or case.scale != 1:
+        return False
+    return case.dtype == "float32" or (case.condition > 10 and oracles.HAS_EXTENDED)
+
+
 def cases(sizes):
-    """Sizes above 64 are in float32 alone, which float64 can check."""
     for form, n, dtype in itertools.product(("dense", "cholesky", "diagonal"), sizes, DTYPES):
-        if n > oracles.EXACT_UP_TO and (dtype == "float64" or form == "diagonal"):
-            continue
-        yield Case(form, n, dtype)
-        if n <= oracles.EXACT_UP_TO:
-            yield from (
-                Case(form, n, dtype, scale=EXTREME_SCALE[dtype] ** sign) for sign in (-1, 1)
-            )
+        scales = (1, 1 / EXTREME_SCALE[dtype], EXTREME_SCALE[dtype])
+        found = [Case(form, n, dtype, scale=scale) for scale in scales]
         if form != "diagonal":
-            yield from (
-                Case(form, n, dtype, WORST_CONDITION[dtype], kernel=k) for k in (False, True)
-            )
+            found += [Case(form, n, dtype, WORST_CONDITION[dtype], kernel=k) for k in (False, True)]
+        yield from filter(has_oracle, found)
 
 
 @jax.jit

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from tangents.core.kinds import Thunk
 from tangents.distributions.density import half_outer
 from tangents.kernels import gaussian, low_rank
-from tangents.kernels.arrays import matmul, nan_unless
+from tangents.kernels.arrays import matmul, nan_unless, symmetric_part
 from tangents.kernels.scalar import variance_divergence
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal
 from tangents.matrices.coupling import trace_product
@@ -34,9 +34,11 @@ def _dense_pullback(
             return ct * kl.q_gradient - jnp.tril(
                 matmul((ct * kl.solved)[:, None], kl.whitened[None])
             )
-        return (ct * kl.q_gradient - half_outer(ct, kl.solved / kl.q_scale)) * kl.q_scale**2
+        in_units = ct * kl.q_gradient - half_outer(ct, kl.solved / kl.q_scale)
+        return symmetric_part(in_units * kl.q_scale**2)
 
-    return ct * kl.solved, ct * kl.p_gradient, Thunk(in_q)
+    in_p = ct * kl.p_gradient
+    return ct * kl.solved, in_p if factors[0] else symmetric_part(in_p), Thunk(in_q)
 
 
 dense_rule.defvjp(_dense_forward, _dense_pullback)

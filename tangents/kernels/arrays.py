@@ -42,9 +42,8 @@ def plus(x: Array, y: Array) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for `(..., m, n)` and `(..., n, k)`, at full precision on every platform."""
     a, b = align(a, b)
-    sizes = (*a.shape[-2:], b.shape[-1])
-    if min(sizes) == 1 and max(sizes) <= 32:  # in a batch, XLA would make a library call for each
-        return jnp.sum(a[..., None] * b[..., None, :, :], axis=-2)
+    if a.shape[-1] == 1 and max(a.shape[-2], b.shape[-1]) <= 32:
+        return a * b  # in a batch, XLA would make a library call for each
     a_spec, b_spec = jax.typeof(a).sharding.spec, jax.typeof(b).sharding.spec
     # With explicit sharding, JAX will not guess where a sum over a sharded axis belongs.
     summed_across_devices = a_spec[-1] is not None and b_spec[-2] is not None
@@ -78,6 +77,11 @@ def diagonal(a: Array) -> Array:
 def diagonal_matrix(d: Array) -> Array:
     on_diagonal = lax.broadcast_to_rank(jnp.eye(d.shape[-1], dtype=bool), d.ndim + 1)
     return jnp.where(on_diagonal, d[..., None], 0)
+
+
+def identity_like(a: Array) -> Array:
+    """Identity matrices with the batch axes of `a`, and their sharding."""
+    return jnp.ones_like(a) * lax.broadcast_to_rank(np.eye(a.shape[-1], dtype=a.dtype), a.ndim)
 
 
 def squared_magnitude(x: Array) -> Array:

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, nan_unless
+from tangents.kernels.arrays import nan_unless
 from tangents.kernels.scalar import balancing_scale, excess_over_log
 from tangents.kernels.tiles import Grid, Layout, factorise, invert, with_layout
 
@@ -31,7 +31,7 @@ class Divergence(NamedTuple):
     value: Array
     whitened: Array  # z
     solved: Array  # Σq⁻¹ (μp − μq)
-    p_gradient: Array
+    p_gradient: Array  # for a matrix, the gradient is the symmetric part of this, as for q
     # Without the means' term, so that Gaussians that share their covariances can share this.
     # For a matrix it is in units of `q_scale²`, in which that term can be added without underflow.
     q_gradient: Array
@@ -45,11 +45,12 @@ class Density(NamedTuple):
 
 
 class _Root(NamedTuple):
-    """The factor of `scale²` Σ, and its inverse."""
+    """The factor of `scale²` Σ, its inverse, and its diagonal."""
 
     scale: Array
     factor: Grid
     inverse: Grid
+    pivots: list[Array]
 
 
 def _total(parts: Any) -> Array:
@@ -61,17 +62,18 @@ def _symmetric_tiles(layout: Layout, read: Any) -> Grid:
 
 
 def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
-    largest = jnp.max(diagonal(stored))
-    scale = balancing_scale(largest if is_factor else jnp.sqrt(largest))
+    scale = balancing_scale(stored[0, 0] if is_factor else jnp.sqrt(stored[0, 0]))
     if is_factor:
         factor = Grid.lower_tiles(layout, lambda i, j: stored[i, j] * scale)
-        return _Root(scale, factor, invert(factor))
-    return _Root(scale, *factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2)))
+        return _Root(scale, factor, invert(factor), factor.diagonal())
+    factor, inverse = factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2))
+    # Most callers need no more of the factor, which then is never assembled.
+    return _Root(scale, factor, inverse, [1 / d for d in inverse.diagonal()])
 
 
 def _nan_unless_definite(*roots: _Root) -> Array:
     """1 if every pivot is positive and finite. A bad entry anywhere reaches a pivot."""
-    pivots = zip(*(root.factor.diagonal() for root in roots), strict=True)
+    pivots = zip(*(root.pivots for root in roots), strict=True)
     total = _total(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
     return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
 
@@ -84,8 +86,8 @@ def _solve(root: _Root, x: Array) -> tuple[list[Array], Array]:
 
 def _deviation_of_matrices(
     p: Array, q: Array, p_root: _Root, q_root: _Root, ratios: list[Array]
-) -> Grid:
-    """Δ from the matrices, because the rounding of their factors hides a small difference.
+) -> tuple[Grid, list[Array]]:
+    """Δ below and on its diagonal, from the matrices, whose factors' rounding would hide it.
 
     Wq (Σp − Σq) Wpᵀ has Δ's strict lower part, and diagonal r − 1/r. It cancels where r is
     small; there Wq Σp Wpᵀ = Δ + I serves. Both cost the same, so no branch is needed.
@@ -98,12 +100,8 @@ def _deviation_of_matrices(
     )
     half = q_root.inverse.product(middle.mirrored(), lower=True)
     both = half.product(p_root.inverse.T, lower=True) * (p_root.scale / q_root.scale)
-    return both.with_diagonal(
-        [
-            jnp.where(near, b * (r / (1 + r)), r - 1)
-            for b, r in zip(both.diagonal(), ratios, strict=True)
-        ]
-    )
+    parts = zip(both.diagonal(), ratios, strict=True)
+    return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
 
 
 def _gradient_in_p(
@@ -112,9 +110,9 @@ def _gradient_in_p(
     if not is_factor:
         both = p_root.inverse.T + q_root.inverse.T * (q_root.scale / p_root.scale)
         half = both.product(deviation.product(p_root.inverse))
-        return (half.plus_transpose() * (p_root.scale**2 * valid / 4)).mirrored()
+        return half * (p_root.scale**2 * valid / 2)
     product = q_root.inverse.T.product(deviation, lower=True) * (q_root.scale * valid)
-    parts = zip(product.diagonal(), deviation.diagonal(), p_root.factor.diagonal(), strict=True)
+    parts = zip(product.diagonal(), deviation.diagonal(), p_root.pivots, strict=True)
     return product.with_diagonal([g + e / pivot * p_root.scale for g, e, pivot in parts])
 
 
@@ -126,7 +124,7 @@ def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array
         product = product * (-q_root.scale * valid)
         return product.with_diagonal(product.diagonal())
     half = q_root.inverse.T.product(half_m.product(q_root.inverse))
-    return (half.plus_transpose() * (-valid / 2)).mirrored()
+    return half * -valid
 
 
 def _divergence(
@@ -134,15 +132,19 @@ def _divergence(
 ) -> Divergence:
     p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
     to_q_units = q_root.scale / p_root.scale
-    pivots = zip(p_root.factor.diagonal(), q_root.factor.diagonal(), strict=True)
+    pivots = zip(p_root.pivots, q_root.pivots, strict=True)
     ratios = [lp / lq * to_q_units for lp, lq in pivots]
     if any(factors):
-        deviation = q_root.inverse.product(p_root.factor * to_q_units + q_root.factor * -1)
+        below = q_root.inverse.product(p_root.factor * to_q_units + q_root.factor * -1)
+        excess = below.diagonal()
     else:
-        deviation = _deviation_of_matrices(p, q, p_root, q_root, ratios)
+        below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios)
     whitened, solved = _solve(q_root, offset)
-    logs = map(excess_over_log, deviation.diagonal(), map(jnp.log, ratios))
-    value = deviation.squared_norm() / 2 + _total(logs) + _total(z * z for z in whitened) / 2
+    value = below.squares_below_diagonal() / 2 + _total(
+        (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
+        for e, r, z in zip(excess, ratios, whitened, strict=True)
+    )
+    deviation = below.with_diagonal(excess)
     valid = _nan_unless_definite(p_root, q_root)
     return Divergence(
         value * valid,
@@ -166,7 +168,7 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
 def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     root = _root(layout, covariance, is_factor=False)
     whitened, solved = _solve(root, offset)
-    half_logdet = _total(jnp.log(d / root.scale) for d in root.factor.diagonal())
+    half_logdet = _total(jnp.log(d / root.scale) for d in root.pivots)
     value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
     valid = _nan_unless_definite(root)
     precision = root.inverse.T.product(root.inverse, lower=True) * (root.scale**2 * valid)

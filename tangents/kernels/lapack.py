@@ -6,6 +6,7 @@ so two independent calls can deadlock. There, on the CPU, a batch is run as a lo
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -15,6 +16,30 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
 BATCHES_CAN_HANG = jax.__version_info__ < (0, 12)
+# Those versions call for helpers once a batch holds this many multiplications.
+SERIAL_WORK = 200_000
+
+
+def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> Any:
+    """Run a batched `function`, whose LAPACK calls each do at most `work` for one member."""
+    batch = arrays[0].shape[:-2]
+    chunk = max(1, (SERIAL_WORK - 1) // max(1, work * (4 if jnp.iscomplexobj(arrays[0]) else 1)))
+    if not BATCHES_CAN_HANG or prod(batch) <= chunk:
+        return function(*arrays)
+    flat = [x.reshape(prod(batch), *x.shape[-2:]) for x in arrays]
+
+    def run(start: Any) -> Any:
+        return function(*(lax.dynamic_slice_in_dim(x, start, chunk) for x in flat))
+
+    def store(index: Array, results: Any) -> Any:
+        # The last chunk is moved back to fit, so that one shape serves for all.
+        start = jnp.minimum(index * chunk, prod(batch) - chunk)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return jax.tree.map(put, results, run(start))
+
+    empty = jax.tree.map(lambda _: jnp.zeros_like(flat[-1]), jax.eval_shape(run, 0))
+    results = lax.fori_loop(0, -(-prod(batch) // chunk), store, empty)
+    return jax.tree.map(lambda x: x.reshape(arrays[-1].shape), results)
 
 
 def _guarded(decompose: Callable[[Array], Any]) -> Callable[[Array], Any]:

@@ -20,14 +20,12 @@ from jaxtyping import Array
 
 from tangents.kernels import triangular
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
+from tangents.kernels.cpu import tile_product
+from tangents.kernels.inverse_factor import divide, factor_and_inverse
 
 UNROLLED_UP_TO = 4
-# Smaller products are padded. On the CPU, XLA would run a batch of them one at a time, and
-# accelerators pad them anyway.
-VECTORISED_FROM = 8
 TILE = 256
 MOST_TILES = 4
-LEAF = 64
 
 # Where each row of tiles lies: a slice, or an integer if the tiles are scalars.
 Layout = tuple[Any, ...]
@@ -53,12 +51,12 @@ def with_layout(function: Callable[..., Any], n: int, *arrays: Array) -> Any:
 
 
 def _multiply(a: Array, b: Array) -> Array:
-    if a.ndim == 0:
-        return a * b
-    n = len(a)
-    if n >= VECTORISED_FROM:
-        return matmul(a, b)
-    return matmul(*(jnp.pad(x, (0, VECTORISED_FROM - n)) for x in (a, b)))[:n, :n]
+    return a * b if a.ndim == 0 else tile_product(a, b)
+
+
+@jax.jit  # so that it is traced once for each shape
+def _divide(b: Array, triangle: Array, inverse: Array) -> Array:
+    return b * inverse if b.ndim == 0 else divide(b, triangle, inverse, tile_product)
 
 
 def _multiply_vector(a: Array, x: Array) -> Array:
@@ -137,8 +135,13 @@ class Grid:
         }
         return Grid(self.layout, self.tiles | changed)
 
-    def squared_norm(self) -> Array:
-        return reduce(add, (jnp.sum(tile * tile) for tile in self.tiles.values()))
+    def squares_below_diagonal(self) -> Array:
+        below = [
+            tile if i > j else jnp.tril(tile, -1)
+            for (i, j), tile in self.tiles.items()
+            if i > j or tile.ndim
+        ]
+        return sum((jnp.sum(tile * tile) for tile in below), jnp.zeros((), self.tiles[0, 0].dtype))
 
     def dense(self) -> Array:
         def tile(i: int, j: int) -> Array:
@@ -156,23 +159,12 @@ def _factor_tile(tile: Array) -> tuple[Array, Array]:
     if tile.ndim == 0:
         root = jnp.sqrt(tile)
         return root, 1 / root
-    factor = triangular.unchecked_cholesky(tile)
-    return factor, triangular.invert_triangular(factor)
-
-
-@jax.jit  # so that it is traced once for each size
-def _factor_by_halves(tile: Array) -> tuple[Array, Array]:
-    if len(tile) <= LEAF:
-        return _factor_tile(tile)
-    halves = Grid.lower_tiles(_even_slices(len(tile), 2), lambda rows, cols: tile[rows, cols])
-    factor_grid, inverse = factorise(halves)
-    return factor_grid.dense(), inverse.dense()
+    return factor_and_inverse(tile)
 
 
 def factorise(matrix: Grid) -> tuple[Grid, Grid]:
     """The Cholesky factor and its inverse, from the lower tiles of a symmetric matrix."""
     count = len(matrix.layout)
-    factor_tile = _factor_by_halves if count > 1 and matrix.tiles[0, 0].ndim else _factor_tile
     factor: dict[tuple[int, int], Array] = {}
     inverses = []
     for j in range(count):
@@ -181,10 +173,10 @@ def factorise(matrix: Grid) -> tuple[Grid, Grid]:
             for k in range(j):
                 rest = rest - _multiply(factor[i, k], factor[j, k].T)
             if i == j:
-                factor[j, j], inverse = factor_tile(rest)
+                factor[j, j], inverse = _factor_tile(rest)
                 inverses.append(inverse)
             else:
-                factor[i, j] = _multiply(rest, inverses[j].T)
+                factor[i, j] = _divide(rest, factor[j, j].T, inverses[j].T)
     grid = Grid(matrix.layout, factor)
     return grid, _complete_inverse(grid, inverses)
 
@@ -203,7 +195,7 @@ def _complete_inverse(factor: Grid, diagonal_inverses: list[Array]) -> Grid:
     inverse: dict[tuple[int, int], Array] = {}
     for i, block in enumerate(diagonal_inverses):
         inverse[i, i] = block
-        for j in range(i):
-            terms = (_multiply(factor.tiles[i, k], inverse[k, j]) for k in range(j, i))
-            inverse[i, j] = _multiply(-block, reduce(add, terms))
+        for j in reversed(range(i)):
+            terms = (_multiply(inverse[i, k], factor.tiles[k, j]) for k in range(j + 1, i + 1))
+            inverse[i, j] = _divide(-reduce(add, terms), factor.tiles[j, j], diagonal_inverses[j])
     return Grid(factor.layout, inverse)

@@ -2,40 +2,30 @@
 
 JAX's own have two faults on the CPU. A batch can deadlock (see `lapack.py`), and a
 solve gathers right-hand sides that are sharded over devices. The remedy depends on the
-platform and on the whole batch, `vmap`'s axes included, which are known only at lowering.
-That is why these are primitives. Each has the derivative of the operation it stands for.
+platform and on the whole batch, so these are primitives. Each has the derivative of the operation
+it stands for.
 """
 
-from collections.abc import Callable
-from functools import partial
 from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jaxtyping import Array
 
 from tangents.kernels import lapack
 from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
+from tangents.kernels.primitives import Target, define
 from tangents.kernels.triangular_methods import choose
-
-_cholesky_p = Primitive("tangents_cholesky")
-_solve_p = Primitive("tangents_triangular_solve")
 
 
 def cholesky(a: Array) -> Array:
     """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite."""
-    factor = unchecked_cholesky(a)
+    factor = _cholesky_p.bind(a)
     # A bad entry anywhere reaches the diagonal, but LAPACK reports only a negative pivot.
     pivots = diagonal(factor).real
     return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
-
-
-def unchecked_cholesky(a: Array) -> Array:
-    """The same, for a caller that checks the diagonal itself."""
-    return _cholesky_p.bind(a)
 
 
 def solve_triangular(a: Array, b: Array, *, lower: bool = True) -> Array:
@@ -56,9 +46,14 @@ def solve_cholesky(factor: Array, b: Array) -> Array:
     return solve_triangular(adjoint(factor), solve_triangular(factor, b), lower=False)
 
 
+def lower_half(a: Array) -> Array:
+    """The lower triangular matrix that gives a Hermitian `a` when added to its adjoint."""
+    return (jnp.tril(a) + jnp.tril(a, -1)) / 2
+
+
 def factor_tangent(factor: Array, whitened: Array) -> Array:
     """dL, given L⁻¹ dA L⁻ᴴ. That is L⁻¹ dL plus its adjoint, and L⁻¹ dL is lower triangular."""
-    return matmul(factor, (jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2)
+    return matmul(factor, lower_half(whitened))
 
 
 @jax.custom_jvp
@@ -96,7 +91,7 @@ def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool) -> list[Any]:
 
 
 def _cholesky_batch(args: tuple[Array], axes: tuple[int]) -> tuple[Array, int]:
-    return unchecked_cholesky(jnp.moveaxis(args[0], axes[0], 0)), 0
+    return _cholesky_p.bind(jnp.moveaxis(args[0], axes[0], 0)), 0
 
 
 def _solve_batch(
@@ -111,34 +106,19 @@ def _solve_batch(
     return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, lower=lower), 0
 
 
-def _lower_cholesky(a: Array, *, cpu: bool = False, partitioned: bool = False) -> Array:
-    return choose(a, cpu, partitioned).cholesky(a)
+def _lower_cholesky(target: Target, a: Array) -> Array:
+    return choose(target, a).cholesky(a)
 
 
-def _lower_solve(
-    a: Array, b: Array, *, lower: bool, cpu: bool = False, partitioned: bool = False
-) -> Array:
-    solve = choose(a, cpu, partitioned).solve
-    if partitioned and a.ndim == 2:  # a product, unlike a solve, can be split by columns
+def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool) -> Array:
+    solve = choose(target, a).solve
+    if target.partitioned and a.ndim == 2:  # a product, unlike a solve, can be split by columns
         return matmul(solve(a, jnp.eye(a.shape[-1], dtype=a.dtype), lower), b)
     return solve(a, b, lower)
 
 
-def _define(primitive: Primitive, implementation: Callable[..., Array]) -> None:
-    def lowering(cpu: bool, context: Any, *args: Any, **params: Any) -> Any:
-        # Inside `shard_map` the context counts no devices: each one sees only its own shard.
-        devices = getattr(context.module_context.axis_context, "num_devices", 1)
-        chosen = partial(implementation, cpu=cpu, partitioned=devices > 1)
-        return mlir.lower_fun(chosen, multiple_results=False)(context, *args, **params)
-
-    primitive.def_impl(implementation)
-    primitive.def_abstract_eval(lambda *avals, **params: avals[-1].update(weak_type=False))
-    mlir.register_lowering(primitive, partial(lowering, False))
-    mlir.register_lowering(primitive, partial(lowering, True), platform="cpu")
-
-
-_define(_cholesky_p, _lower_cholesky)
-_define(_solve_p, _lower_solve)
+_cholesky_p = define("tangents_cholesky", _lower_cholesky)
+_solve_p = define("tangents_triangular_solve", _lower_solve)
 ad.defjvp2(_cholesky_p, _cholesky_jvp)
 ad.primitive_jvps[_solve_p] = _solve_jvp
 ad.primitive_transposes[_solve_p] = _solve_transpose

@@ -3,17 +3,20 @@
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint
-from tangents.kernels.lapack import BATCHES_CAN_HANG
+from tangents.kernels.arrays import adjoint, identity_like
+from tangents.kernels.cpu import unfused
+from tangents.kernels.lapack import BATCHES_CAN_HANG, in_safe_chunks
+from tangents.kernels.primitives import Target
 
-UNROLLED_UP_TO = 10
-UNROLLED_FROM_BATCH = 16
+BY_ROWS_UP_TO = 16
+BY_ROWS_FROM_BATCH = 12
 # OpenBLAS solves for at most this many entries without waking its threads.
 SERIAL_ENTRIES = 1023
 SERIAL_UP_TO = 64
@@ -24,20 +27,22 @@ class Method(NamedTuple):
     solve: Callable[[Array, Array, bool], Array]
 
 
-def choose(a: Array, cpu: bool, partitioned: bool) -> Method:
+def choose(target: Target, a: Array) -> Method:
     members, n = prod(a.shape[:-2]), a.shape[-1]
-    if not cpu or a.size == 0:
+    if not target.cpu or a.size == 0:
         return Method(_library_cholesky, _library_solve)
-    if n <= UNROLLED_UP_TO and members >= UNROLLED_FROM_BATCH:
-        # A LAPACK call for each would be mostly overhead. This is vectorised along the batch.
-        return Method(_unrolled_cholesky, _unrolled_solve)
+    if n <= BY_ROWS_UP_TO and members >= BY_ROWS_FROM_BATCH:
+        # A LAPACK call for each would be mostly overhead. This takes a row of all at once.
+        return Method(_cholesky_by_rows, _solve_by_rows)
     if members == 1 or not BATCHES_CAN_HANG:
         return Method(_library_cholesky, _serial_solve)
-    if partitioned:  # a loop over a sharded batch would gather it, so loop over columns instead
+    if target.partitioned:  # a loop over a sharded batch would gather it, so loop over columns
         return Method(_scanned_cholesky, _scanned_solve)
     return Method(
-        partial(_loop_over_batch, _library_cholesky),
-        lambda a, b, lower: _loop_over_batch(partial(_serial_solve, lower=lower), a, b),
+        lambda a: in_safe_chunks(_library_cholesky, n**3, a),
+        lambda a, b, lower: in_safe_chunks(
+            partial(_serial_solve, lower=lower), n * n * max(n, b.shape[-1]), a, b
+        ),
     )
 
 
@@ -58,37 +63,37 @@ def _serial_solve(a: Array, b: Array, lower: bool) -> Array:
     return jnp.concatenate([_library_solve(a, strip, lower) for strip in strips], axis=-1)
 
 
-def _loop_over_batch(function: Callable[..., Any], *arrays: Array) -> Array:
-    flat = [x.reshape(prod(x.shape[:-2]), *x.shape[-2:]) for x in arrays]
-    return lax.map(lambda one: function(*one), flat).reshape(arrays[-1].shape)
+def _cholesky_by_rows(a: Array) -> Array:
+    """Gaussian elimination. Each pivot is stored as its reciprocal, and roots are taken last."""
+    columns = lax.broadcast_to_rank(np.arange(a.shape[-1]), a.ndim - 1)
+
+    def eliminate(_: Array, a: Array, above: list[Array]) -> Array:
+        j = len(above)
+        row = a[..., j, :]
+        for i, earlier in enumerate(above):
+            row -= earlier[..., j : j + 1].conj() * earlier[..., i : i + 1] * earlier
+        return jnp.where(columns == j, (1 / row.real).astype(a.dtype), row)
+
+    rows: list[Array] = []
+    for _ in range(a.shape[-1]):
+        rows.append(unfused(eliminate, rows[-1] if rows else a[..., 0, :], a, rows))
+    reciprocals = jnp.stack([row[..., j : j + 1].real for j, row in enumerate(rows)], axis=-2)
+    scale = jnp.sqrt(reciprocals).astype(a.dtype)
+    return adjoint(jnp.triu(jnp.stack(rows, axis=-2), 1) * scale + identity_like(a) / scale)
 
 
-def _batch_last(a: Array) -> Array:
-    return jnp.moveaxis(a, (-2, -1), (0, 1))
+def _solve_by_rows(a: Array, b: Array, lower: bool) -> Array:
+    def substitute(j: int, _: Array, a: Array, b: Array, solved: dict[int, Array]) -> Array:
+        row = b[..., j, :]
+        for i, earlier in solved.items():
+            row -= a[..., j, i : i + 1] * earlier
+        return row / a[..., j, j : j + 1]
 
-
-def _unrolled_cholesky(a: Array) -> Array:
-    a = _batch_last(a)
-    columns: list[Array] = []
-    rows = lax.broadcasted_iota(jnp.int32, (len(a),) + (1,) * (a.ndim - 2), 0)
-    for j in range(len(a)):
-        column = a[:, j]
-        for earlier in columns:
-            column = column - earlier * earlier[j : j + 1].conj()
-        pivot = jnp.sqrt(column[j : j + 1].real).astype(a.dtype)
-        columns.append(jnp.where(rows >= j, column, 0) / pivot)
-    return jnp.moveaxis(jnp.stack(columns), (0, 1), (-1, -2))
-
-
-def _unrolled_solve(a: Array, b: Array, lower: bool) -> Array:
-    a, b = _batch_last(a), _batch_last(b)
     solved: dict[int, Array] = {}
-    for i in range(len(a)) if lower else reversed(range(len(a))):
-        row = b[i]
-        for k, earlier in solved.items():
-            row = row - a[i, k : k + 1] * earlier
-        solved[i] = row / a[i, i : i + 1]
-    return jnp.moveaxis(jnp.stack([solved[i] for i in range(len(a))]), (0, 1), (-2, -1))
+    row = b[..., 0, :]
+    for j in range(a.shape[-1]) if lower else reversed(range(a.shape[-1])):
+        row = solved[j] = unfused(partial(substitute, j), row, a, b, solved)
+    return jnp.stack([solved[j] for j in sorted(solved)], axis=-2)
 
 
 def _slice(a: Array, index: Array, axis: int) -> Array:

@@ -1,0 +1,126 @@
+"""The Cholesky factor of a real matrix and its inverse, in one operation.
+
+On the CPU, LAPACK is slow per flop beside XLA's matrix product, and slow to call for each member
+of a batch. So a matrix is halved until the pieces are small, and a batch of small pieces is
+eliminated row by row, all at once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import isqrt, prod
+
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching
+from jaxtyping import Array
+
+from tangents.kernels import cpu, lapack
+from tangents.kernels.arrays import identity_like, matmul
+from tangents.kernels.primitives import Target, define
+from tangents.kernels.triangular import lower_half
+from tangents.kernels.triangular_methods import (
+    BY_ROWS_FROM_BATCH,
+    BY_ROWS_UP_TO,
+    SERIAL_ENTRIES,
+    choose,
+)
+
+LIBRARY_UP_TO = 64
+
+Pair = tuple[Array, Array]
+Product = Callable[[Array, Array], Array]
+
+
+def factor_and_inverse(a: Array) -> Pair:
+    """L and L⁻¹ for a symmetric `a`. The caller checks the diagonal of L⁻¹ for a failure."""
+    factor, inverse = _primitive.bind(a)
+    return factor, inverse
+
+
+def divide(b: Array, triangle: Array, inverse: Array, product: Product) -> Array:
+    """`b` T⁻¹, for a triangular T whose inverse is known.
+
+    The product alone has an error that grows with T's condition number, enough to make the rest
+    of a Gaussian-process kernel indefinite. One refinement makes it as good as a solve.
+    """
+
+    def refine(first: Array) -> Array:
+        return first + product(b - product(first, triangle), inverse)
+
+    def mean_square(x: Array) -> Array:
+        return jnp.sum(x * x, axis=(-2, -1)) / x.shape[-1]
+
+    # This is 1 if the eigenvalues of T Tᵀ are equal, and about 1.5 if they span a factor of 10.
+    spread = mean_square(triangle) * mean_square(inverse)
+    return lax.cond(jnp.all(spread < 2), lambda first: first, refine, product(b, inverse))
+
+
+def _by_library(a: Array) -> Pair:
+    # The transpose is already in LAPACK's order, and a solve from the right is its faster one.
+    factor = lax.linalg.cholesky(a.mT, symmetrize_input=False)
+    identity, n, strips, start = identity_like(a), a.shape[-1], [], 0
+    while start < n:
+        # Each strip of rows is small enough not to wake OpenBLAS's threads, and skips its zeros.
+        stop = min(n, (start + isqrt(start**2 + 4 * SERIAL_ENTRIES)) // 2)
+        strip = lax.linalg.triangular_solve(
+            factor[..., :stop, :stop], identity[..., start:stop, :stop], lower=True
+        )
+        strips.append(jnp.pad(strip, [(0, 0)] * (a.ndim - 1) + [(0, n - stop)]))
+        start = stop
+    return factor, jnp.concatenate(strips, axis=-2)
+
+
+def _by_method(target: Target, a: Array) -> Pair:
+    method = choose(target, a)
+    factor = method.cholesky(a)
+    return factor, method.solve(factor.mT, identity_like(a), False).mT
+
+
+def _lower_blocks(first: Array, below: Array, second: Array) -> Array:
+    return jnp.block([[first, jnp.zeros_like(below.mT)], [below, second]])
+
+
+def _by_halves(leaf: Callable[[Array], Pair], leaf_size: int, a: Array) -> Pair:
+    if a.shape[-1] <= leaf_size:
+        return leaf(a)
+    half = -(-a.shape[-1] // 2)
+    first, first_inverse = _by_halves(leaf, leaf_size, a[..., :half, :half])
+    below = divide(a[..., half:, :half], first.mT, first_inverse.mT, cpu.product)
+    rest = a[..., half:, half:] - cpu.product(below, below.mT)
+    second, second_inverse = _by_halves(leaf, leaf_size, rest)
+    below_inverse = -divide(cpu.product(second_inverse, below), first, first_inverse, cpu.product)
+    return (
+        _lower_blocks(first, below, second),
+        _lower_blocks(first_inverse, below_inverse, second_inverse),
+    )
+
+
+def _lower(target: Target, a: Array) -> Pair:
+    members, n = prod(a.shape[:-2]), a.shape[-1]
+    if target.cpu and members >= BY_ROWS_FROM_BATCH and n <= 2 * BY_ROWS_UP_TO:
+        return _by_halves(partial(_by_method, target), BY_ROWS_UP_TO, a)
+    if not target.cpu or (target.partitioned and members > 1) or a.size == 0:
+        return _by_method(target, a)
+    leaf_size = n
+    while leaf_size > LIBRARY_UP_TO:
+        leaf_size = -(-leaf_size // 2)
+    return lapack.in_safe_chunks(
+        partial(_by_halves, _by_library, leaf_size),
+        leaf_size * min(leaf_size**2, SERIAL_ENTRIES),
+        a,
+    )
+
+
+def _jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Pair, Pair]:
+    factor, inverse = factor_and_inverse(*primals)
+    change = lower_half(matmul(matmul(inverse, *tangents), inverse.mT))  # L⁻¹ dL
+    return (factor, inverse), (matmul(factor, change), -matmul(change, inverse))
+
+
+def _batch(args: tuple[Array], axes: tuple[int]) -> tuple[Pair, tuple[int, int]]:
+    return factor_and_inverse(jnp.moveaxis(args[0], axes[0], 0)), (0, 0)
+
+
+_primitive = define("tangents_cholesky_and_inverse", _lower, results=2)
+ad.primitive_jvps[_primitive] = _jvp
+batching.primitive_batchers[_primitive] = _batch

@@ -1,0 +1,38 @@
+"""Primitives whose method is chosen at lowering.
+
+Only then are the platform and the whole batch known, `vmap`'s axes included.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+
+class Target(NamedTuple):
+    cpu: bool = False
+    partitioned: bool = False  # whether XLA will split the program over devices
+
+
+def define(name: str, implementation: Callable[..., Any], results: int = 1) -> Primitive:
+    """A primitive for `implementation(target, *arrays)`, with results like its last array."""
+    primitive = Primitive(name)
+    primitive.multiple_results = results > 1
+
+    def abstract(*avals: Any, **params: Any) -> Any:
+        result = avals[-1].update(weak_type=False)
+        return [result] * results if results > 1 else result
+
+    def lowering(cpu: bool, context: Any, *args: Any, **params: Any) -> Any:
+        # Inside `shard_map` the context counts no devices: each one sees only its own shard.
+        devices = getattr(context.module_context.axis_context, "num_devices", 1)
+        chosen = partial(implementation, Target(cpu, devices > 1))
+        return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
+
+    primitive.def_impl(partial(implementation, Target()))
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, partial(lowering, False))
+    mlir.register_lowering(primitive, partial(lowering, True), platform="cpu")
+    return primitive
