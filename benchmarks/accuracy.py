@@ -12,7 +12,7 @@ import numpy as np
 
 import tangents as tg
 from benchmarks import oracles
-from benchmarks.speed import header, row
+from benchmarks.tables import header, row
 from benchmarks.timing import as_numpy, runner
 from benchmarks.workloads import Job
 

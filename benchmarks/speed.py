@@ -8,9 +8,9 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.timing import Workers
+from benchmarks.sweep import sweep
+from benchmarks.tables import duration, header, row
+from benchmarks.timing import Workers, check_agreement
 from benchmarks.workloads import Job
 
 PEERS = ("PyTorch", "NumPyro")
@@ -28,42 +28,18 @@ PAIRS = [
     "low rank/banded precision",
     "Kronecker/Kronecker",
 ]
-SWEEP_SIZES = (2, 3, 5, 8, 16, 50, 128, 300, 1000, 2048)
 
 
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(title, *cells):
-    print(f"\n{title}\n")
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def duration(seconds):
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-
-
-def check_agreement(job, ours, theirs):
-    tolerance = 1e-3 if job.dtype == "float32" else 1e-7
-    for a, b in zip(ours.sample, theirs.sample, strict=True):
-        if not np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b):
-            raise SystemExit(f"The libraries disagree on {job}: {a[:4]} and {b[:4]}")
-
-
-def compare(workers, job, peers):
+def compare(workers, job, peers, **options):
     """Our timing, and a cell for each peer."""
-    (ours,), cells = workers.time("tangents", job), []
-    for peer in peers:
-        (theirs,) = workers.time(peer, job)
-        if theirs:
-            check_agreement(job, ours, theirs)
-        cells.append(
-            f"{theirs.seconds / ours.seconds:.2f}× ({duration(theirs.seconds)})"
-            if theirs
-            else "timed out"
-        )
+    ours, *others = workers.time(["tangents", *peers], job, **options)
+    cells = []
+    for theirs in others:
+        if theirs is None:
+            cells.append("timed out")
+            continue
+        check_agreement(job, ours, theirs)
+        cells.append(f"{theirs.seconds[0] / ours.seconds[0]:.2f}× ({duration(theirs.seconds[0])})")
     return ours, cells
 
 
@@ -72,7 +48,7 @@ def headline():
     for name, (job, peers) in HEADLINE.items():
         with Workers() as workers:
             ours, cells = compare(workers, job, peers)
-        row(name, duration(ours.seconds), duration(ours.first_call), *[*cells, "no rule"][:2])
+        row(name, duration(ours.seconds[0]), duration(ours.first_call), *[*cells, "no rule"][:2])
 
 
 def eager():
@@ -80,7 +56,7 @@ def eager():
     with Workers() as workers:
         for work, mode in itertools.product(("kl", "log_prob"), ("eager value", "eager gradient")):
             ours, cells = compare(workers, Job(work, 5, mode=mode), ["NumPyro"])
-            row(f"{work}, {mode}", duration(ours.seconds), *cells)
+            row(f"{work}, {mode}", duration(ours.seconds[0]), *cells)
 
 
 def scale():
@@ -92,8 +68,8 @@ def scale():
         cells = []
         for n in sizes:
             with Workers() as workers:  # a new process, so that the peak is this job's
-                (ours,) = workers.time("tangents", Job(pair, n), budget=0.5)
-            cells.append(f"{duration(ours.seconds)}, {ours.peak_gib:.2f} GiB")
+                (ours,) = workers.time(["tangents"], Job(pair, n), turns=3, budget=0.2)
+            cells.append(f"{duration(ours.seconds[0])}, {ours.peak_gib:.2f} GiB")
         row(pair, *cells)
 
 
@@ -102,95 +78,10 @@ def eig():
     cases = [*itertools.product(["backward"], (10, 100, 1000)), ("gradient", 1000)]
     with Workers() as workers:
         for (mode, n), dtype in itertools.product(cases, ("float64", "complex128")):
-            ours, cells = compare(workers, Job("eig", n, dtype, mode=mode), ["PyTorch", "JAX"])
+            job = Job("eig", n, dtype, mode=mode)
+            ours, cells = compare(workers, job, ["PyTorch", "JAX"], turns=3)
             passes = "backward alone" if mode == "backward" else "both passes"
-            row(f"{passes}, n = {n}, {dtype}", duration(ours.seconds), *cells)
-
-
-def sweep_jobs():
-    for n in SWEEP_SIZES:
-        largest = min(10**5, 2**24 // n**2)
-        for members in sorted({1, min(30, largest), 1000 if largest > 10**4 else 1, largest}):
-            for mode, vmap in itertools.product(("value", "gradient"), (False, True)):
-                if members > 1 or not vmap:
-                    yield Job("kl", n, "float32", (members,) if members > 1 else (), mode, vmap)
-
-
-def sweep():
-    header(
-        "Dense KL in float32: points that are slower than NumPyro by 10% and 20 µs",
-        "n",
-        "batch",
-        "mode",
-        "vmap",
-        "near",
-        "tangents",
-        "ratio",
-    )
-    points, timeouts, slow = [], 0, 0
-    with Workers() as workers:
-        for job in sweep_jobs():
-            timings = [
-                workers.time(library, job, (False, True), 0.15)
-                for library in ("tangents", "NumPyro")
-            ]
-            for near, ours, theirs in zip((False, True), *timings, strict=True):
-                if theirs is None:
-                    timeouts += 1
-                    continue
-                if not near:  # for nearly equal pairs, NumPyro's own result is rounding error
-                    check_agreement(job, ours, theirs)
-                points.append((job, near, theirs.seconds / ours.seconds))
-                if ours.seconds > max(1.1 * theirs.seconds, theirs.seconds + 20e-6):
-                    slow += 1
-                    row(
-                        job.n,
-                        job.batch,
-                        job.mode,
-                        job.vmap,
-                        near,
-                        duration(ours.seconds),
-                        f"{points[-1][2]:.2f}×",
-                    )
-    print(f"\n{slow} of {len(points)} points are slower. NumPyro timed out at {timeouts} more.")
-    for mode in ("value", "gradient"):
-        ratios = [ratio for job, _, ratio in points if job.mode == mode]
-        print(f"{mode}: {min(ratios):.2f}× to {max(ratios):.1f}×, median {np.median(ratios):.2f}×")
-    plot(points)
-
-
-def plot(points, path=Path("build/sweep.png")):
-    import matplotlib.pyplot as plt
-    from matplotlib.colors import LogNorm
-
-    figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
-    for axis, mode, title in zip(
-        axes, ("value", "gradient"), ("Value", "Value and gradients"), strict=True
-    ):
-        for vmap, marker, shift in ((False, "o", 0.96), (True, "^", 1.04)):
-            chosen = [
-                (job.n * shift, ratio, (job.batch or (1,))[0])
-                for job, _, ratio in points
-                if (job.mode, job.vmap) == (mode, vmap)
-            ]
-            x, y, members = zip(*chosen, strict=True)
-            dots = axis.scatter(
-                x,
-                y,
-                20,
-                members,
-                marker,
-                norm=LogNorm(1, 1e5),
-                label="vmap" if vmap else "batch axes",
-            )
-        axis.axhline(1, color="grey", linewidth=1)
-        axis.set(xscale="log", yscale="log", xlabel="n", title=title)
-    axes[0].set_ylabel("NumPyro's time / ours")
-    axes[0].legend()
-    figure.colorbar(dots, label="batch size")
-    path.parent.mkdir(exist_ok=True)
-    figure.savefig(path, dpi=100)
-    print(f"The plot is in {path}.")
+            row(f"{passes}, n = {n}, {dtype}", duration(ours.seconds[0]), *cells)
 
 
 def describe_machine():

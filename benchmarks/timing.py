@@ -18,10 +18,10 @@ TIME_LIMIT = 180
 
 
 class Timing(NamedTuple):
-    seconds: float  # the median
+    seconds: np.ndarray  # the median, for each kind of input
     first_call: float  # tracing and compiling included
-    peak_gib: float  # of the whole process
     sample: list  # of each result, to check that libraries agree
+    peak_gib: float  # of the whole process
 
 
 def eig_loss(values, vectors):
@@ -101,7 +101,7 @@ def watchdog():
 
     def watch():
         deadline, used = time.monotonic() + TIME_LIMIT, time.process_time()
-        while not done.wait(2):
+        while not done.wait(1):
             if time.monotonic() > deadline or time.process_time() - used < 0.01:
                 os._exit(1)
             used = time.process_time()
@@ -113,21 +113,32 @@ def watchdog():
         done.set()
 
 
-def measure(library, job, nearness, budget):
+# A worker's state: a run of the present job for each kind of input.
+_runs = []
+
+
+def load(library, job, nearness):
+    """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
-        prepare, timings = runner(library, job), []
-        for near in nearness:
-            run = prepare(*inputs(job, near))
-            start = time.perf_counter()
-            sample = [as_numpy(x).ravel()[::97].copy() for x in run()]
-            first_call, times = time.perf_counter() - start, []
-            while len(times) < 3 or sum(times) < budget:
-                start = time.perf_counter()
+        prepare = runner(library, job)
+        _runs[:] = [prepare(*inputs(job, near)) for near in nearness]
+        start = time.perf_counter()
+        results = _runs[0]()
+        return time.perf_counter() - start, [as_numpy(x).ravel()[::97].copy() for x in results]
+
+
+def take_turn(budget):
+    """The median time of each run, and the peak memory so far."""
+    time.sleep(0.05)  # until the last library's threads have stopped spinning
+    medians = []
+    with watchdog():
+        for run in _runs:
+            times, deadline = [], time.perf_counter() + budget
+            while (start := time.perf_counter()) < deadline or not times:
                 run()
                 times.append(time.perf_counter() - start)
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-            timings.append(Timing(float(np.median(times)), first_call, peak, sample))
-        return timings
+            medians.append(np.median(times))
+    return medians, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 class Workers:
@@ -143,14 +154,38 @@ class Workers:
         for pool in self.pools.values():
             pool.shutdown()
 
-    def time(self, library, job, nearness=(False,), budget=3.0):
-        """A `Timing` for each of `nearness`, or `None`s after a time-out."""
-        if library not in self.pools:
+    def time(self, libraries, job, nearness=(False,), turns=7, budget=0.5):
+        """A `Timing` for each library, or `None` after a time-out.
+
+        They take turns, so that a change in the machine's speed affects them alike.
+        """
+        for library in set(libraries) - set(self.pools):
             self.pools[library] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        loaded = {name: self._call(name, load, name, job, nearness) for name in libraries}
+        taken = [
+            {name: self._call(name, take_turn, budget) for name in libraries} for _ in range(turns)
+        ]
+
+        def timing(name):
+            medians, peaks = zip(*(turn[name] for turn in taken), strict=True)
+            return Timing(np.median(medians, axis=0), *loaded[name], max(peaks))
+
+        return [timing(name) if name in self.pools else None for name in libraries]
+
+    def _call(self, library, function, *args):
+        if library not in self.pools:
+            return None
         try:
-            return self.pools[library].submit(measure, library, job, nearness, budget).result()
+            return self.pools[library].submit(function, *args).result()
         except BrokenProcessPool:
             if library == "tangents":
                 raise
             self.pools.pop(library).shutdown()
-            return [None] * len(nearness)
+            return None
+
+
+def check_agreement(job, ours, theirs):
+    tolerance = 1e-3 if job.dtype == "float32" else 1e-7
+    for a, b in zip(ours.sample, theirs.sample, strict=True):
+        if not np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b):
+            raise SystemExit(f"The libraries disagree on {job}: {a[:4]} and {b[:4]}")

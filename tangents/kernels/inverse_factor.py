@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from tangents.kernels import cpu, lapack
 from tangents.kernels.arrays import identity_like, matmul
+from tangents.kernels.division import divide
 from tangents.kernels.primitives import Target, define
 from tangents.kernels.triangular import lower_half
 from tangents.kernels.triangular_methods import (
@@ -28,31 +29,12 @@ from tangents.kernels.triangular_methods import (
 LIBRARY_UP_TO = 64
 
 Pair = tuple[Array, Array]
-Product = Callable[[Array, Array], Array]
 
 
 def factor_and_inverse(a: Array) -> Pair:
     """L and L⁻¹ for a symmetric `a`. The caller checks the diagonal of L⁻¹ for a failure."""
     factor, inverse = _primitive.bind(a)
     return factor, inverse
-
-
-def divide(b: Array, triangle: Array, inverse: Array, product: Product) -> Array:
-    """`b` T⁻¹, for a triangular T whose inverse is known.
-
-    The product alone has an error that grows with T's condition number, enough to make the rest
-    of a Gaussian-process kernel indefinite. One refinement makes it as good as a solve.
-    """
-
-    def refine(first: Array) -> Array:
-        return first + product(b - product(first, triangle), inverse)
-
-    def mean_square(x: Array) -> Array:
-        return jnp.sum(x * x, axis=(-2, -1)) / x.shape[-1]
-
-    # This is 1 if the eigenvalues of T Tᵀ are equal, and about 1.5 if they span a factor of 10.
-    spread = mean_square(triangle) * mean_square(inverse)
-    return lax.cond(jnp.all(spread < 2), lambda first: first, refine, product(b, inverse))
 
 
 def _by_library(a: Array) -> Pair:
@@ -85,10 +67,10 @@ def _by_halves(leaf: Callable[[Array], Pair], leaf_size: int, a: Array) -> Pair:
         return leaf(a)
     half = -(-a.shape[-1] // 2)
     first, first_inverse = _by_halves(leaf, leaf_size, a[..., :half, :half])
-    below = divide(a[..., half:, :half], first.mT, first_inverse.mT, cpu.product)
+    below = divide(a[..., half:, :half], first, first_inverse, transposed=True)
     rest = a[..., half:, half:] - cpu.product(below, below.mT)
     second, second_inverse = _by_halves(leaf, leaf_size, rest)
-    below_inverse = -divide(cpu.product(second_inverse, below), first, first_inverse, cpu.product)
+    below_inverse = -divide(cpu.product(second_inverse, below), first, first_inverse)
     return (
         _lower_blocks(first, below, second),
         _lower_blocks(first_inverse, below_inverse, second_inverse),

@@ -13,7 +13,6 @@ from itertools import pairwise
 from operator import add
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -21,7 +20,8 @@ from jaxtyping import Array
 from tangents.kernels import triangular
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 from tangents.kernels.cpu import tile_product
-from tangents.kernels.inverse_factor import divide, factor_and_inverse
+from tangents.kernels.division import divide
+from tangents.kernels.inverse_factor import factor_and_inverse
 
 UNROLLED_UP_TO = 4
 TILE = 256
@@ -54,9 +54,8 @@ def _multiply(a: Array, b: Array) -> Array:
     return a * b if a.ndim == 0 else tile_product(a, b)
 
 
-@jax.jit  # so that it is traced once for each shape
-def _divide(b: Array, triangle: Array, inverse: Array) -> Array:
-    return b * inverse if b.ndim == 0 else divide(b, triangle, inverse, tile_product)
+def _divide(b: Array, factor: Array, inverse: Array, *, transposed: bool = False) -> Array:
+    return b * inverse if b.ndim == 0 else divide(b, factor, inverse, transposed=transposed)
 
 
 def _multiply_vector(a: Array, x: Array) -> Array:
@@ -176,7 +175,7 @@ def factorise(matrix: Grid) -> tuple[Grid, Grid]:
                 factor[j, j], inverse = _factor_tile(rest)
                 inverses.append(inverse)
             else:
-                factor[i, j] = _divide(rest, factor[j, j].T, inverses[j].T)
+                factor[i, j] = _divide(rest, factor[j, j], inverses[j], transposed=True)
     grid = Grid(matrix.layout, factor)
     return grid, _complete_inverse(grid, inverses)
 

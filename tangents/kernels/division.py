@@ -1,0 +1,60 @@
+"""Division by a triangular block whose inverse is known, with the accuracy of a solve.
+
+The product with the inverse has an error that grows with the block's condition number, enough to
+make the rest of a Gaussian-process kernel indefinite. One refinement removes it. That triples the
+cost, so it is skipped if the block is well conditioned in every member of the batch.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad, batching
+from jaxtyping import Array
+
+from tangents.kernels import cpu
+from tangents.kernels.arrays import matmul
+from tangents.kernels.primitives import Target, define
+
+# The mean eigenvalue of L Lᵀ times that of its inverse. A condition number of 10 gives about 1.5.
+REFINED_FROM_SPREAD = 2
+
+
+def divide(b: Array, factor: Array, inverse: Array, *, transposed: bool = False) -> Array:
+    """`b` L⁻¹, or `b` L⁻ᵀ."""
+    return _primitive.bind(factor, inverse, b, transposed=transposed)
+
+
+def _mean_eigenvalue(root: Array) -> Array:
+    return jnp.sum(root * root, axis=(-2, -1)) / root.shape[-1]
+
+
+def _lower(_: Target, factor: Array, inverse: Array, b: Array, *, transposed: bool) -> Array:
+    def times(x: Array, triangle: Array) -> Array:
+        return cpu.product(x, triangle.mT if transposed else triangle)
+
+    def refine(first: Array) -> Array:
+        return first + times(b - times(first, factor), inverse)
+
+    tame = jnp.all(_mean_eigenvalue(factor) * _mean_eigenvalue(inverse) < REFINED_FROM_SPREAD)
+    return lax.cond(tame, lambda: times(b, inverse), lambda: refine(times(b, inverse)))
+
+
+def _jvp(primals: tuple[Array, ...], tangents: Any, *, transposed: bool) -> tuple[Array, Array]:
+    factor, inverse, b = primals
+    d_factor, _, db = map(ad.instantiate_zeros, tangents)
+    x = divide(b, factor, inverse, transposed=transposed)
+    if transposed:
+        d_factor, inverse = d_factor.mT, inverse.mT
+    return x, matmul(db - matmul(x, d_factor), inverse)
+
+
+def _batch(args: tuple[Array, ...], axes: tuple[int, ...], *, transposed: bool) -> Any:
+    # All three come from one matrix, so they are mapped together.
+    factor, inverse, b = (jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True))
+    return divide(b, factor, inverse, transposed=transposed), 0
+
+
+_primitive = define("tangents_divide", _lower)
+ad.primitive_jvps[_primitive] = _jvp
+batching.primitive_batchers[_primitive] = _batch
