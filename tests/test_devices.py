@@ -79,6 +79,18 @@ def test_tiling_is_for_the_cpu_alone():
     assert products(300) == products(40)
 
 
+@pytest.mark.parametrize("n", [6, 100])
+def test_accelerators_get_none_of_the_cpus_loops_or_barriers(n):
+    p = Maker(0, "float32", (20,)).gaussian("dense", n)
+    gradient = jax.jit(jax.grad(lambda p, q: tg.kl_divergence(p, q).sum(), (0, 1)))
+    texts = {
+        platform: gradient.trace(p, p).lower(lowering_platforms=(platform,)).as_text()
+        for platform in ("cpu", "cuda", "tpu")
+    }
+    steered = [name for name, text in texts.items() if re.search("barrier|stablehlo.while", text)]
+    assert steered == ["cpu"]
+
+
 def mesh(kind=AxisType.Auto):
     return jax.make_mesh((4,), ("devices",), axis_types=(kind,))
 
@@ -107,21 +119,23 @@ def assert_stays_sharded(f, sharded, args):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "shared"),
+    ("first", "second", "shared", "n", "members"),
     [
-        ("dense", "dense", False),
-        ("cholesky", "dense", True),
-        ("low_rank", "low_rank", False),
-        ("diagonal", "cholesky", True),
-        ("blocks", "banded", False),
+        ("dense", "dense", False, 6, 8),
+        ("dense", "dense", True, 18, 48),  # by halves and by rows
+        ("dense", "dense", True, 40, 32),  # too much for one LAPACK call on each device
+        ("cholesky", "dense", True, 6, 8),
+        ("low_rank", "low_rank", False, 6, 8),
+        ("diagonal", "cholesky", True, 6, 8),
+        ("blocks", "banded", False, 6, 8),
     ],
 )
-def test_sharded_batch_stays_sharded(first, second, shared):
+def test_sharded_batch_stays_sharded(first, second, shared, n, members):
     args = (
-        Maker(0, batch=(8,)).gaussian(first, 6),
-        Maker(1, batch=() if shared else (8,)).gaussian(second, 6),
+        Maker(0, batch=(members,)).gaussian(first, n),
+        Maker(1, batch=() if shared else (members,)).gaussian(second, n),
     )
-    sharded = shard(args, mesh(), 8)
+    sharded = shard(args, mesh(), members)
     assert_stays_sharded(total, sharded, args)
     specs = jax.tree.map(lambda x: x.sharding.spec, sharded)
     manual = jax.shard_map(
@@ -140,11 +154,14 @@ def test_long_axis_stays_sharded(name, kind):
     assert_stays_sharded(total, shard(args, mesh(kind), 64), args)
 
 
-@pytest.mark.parametrize("batch", [(), (8,)])
-def test_explicitly_sharded_batch_stays_sharded(batch):
-    args = Maker(0, batch=(8,)).gaussian("dense", 6), Maker(1, batch=batch).gaussian("dense", 6)
+@pytest.mark.parametrize(("n", "members", "shared"), [(6, 8, False), (6, 8, True), (18, 12, True)])
+def test_explicitly_sharded_batch_stays_sharded(n, members, shared):
+    args = (
+        Maker(0, batch=(members,)).gaussian("dense", n),
+        Maker(1, batch=() if shared else (members,)).gaussian("dense", n),
+    )
     with jax.set_mesh(mesh(AxisType.Explicit)):
-        assert_stays_sharded(total, shard(args, mesh(AxisType.Explicit), 8), args)
+        assert_stays_sharded(total, shard(args, mesh(AxisType.Explicit), members), args)
 
 
 def start(program, *args):

@@ -6,32 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tangents.distributions.fused import fused_rule, half_outer
 from tangents.kernels import gaussian
-from tangents.kernels.arrays import matmul, nan_unless
+from tangents.kernels.arrays import nan_unless
 from tangents.matrices import AbstractMatrix, PDMat
-from tangents.rules.linalg import invquad_rule, logdet_rule, rule
-
-
-def half_outer(ct: Array, solved: Array) -> Array:
-    """ct a aᵀ / 2, as a product, so that a batch that shares a covariance sums it in one."""
-    return matmul((ct / 2 * solved)[:, None], solved[None])
-
-
-@rule
-def dense_density_rule(offset: Array, covariance: Array) -> Array:
-    return gaussian.log_density(offset, covariance).value
-
-
-def _forward(offset: Array, covariance: Array) -> tuple[Array, gaussian.Density]:
-    density = gaussian.log_density(offset, covariance)
-    return density.value, density
+from tangents.rules.linalg import invquad_rule, logdet_rule
 
 
 def _pullback(density: gaussian.Density, ct: Array) -> tuple[Any, Any]:
     return -ct * density.solved, half_outer(ct, density.solved) - ct / 2 * density.precision
 
 
-dense_density_rule.defvjp(_forward, _pullback)
+dense_density_rule = fused_rule(gaussian.log_density, _pullback)
 
 
 def log_density(offset: Array, cov: AbstractMatrix) -> Array:

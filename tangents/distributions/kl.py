@@ -15,12 +15,13 @@ from tangents.core.errors import TangentError
 from tangents.core.trees import Packed
 from tangents.distributions.covariance import definite
 from tangents.distributions.kl_rules import dense_kl, diagonal_kl, low_rank_kl, structured_kl
-from tangents.distributions.normal import MvNormal, in_common_precision
+from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import at_least, nan_unless, plus
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal, PDMat
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.coupling import Cost, own_cost, plan_trace, within
 from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.inputs import in_common_precision
 from tangents.matrices.operands import operation
 from tangents.rules.linalg import quad_rule
 

@@ -1,29 +1,18 @@
 """Closed forms of KL(N(offset, P) ‖ N(0, Q)), for one pair of valid covariances."""
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.kinds import Thunk
-from tangents.distributions.density import half_outer
+from tangents.distributions.fused import fused_rule, half_outer
 from tangents.kernels import gaussian, low_rank
 from tangents.kernels.arrays import matmul, nan_unless, symmetric_part
 from tangents.kernels.scalar import variance_divergence
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal
 from tangents.matrices.coupling import trace_product
 from tangents.rules.linalg import invquad_rule, logdet_rule, rule
-
-
-@partial(rule, nondiff_argnums=(3,))
-def dense_rule(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) -> Array:
-    return gaussian.divergence(offset, p, q, factors).value
-
-
-def _dense_forward(*args: Any) -> tuple[Array, gaussian.Divergence]:
-    divergence = gaussian.divergence(*args)
-    return divergence.value, divergence
 
 
 def _dense_pullback(
@@ -41,7 +30,7 @@ def _dense_pullback(
     return ct * kl.solved, in_p if factors[0] else symmetric_part(in_p), Thunk(in_q)
 
 
-dense_rule.defvjp(_dense_forward, _dense_pullback)
+dense_rule = fused_rule(gaussian.divergence, _dense_pullback, nondiff_argnums=(3,))
 
 
 def dense_kl(offset: Array, P: Any, Q: Any) -> Array:
@@ -76,16 +65,6 @@ def diagonal_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:
     return diagonal_rule(offset, P.diagonal(), Q.diagonal())
 
 
-@rule
-def low_rank_rule(*args: Array) -> Array:
-    return low_rank.divergence(*args).value
-
-
-def _low_rank_forward(*args: Array) -> tuple[Array, low_rank.Divergence]:
-    divergence = low_rank.divergence(*args)
-    return divergence.value, divergence
-
-
 def _low_rank_pullback(kl: low_rank.Divergence, ct: Array) -> tuple[Array, ...]:
     pull = ct * kl.solved
     in_q_factor = ct * kl.q_factor - matmul(pull[:, None], kl.coefficients[None])
@@ -98,7 +77,7 @@ def _low_rank_pullback(kl: low_rank.Divergence, ct: Array) -> tuple[Array, ...]:
     )
 
 
-low_rank_rule.defvjp(_low_rank_forward, _low_rank_pullback)
+low_rank_rule = fused_rule(low_rank.divergence, _low_rank_pullback)
 
 
 def low_rank_kl(offset: Array, P: LowRankPlusDiagonal, Q: LowRankPlusDiagonal) -> Array:

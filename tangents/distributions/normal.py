@@ -21,7 +21,7 @@ from tangents.distributions.density import log_density
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import Inverse
 from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.inputs import as_array, common_dtype, with_precision
+from tangents.matrices.inputs import as_array, common_dtype, in_common_precision, with_precision
 from tangents.matrices.operands import as_matrix, as_vectors, operation
 from tangents.rules.linalg import logdet_rule
 
@@ -123,10 +123,6 @@ class MvNormal(eqx.Module):
 
 
 register(MvNormal, ranks={"mean": 1, "cov": MATRIX})
-
-
-def in_common_precision(*values: Any) -> tuple[Any, ...]:
-    return with_precision(values, common_dtype(values))
 
 
 @operation

@@ -9,13 +9,14 @@ from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import require_formable
 from tangents.distributions.covariance import definite
 from tangents.distributions.kl import check_pair
-from tangents.distributions.normal import MvNormal, in_common_precision
+from tangents.distributions.normal import MvNormal
 from tangents.kernels import lapack
 from tangents.kernels.arrays import matmul, nan_unless
 from tangents.kernels.spectral import solve_lyapunov
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.inputs import in_common_precision
 from tangents.matrices.operands import operation
 from tangents.rules.linalg import rule
 

@@ -104,9 +104,9 @@ def from_lineax(operator: lx.AbstractLinearOperator) -> Any:
     return Symmetric(dense) if lx.is_symmetric(operator) else dense
 
 
-def _is_definite(A: AbstractMatrix) -> bool:
+def _is_always_definite(A: AbstractMatrix) -> bool:
     if isinstance(A, AbstractComposite):
-        return all(map(_is_definite, A._parts))
+        return all(map(_is_always_definite, A._parts))
     return isinstance(A, AbstractPDMatrix)
 
 
@@ -133,7 +133,7 @@ _ANSWERS: dict[Any, Any] = {
     lx.has_unit_diagonal: lambda A: isinstance(A, Triangular) and A.unit_diagonal,
     lx.is_lower_triangular: lambda A: isinstance(A, Triangular) and A.lower,
     lx.is_upper_triangular: lambda A: isinstance(A, Triangular) and not A.lower,
-    lx.is_positive_semidefinite: _is_definite,
+    lx.is_positive_semidefinite: _is_always_definite,
     lx.is_negative_semidefinite: lambda A: False,
 }
 for _question, _answer in _ANSWERS.items():

@@ -49,9 +49,12 @@ def _jvp(primals: tuple[Array, ...], tangents: Any, *, transposed: bool) -> tupl
     return x, matmul(db - matmul(x, d_factor), inverse)
 
 
-def _batch(args: tuple[Array, ...], axes: tuple[int, ...], *, transposed: bool) -> Any:
-    # All three come from one matrix, so they are mapped together.
-    factor, inverse, b = (jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True))
+def _batch(args: tuple[Array, ...], axes: tuple[Any, ...], *, transposed: bool) -> Any:
+    factor, inverse, b = (
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(args, axes, strict=True)
+    )
+    b = b * jnp.ones_like(factor[..., :1, :1])  # takes on the batch axes of `factor`
     return divide(b, factor, inverse, transposed=transposed), 0
 
 

@@ -45,12 +45,14 @@ class Density(NamedTuple):
 
 
 class _Root(NamedTuple):
-    """The factor of `scale²` Σ, its inverse, and its diagonal."""
+    """The factor of `scale²` Σ, and its inverse.
+
+    Pivots are read from the inverse, so that a factor with no other use is never assembled.
+    """
 
     scale: Array
     factor: Grid
     inverse: Grid
-    pivots: list[Array]
 
 
 def _total(parts: Any) -> Array:
@@ -65,15 +67,13 @@ def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
     scale = balancing_scale(stored[0, 0] if is_factor else jnp.sqrt(stored[0, 0]))
     if is_factor:
         factor = Grid.lower_tiles(layout, lambda i, j: stored[i, j] * scale)
-        return _Root(scale, factor, invert(factor), factor.diagonal())
-    factor, inverse = factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2))
-    # Most callers need no more of the factor, which then is never assembled.
-    return _Root(scale, factor, inverse, [1 / d for d in inverse.diagonal()])
+        return _Root(scale, factor, invert(factor))
+    return _Root(scale, *factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2)))
 
 
 def _nan_unless_definite(*roots: _Root) -> Array:
     """1 if every pivot is positive and finite. A bad entry anywhere reaches a pivot."""
-    pivots = zip(*(root.pivots for root in roots), strict=True)
+    pivots = zip(*(root.inverse.diagonal() for root in roots), strict=True)
     total = _total(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
     return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
 
@@ -99,7 +99,8 @@ def _deviation_of_matrices(
         p_root.factor.layout, lambda i, j: p[i, j] * units - q[i, j] * q_units
     )
     half = q_root.inverse.product(middle.mirrored(), lower=True)
-    both = half.product(p_root.inverse.T, lower=True) * (p_root.scale / q_root.scale)
+    both = half.over(p_root.factor, p_root.inverse, transposed=True)
+    both = both * (p_root.scale / q_root.scale)
     parts = zip(both.diagonal(), ratios, strict=True)
     return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
 
@@ -108,12 +109,12 @@ def _gradient_in_p(
     deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool, valid: Array
 ) -> Grid:
     if not is_factor:
-        both = p_root.inverse.T + q_root.inverse.T * (q_root.scale / p_root.scale)
-        half = both.product(deviation.product(p_root.inverse))
-        return half * (p_root.scale**2 * valid / 2)
+        difference = deviation.over(p_root.factor, p_root.inverse)  # Wq − Wp
+        mean = q_root.inverse * (q_root.scale / p_root.scale) + difference * -0.5
+        return (mean.T * (p_root.scale**2 * valid)).product(difference)
     product = q_root.inverse.T.product(deviation, lower=True) * (q_root.scale * valid)
-    parts = zip(product.diagonal(), deviation.diagonal(), p_root.pivots, strict=True)
-    return product.with_diagonal([g + e / pivot * p_root.scale for g, e, pivot in parts])
+    parts = zip(product.diagonal(), deviation.diagonal(), p_root.inverse.diagonal(), strict=True)
+    return product.with_diagonal([g + e * w * p_root.scale for g, e, w in parts])
 
 
 def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array) -> Grid:
@@ -123,8 +124,7 @@ def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array
         product = q_root.inverse.T.product(half_m.plus_transpose(), lower=True)
         product = product * (-q_root.scale * valid)
         return product.with_diagonal(product.diagonal())
-    half = q_root.inverse.T.product(half_m.product(q_root.inverse))
-    return half * -valid
+    return q_root.inverse.T.product((half_m * -valid).product(q_root.inverse))
 
 
 def _divergence(
@@ -132,8 +132,8 @@ def _divergence(
 ) -> Divergence:
     p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
     to_q_units = q_root.scale / p_root.scale
-    pivots = zip(p_root.pivots, q_root.pivots, strict=True)
-    ratios = [lp / lq * to_q_units for lp, lq in pivots]
+    reciprocals = zip(p_root.inverse.diagonal(), q_root.inverse.diagonal(), strict=True)
+    ratios = [wq / wp * to_q_units for wp, wq in reciprocals]
     if any(factors):
         below = q_root.inverse.product(p_root.factor * to_q_units + q_root.factor * -1)
         excess = below.diagonal()
@@ -168,7 +168,7 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
 def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     root = _root(layout, covariance, is_factor=False)
     whitened, solved = _solve(root, offset)
-    half_logdet = _total(jnp.log(d / root.scale) for d in root.pivots)
+    half_logdet = -_total(jnp.log(w * root.scale) for w in root.inverse.diagonal())
     value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
     valid = _nan_unless_definite(root)
     precision = root.inverse.T.product(root.inverse, lower=True) * (root.scale**2 * valid)

@@ -2,7 +2,7 @@
 
 Write P = U Uᵀ + diag(p) and Q = V Vᵀ + diag(q), and C = I + Vᵀ V / q for a capacitance. Then
 Q⁻¹ V = V C⁻¹ / q, and Q⁻¹ x = (x − V z) / q, where z = C⁻¹ Vᵀ x / q. The time goes on passes
-over n × k arrays, and this makes fewer than half of those that autodiff would.
+over n × k arrays, which the gradients here share with the value.
 """
 
 from typing import NamedTuple

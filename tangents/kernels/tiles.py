@@ -100,6 +100,22 @@ class Grid:
                     tiles[i, j] = tiles[i, j] + term if (i, j) in tiles else term
         return Grid(self.layout, tiles)
 
+    def over(self, factor: "Grid", inverse: "Grid", *, transposed: bool = False) -> "Grid":
+        """The lower tiles of A L⁻¹ or A L⁻ᵀ, by substitution with L⁻¹'s diagonal tiles."""
+        triangle = factor.T if transposed else factor
+        tiles: dict[tuple[int, int], Array] = {}
+        for i in range(len(self.layout)):
+            order = range(i + 1) if transposed else range(i, -1, -1)
+            for done, j in enumerate(order):
+                rest, block = self.tiles[i, j], inverse.tiles[j, j]
+                for k in order[:done]:
+                    rest = rest - _multiply(tiles[i, k], triangle.tiles[k, j])
+                if done < i:
+                    tiles[i, j] = _divide(rest, factor.tiles[j, j], block, transposed=transposed)
+                else:  # no later tile can amplify this one's error
+                    tiles[i, j] = _multiply(rest, block.T if transposed else block)
+        return Grid(self.layout, tiles)
+
     def apply(self, x: list[Array]) -> list[Array]:
         """The product with a vector that is cut as the layout is."""
         return [

@@ -19,7 +19,7 @@ from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.diagonal import AbstractDiagonal, Diagonal, ScaledIdentity
 from tangents.matrices.general import General
-from tangents.matrices.inputs import as_field, common_dtype, with_precision
+from tangents.matrices.inputs import as_field, common_dtype, in_common_precision, with_precision
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
 from tangents.matrices.low_rank import LowRankPlusDiagonal
@@ -165,7 +165,7 @@ def congruent(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
 
 
 def in_one_precision(*operands: Any) -> list[AbstractMatrix]:
-    return list(map(as_matrix, with_precision(operands, common_dtype(operands))))
+    return list(map(as_matrix, in_common_precision(*operands)))
 
 
 @operation

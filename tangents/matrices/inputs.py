@@ -61,6 +61,10 @@ def with_precision(tree: PyTree, dtype: DTypeLike) -> PyTree:
     return jax.tree.map(convert, tree)
 
 
+def in_common_precision(*values: Any) -> tuple[Any, ...]:
+    return with_precision(values, common_dtype(values))
+
+
 def _as_dtype(x: Any, dtype: DTypeLike) -> Array:
     already = isinstance(x, jax.Array) and x.dtype == dtype and not x.weak_type
     return x if already else jax.lax.convert_element_type(x, dtype)

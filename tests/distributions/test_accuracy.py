@@ -12,8 +12,8 @@ from benchmarks import accuracy, oracles
 from tests.zoo import Maker, assert_close, dense_kl
 
 pytestmark = pytest.mark.usefixtures("optimised")
-# One size for each path: unrolled, one tile, and a grid of unequal tiles.
-CASES = list(accuracy.cases(sizes=(3, 8, 301)))
+# One size for each path: scalars, one tile, and a grid of unequal tiles that are halved in turn.
+CASES = list(accuracy.cases(sizes=(3, 8, 261)))
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
@@ -31,14 +31,28 @@ def test_log_prob_is_as_accurate_as_cho_solve(case):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in accuracy.cases([6]) if c.form != "diagonal" and c.scale == 1], ids=str
+    "case",
+    [c for c in accuracy.cases([6]) if c.form != "diagonal" and c.scale == 1]
+    + [accuracy.Case("dense", 17, "float64", 1e12, kernel=True)],
+    ids=str,
 )
 def test_batches_of_small_matrices_are_within_the_bound(case):
-    draws = list(case.draws(4))  # enough of them to be unrolled along the batch
+    draws = list(case.draws(4))  # enough of them to be eliminated by rows
     results = jax.vmap(partial(accuracy.ours, case.form))(*map(np.stack, zip(*draws, strict=True)))
     for args, *result in zip(draws, *map(np.asarray, results), strict=True):
         errors = oracles.errors(result, oracles.exact_kl(case.form, *args), case.dtype)
         assert np.all(errors <= case.bound), errors
+
+
+@pytest.mark.parametrize("n", [100, 261])
+def test_nearly_singular_kernel_has_a_density(n):
+    """Blocks that are multiplied by an inverse, without refinement, make this indefinite."""
+    x = np.sort(np.random.default_rng(0).uniform(0, 1, n))
+    kernel = np.exp(-(((x[:, None] - x) / 0.1) ** 2) / 2)
+    kernel = kernel / np.linalg.norm(kernel, 2) + 1e-12 * np.eye(n)
+    args = np.zeros(n), kernel, np.linalg.cholesky(kernel) @ np.cos(np.arange(n))
+    errors = oracles.errors(accuracy.our_log_prob(*args), oracles.log_prob_by_scipy(*args), float)
+    assert np.all(errors <= 1e12), errors
 
 
 def test_largest_grid_of_tiles_is_within_the_bound():

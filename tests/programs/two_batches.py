@@ -28,6 +28,7 @@ def main():
     a, b = factors @ factors.mT
     for f, repeats in [
         (kl, 40),
+        (lambda a, b: kl(a[:11], b[:11]), 200),  # too few to go by rows, so LAPACK gets them
         (lambda a, b: jax.vmap(kl)(a, b).sum(), 10),
         (lambda a, b: one_sided(a) + one_sided(b), 10),
         (spectral, 3),

@@ -1,0 +1,33 @@
+"""Rules for kernels that give a value and its gradients together."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from jaxtyping import Array
+
+from tangents.core.custom_vjp import custom_vjp
+from tangents.kernels.arrays import matmul
+
+
+def fused_rule(
+    kernel: Callable[..., Any], pullback: Callable[..., Any], nondiff_argnums: tuple[int, ...] = ()
+) -> custom_vjp:
+    """The rule for `kernel(...).value`, whose pullback receives the kernel's whole result."""
+
+    @wraps(kernel)
+    def value(*args: Any) -> Array:
+        return kernel(*args).value
+
+    def forward(*args: Any) -> tuple[Array, Any]:
+        result = kernel(*args)
+        return result.value, result
+
+    rule = custom_vjp(value, nondiff_argnums, forward_mode=True)
+    rule.defvjp(forward, pullback)
+    return rule
+
+
+def half_outer(ct: Array, solved: Array) -> Array:
+    """ct a aᵀ / 2, as a product, so that a batch that shares a covariance sums it in one."""
+    return matmul((ct / 2 * solved)[:, None], solved[None])

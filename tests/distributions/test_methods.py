@@ -1,0 +1,73 @@
+"""Each CPU method, at a size and a batch that select it, against dense autodiff or NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tangents as tg
+from tests.zoo import Maker, assert_close
+
+SHAPES = {
+    "rows": (5, (3, 4)),
+    "halves, then rows": (17, (12,)),
+    "strips, in chunks that do not divide the batch": (41, (7,)),
+    "halves": (67, (2,)),
+    "tiles": (259, (2,)),
+}
+
+
+def kl(mean, P, Q):
+    return tg.kl_divergence(tg.MvNormal(mean, P), tg.MvNormal(0, Q))
+
+
+def textbook_kl(mean, P, Q):
+    def one(mean, P, Q):
+        P, Q = (P + P.T) / 2, (Q + Q.T) / 2
+        logdets = jnp.linalg.slogdet(Q)[1] - jnp.linalg.slogdet(P)[1]
+        second_moment = P + jnp.outer(mean, mean)
+        return (jnp.trace(jnp.linalg.solve(Q, second_moment)) - len(P) + logdets) / 2
+
+    # One at a time, because JAX's own batched calls can hang.
+    n, P = len(mean), jnp.broadcast_to(P, Q.shape)
+    flat = P.reshape(-1, n, n), Q.reshape(-1, n, n)
+    return jax.lax.map(lambda pair: one(mean, *pair), flat).reshape(Q.shape[:-2])
+
+
+def arguments(seed, n, batch):
+    """A shared p, and a batch of q whose first member is ill-conditioned enough to be refined."""
+    Q = np.array(Maker(seed, batch=batch).spd(n))
+    Q.reshape(-1, n, n)[0] += 30
+    return Maker(seed).normal(n), Maker(seed + 10).spd(n), Q
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_two_orders_of_derivative(name):
+    args, direction = (arguments(seed, *SHAPES[name]) for seed in (0, 1))
+
+    def derivatives(f):
+        gradient = jax.value_and_grad(lambda *args: f(*args).sum(), (0, 1, 2))
+        return jax.jit(lambda args, direction: jax.jvp(gradient, args, direction))(args, direction)
+
+    assert_close(derivatives(kl), derivatives(textbook_kl))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_invalid_member_spoils_itself_alone(name):
+    n, batch = SHAPES[name]
+    mean, P, Q = arguments(0, n, batch)
+    expected = np.array(textbook_kl(mean, P, Q))
+    run = jax.jit(kl)
+    expected.flat[-1] = np.nan
+    for place, entry in ((0, 0), -1), ((-1, -1), -1), ((-1, 0), np.nan), ((1, 1), np.inf):
+        spoiled = Q.copy()
+        spoiled.reshape(-1, n, n)[-1][place] = entry
+        np.testing.assert_allclose(run(mean, P, spoiled), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("n", "members"), [(5, 12), (20, 15)], ids=["rows", "chunks"])
+def test_complex_batches_are_factorised_and_solved(n, members):
+    make = Maker(0, "complex128", (members,))
+    A, b = make.spd(n), make.normal(n, 2)
+    assert_close(tg.to_dense(tg.cholesky(tg.PDMat(A))), np.linalg.cholesky(A))
+    assert_close(tg.solve(tg.PDMat(A), b), np.linalg.solve(A, b))
