@@ -122,7 +122,7 @@ def assert_stays_sharded(f, sharded, args):
     ("first", "second", "shared", "n", "members"),
     [
         ("dense", "dense", False, 6, 8),
-        ("dense", "dense", True, 18, 48),  # by halves and by rows
+        ("dense", "dense", True, 18, 48),  # in tiles, by rows
         ("dense", "dense", True, 40, 32),  # too much for one LAPACK call on each device
         ("cholesky", "dense", True, 6, 8),
         ("low_rank", "low_rank", False, 6, 8),

@@ -64,6 +64,7 @@ def _symmetric_tiles(layout: Layout, read: Any) -> Grid:
 
 
 def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
+    # Any variance will do, as the range has room for the others to differ by far more than 1 / u.
     scale = balancing_scale(stored[0, 0] if is_factor else jnp.sqrt(stored[0, 0]))
     if is_factor:
         factor = Grid.lower_tiles(layout, lambda i, j: stored[i, j] * scale)
@@ -162,7 +163,7 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
     Each is a matrix, of which the symmetric part is read, or, as `factors` says, a lower
     triangular factor with a positive diagonal.
     """
-    return with_layout(partial(_divergence, factors=factors), len(offset), offset, p, q)
+    return with_layout(partial(_divergence, factors=factors), offset, p, q)
 
 
 def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
@@ -177,4 +178,4 @@ def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
 
 def log_density(offset: Array, covariance: Array) -> Density:
     """log N(offset; 0, Σ), with what its gradients are made of."""
-    return with_layout(_density, len(offset), offset, covariance)
+    return with_layout(_density, offset, covariance)

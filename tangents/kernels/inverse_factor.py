@@ -1,11 +1,10 @@
 """The Cholesky factor of a real matrix and its inverse, in one operation.
 
-On the CPU, LAPACK is slow per flop beside XLA's matrix product, and slow to call for each member
-of a batch. So a matrix is halved until the pieces are small, and a batch of small pieces is
-eliminated row by row, all at once.
+On the CPU, LAPACK is slow per flop beside XLA's matrix product, so a matrix is halved until the
+pieces are small. Every method solves W L = I for the inverse W, never L W = I: the gradients
+multiply by W from the left, and the other residual costs them digits on ill-conditioned matrices.
 """
 
-from collections.abc import Callable
 from functools import partial
 from math import isqrt, prod
 
@@ -19,12 +18,7 @@ from tangents.kernels.arrays import identity_like, matmul
 from tangents.kernels.division import divide
 from tangents.kernels.primitives import Target, define
 from tangents.kernels.triangular import lower_half
-from tangents.kernels.triangular_methods import (
-    BY_ROWS_FROM_BATCH,
-    BY_ROWS_UP_TO,
-    SERIAL_ENTRIES,
-    choose,
-)
+from tangents.kernels.triangular_methods import SERIAL_ENTRIES, choose, goes_by_rows
 
 LIBRARY_UP_TO = 64
 
@@ -52,24 +46,18 @@ def _by_library(a: Array) -> Pair:
     return factor, jnp.concatenate(strips, axis=-2)
 
 
-def _by_method(target: Target, a: Array) -> Pair:
-    method = choose(target, a)
-    factor = method.cholesky(a)
-    return factor, method.solve(factor.mT, identity_like(a), False).mT
-
-
 def _lower_blocks(first: Array, below: Array, second: Array) -> Array:
     return jnp.block([[first, jnp.zeros_like(below.mT)], [below, second]])
 
 
-def _by_halves(leaf: Callable[[Array], Pair], leaf_size: int, a: Array) -> Pair:
+def _by_halves(leaf_size: int, a: Array) -> Pair:
     if a.shape[-1] <= leaf_size:
-        return leaf(a)
+        return _by_library(a)
     half = -(-a.shape[-1] // 2)
-    first, first_inverse = _by_halves(leaf, leaf_size, a[..., :half, :half])
+    first, first_inverse = _by_halves(leaf_size, a[..., :half, :half])
     below = divide(a[..., half:, :half], first, first_inverse, transposed=True)
     rest = a[..., half:, half:] - cpu.product(below, below.mT)
-    second, second_inverse = _by_halves(leaf, leaf_size, rest)
+    second, second_inverse = _by_halves(leaf_size, rest)
     below_inverse = -divide(cpu.product(second_inverse, below), first, first_inverse)
     return (
         _lower_blocks(first, below, second),
@@ -78,19 +66,17 @@ def _by_halves(leaf: Callable[[Array], Pair], leaf_size: int, a: Array) -> Pair:
 
 
 def _lower(target: Target, a: Array) -> Pair:
-    members, n = prod(a.shape[:-2]), a.shape[-1]
-    if target.cpu and members >= BY_ROWS_FROM_BATCH and n <= 2 * BY_ROWS_UP_TO:
-        return _by_halves(partial(_by_method, target), BY_ROWS_UP_TO, a)
-    if not target.cpu or (target.partitioned and members > 1) or a.size == 0:
-        return _by_method(target, a)
-    leaf_size = n
+    may_be_sharded = target.partitioned and prod(a.shape[:-2]) > 1
+    if not target.cpu or may_be_sharded or goes_by_rows(a) or a.size == 0:
+        method = choose(target, a)
+        factor = method.cholesky(a)
+        return factor, method.solve(factor.mT, identity_like(a), False).mT
+    leaf_size = a.shape[-1]
     while leaf_size > LIBRARY_UP_TO:
         leaf_size = -(-leaf_size // 2)
-    return lapack.in_safe_chunks(
-        partial(_by_halves, _by_library, leaf_size),
-        leaf_size * min(leaf_size**2, SERIAL_ENTRIES),
-        a,
-    )
+    # The larger of a strip's solve and the factorisation.
+    work = leaf_size * max(min(leaf_size**2, SERIAL_ENTRIES), leaf_size**2 // 3 + 1)
+    return lapack.in_safe_chunks(partial(_by_halves, leaf_size), work, a)
 
 
 def _jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Pair, Pair]:

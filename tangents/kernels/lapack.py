@@ -1,6 +1,6 @@
 """Decompositions of one matrix that can be batched without a hang. None is differentiable.
 
-Before JAX 0.12, a batched LAPACK call waits for helpers from the thread pool that it runs on,
+Before JAX 0.11.1, a batched LAPACK call waits for helpers from the thread pool that it runs on,
 so two independent calls can deadlock. There, on the CPU, a batch is run as a loop instead.
 """
 
@@ -15,17 +15,22 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
-BATCHES_CAN_HANG = jax.__version_info__ < (0, 12)
+BATCHES_CAN_HANG = jax.__version_info__ < (0, 11, 1)
 # Those versions call for helpers once a batch holds this many multiplications.
 SERIAL_WORK = 200_000
 
 
 def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> Any:
-    """Run a batched `function`, whose LAPACK calls each do at most `work` for one member."""
+    """Run a batched `function`, whose LAPACK calls each do at most `work` for one member.
+
+    Its results have the type of the last array.
+    """
     batch = arrays[0].shape[:-2]
     chunk = max(1, (SERIAL_WORK - 1) // max(1, work * (4 if jnp.iscomplexobj(arrays[0]) else 1)))
     if not BATCHES_CAN_HANG or prod(batch) <= chunk:
         return function(*arrays)
+    count = -(-prod(batch) // chunk)
+    chunk = -(-prod(batch) // count)
     flat = [x.reshape(prod(batch), *x.shape[-2:]) for x in arrays]
 
     def run(start: Any) -> Any:
@@ -38,7 +43,7 @@ def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> A
         return jax.tree.map(put, results, run(start))
 
     empty = jax.tree.map(lambda _: jnp.zeros_like(flat[-1]), jax.eval_shape(run, 0))
-    results = lax.fori_loop(0, -(-prod(batch) // chunk), store, empty)
+    results = lax.fori_loop(0, count, store, empty)
     return jax.tree.map(lambda x: x.reshape(arrays[-1].shape), results)
 
 

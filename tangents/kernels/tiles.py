@@ -8,24 +8,26 @@ one tile the same code is plain dense algebra. With scalars as tiles it is unrol
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from operator import add
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from tangents.kernels import triangular
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 from tangents.kernels.cpu import tile_product
 from tangents.kernels.division import divide
-from tangents.kernels.inverse_factor import factor_and_inverse
+from tangents.kernels.inverse_factor import LIBRARY_UP_TO, factor_and_inverse
+from tangents.kernels.triangular_methods import BY_ROWS_FROM_BATCH, BY_ROWS_UP_TO
 
 UNROLLED_UP_TO = 4
 TILE = 256
-MOST_TILES = 4
+MOST_TILES = 4  # on a side; more take too long to compile
 
 # Where each row of tiles lies: a slice, or an integer if the tiles are scalars.
 Layout = tuple[Any, ...]
@@ -35,19 +37,35 @@ def _even_slices(n: int, count: int) -> Layout:
     return tuple(slice(*ends) for ends in pairwise(n * i // count for i in range(count + 1)))
 
 
-def with_layout(function: Callable[..., Any], n: int, *arrays: Array) -> Any:
-    """`function(layout, *arrays)`, with the layout that suits the size and the platform."""
+@custom_vmap
+def _in_large_batch(*matrices: Array) -> Array:
+    """A constant, so XLA compiles only the branch that it selects."""
+    return jnp.array(False)
+
+
+@_in_large_batch.def_vmap
+def _(members: int, _: Any, *matrices: Array) -> tuple[Array, bool]:
+    return _in_large_batch(*matrices) | (members >= BY_ROWS_FROM_BATCH), False
+
+
+def with_layout(function: Callable[..., Any], vector: Array, *matrices: Array) -> Any:
+    """`function(layout, vector, *matrices)`, in the layout for the size and the platform."""
+    n = len(vector)
     if n <= UNROLLED_UP_TO:
-        return function(tuple(range(n)), *arrays)
-    whole = _even_slices(n, 1)
-    if n <= TILE:
-        return function(whole, *arrays)
-    tiled = _even_slices(n, min(MOST_TILES, -(-n // TILE)))  # more tiles take too long to compile
-    return lax.platform_dependent(
-        *arrays,
-        cpu=lambda *arrays: function(tiled, *arrays),
-        default=lambda *arrays: function(whole, *arrays),
-    )
+        return function(tuple(range(n)), vector, *matrices)
+    count = min(max(2, -(-n // TILE)), MOST_TILES)
+    whole, tiled = (partial(function, _even_slices(n, k)) for k in (1, count))
+    if n <= BY_ROWS_UP_TO:
+        return whole(vector, *matrices)
+
+    def on_cpu(vector: Array, *matrices: Array) -> Any:
+        if n > LIBRARY_UP_TO:
+            return tiled(vector, *matrices)
+        # Tiles save flops but add steps, and at this size only a batch repays those.
+        batched = _in_large_batch(*lax.stop_gradient(matrices))
+        return lax.cond(batched, tiled, whole, vector, *matrices)
+
+    return lax.platform_dependent(vector, *matrices, cpu=on_cpu, default=whole)
 
 
 def _multiply(a: Array, b: Array) -> Array:

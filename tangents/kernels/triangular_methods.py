@@ -27,12 +27,16 @@ class Method(NamedTuple):
     solve: Callable[[Array, Array, bool], Array]
 
 
+def goes_by_rows(a: Array) -> bool:
+    """Whether a LAPACK call for each member of the batch would be mostly overhead."""
+    return a.shape[-1] <= BY_ROWS_UP_TO and prod(a.shape[:-2]) >= BY_ROWS_FROM_BATCH
+
+
 def choose(target: Target, a: Array) -> Method:
     members, n = prod(a.shape[:-2]), a.shape[-1]
     if not target.cpu or a.size == 0:
         return Method(_library_cholesky, _library_solve)
-    if n <= BY_ROWS_UP_TO and members >= BY_ROWS_FROM_BATCH:
-        # A LAPACK call for each would be mostly overhead. This takes a row of all at once.
+    if goes_by_rows(a):
         return Method(_cholesky_by_rows, _solve_by_rows)
     if members == 1 or not BATCHES_CAN_HANG:
         return Method(_library_cholesky, _serial_solve)

@@ -44,7 +44,7 @@ def test_batches_of_small_matrices_are_within_the_bound(case):
         assert np.all(errors <= case.bound), errors
 
 
-@pytest.mark.parametrize("n", [100, 261])
+@pytest.mark.parametrize("n", [100, 300])
 def test_nearly_singular_kernel_has_a_density(n):
     """Blocks that are multiplied by an inverse, without refinement, make this indefinite."""
     x = np.sort(np.random.default_rng(0).uniform(0, 1, n))

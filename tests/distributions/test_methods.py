@@ -10,10 +10,9 @@ from tests.zoo import Maker, assert_close
 
 SHAPES = {
     "rows": (5, (3, 4)),
-    "halves, then rows": (17, (12,)),
+    "tiles, by rows": (17, (12,)),
     "strips, in chunks that do not divide the batch": (41, (7,)),
-    "halves": (67, (2,)),
-    "tiles": (259, (2,)),
+    "tiles, by halves": (131, (2,)),
 }
 
 

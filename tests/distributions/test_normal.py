@@ -134,8 +134,8 @@ def test_work_that_is_not_asked_for_is_not_done():
 
     assert flops((0, 1)) - flops(0) >= 3 * 2 * n**3
     found = equations(jax.grad(loss, (0, 1)), P, Q, np.ones(n))
-    shapes = sorted(e.outvars[0].aval.shape for e in found if "cholesky" in e.primitive.name)
-    assert shapes == [(n, n), (members, n, n)]
+    batches = [e.outvars[0].aval.shape[:-2] for e in found if "cholesky" in e.primitive.name]
+    assert batches.count(()) == batches.count((members,)) == len(batches) / 2 > 0
     # Many means and one covariance: no matrix for each member, in either pass.
     for f in (loss, lambda P, Q, x: N(0, P).log_prob(x).sum()):
         found = equations(jax.grad(f, (0, 1, 2)), P[0], Q, np.ones((members, n)))
