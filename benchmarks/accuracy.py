@@ -179,7 +179,8 @@ def main(count=20):
     columns, peers, missed = ("form", "n", "dtype", "κ", "matrices"), ("NumPyro", "PyTorch"), 0
     header("KL: value / gradient, in u", *columns, "bound", "tangents", *peers)
     for case in cases(sizes=(3, 8, 100, 300)):
-        table = worst_errors(case, count, peers)
+        slow_oracle = case.n == 300 and case.dtype == "float64"
+        table = worst_errors(case, count // 5 if slow_oracle else count, peers)
         missed += not np.all(table[0] <= case.bound)
         row(*describe(case), cell(case.bound), *map(cell, table))
     header("log_prob: value / gradient, in u", *columns, "tangents", "cho_solve")

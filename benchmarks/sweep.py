@@ -102,7 +102,7 @@ def plot(points, path):
                 )
         axis.axhline(1, color="grey", linewidth=1)
         axis.set(xscale="log", yscale="log", xlabel="n", title=title)
-        axis.set_xticks(SIZES, map(str, SIZES))
+        axis.set_xticks(SIZES, map(str, SIZES), fontsize=8)
         axis.minorticks_off()
     ticks = [tick for tick in (0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20, 50) if tick < top]
     axes[0].set_yticks(ticks, [f"{tick}×" for tick in ticks])
