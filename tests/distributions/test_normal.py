@@ -136,6 +136,10 @@ def test_work_that_is_not_asked_for_is_not_done():
     found = equations(jax.grad(loss, (0, 1)), P, Q, np.ones(n))
     batches = [e.outvars[0].aval.shape[:-2] for e in found if "cholesky" in e.primitive.name]
     assert batches.count(()) == batches.count((members,)) == len(batches) / 2 > 0
+    # At n = 40 the trace holds every layout. At 16 there is one, so the count is exact.
+    found = equations(jax.grad(loss, (0, 1)), P[:, :16, :16], Q[:16, :16], np.ones(16))
+    shapes = sorted(e.outvars[0].aval.shape for e in found if "cholesky" in e.primitive.name)
+    assert shapes == [(16, 16), (members, 16, 16)]
     # Many means and one covariance: no matrix for each member, in either pass.
     for f in (loss, lambda P, Q, x: N(0, P).log_prob(x).sum()):
         found = equations(jax.grad(f, (0, 1, 2)), P[0], Q, np.ones((members, n)))
