@@ -4,16 +4,20 @@ This is the whole public surface, with `tangents.testing`, `tangents.optim` and 
 """
 
 from tangents.core.checks import check_tangent
-from tangents.core.conversions import project_tangent, pushforward, to_natural
+from tangents.core.conversions import project_tangent, pushforward, to_dense, to_natural
 from tangents.core.custom_jvp import custom_jvp
 from tangents.core.custom_vjp import custom_vjp, projected
-from tangents.core.errors import NotPositiveDefiniteError, TangentError, TangentMismatchError
+from tangents.core.errors import (
+    NotPositiveDefiniteError,
+    SingularCovarianceWarning,
+    TangentError,
+    TangentMismatchError,
+)
 from tangents.core.kinds import Natural, NoTangent, NotImplementedTangent, Outer, Thunk, ZeroTangent
 from tangents.core.projection import accumulate, project
 from tangents.core.registry import Shortcuts, register
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
-from tangents.core.terms import to_dense
 from tangents.distributions.kl import cross_entropy, explain_kl, kl_divergence, register_kl
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.wasserstein import wasserstein2
@@ -79,6 +83,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "TangentError",
     "TangentMismatchError",
     "NotPositiveDefiniteError",
+    "SingularCovarianceWarning",
     # Matrices
     "PDMat",
     "Cholesky",

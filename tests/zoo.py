@@ -27,6 +27,18 @@ class BatchedToeplitz(Toeplitz):
     leaf_ranks = {"column": 1}
 
 
+class Factored(tg.AbstractPDMatrix):
+    """A user's type that supplies its factor."""
+
+    lower: jax.Array
+
+    def to_dense(self):
+        return jnp.tril(self.lower) @ jnp.tril(self.lower).T
+
+    def cholesky(self):
+        return tg.Triangular(self.lower * jnp.sign(jnp.diag(self.lower))[None])
+
+
 class Maker:
     """Random, well-conditioned matrices of any type, with junk wherever storage is not read."""
 
@@ -141,6 +153,8 @@ def twin(A):
             if isinstance(A, tg.SymmetricBanded):
                 return lower + jnp.tril(lower, -1).T
             return lower if A.lower else lower.T
+        case Factored():
+            return jnp.tril(A.lower) @ jnp.tril(A.lower).T
         case Toeplitz():
             return jax.scipy.linalg.toeplitz(A.column)
     return jnp.asarray(A)

@@ -1,4 +1,4 @@
-"""The other three maps between fields and matrices: J, J⁺ and (J⁺)ᵀ."""
+"""The maps between fields and matrices: the embedding itself, J, J⁺ and (J⁺)ᵀ."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -11,17 +11,42 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import MATRIX, batch_shape, shares_leaves, vectorize
+from tangents.core.custom_vjp import constrained
 from tangents.core.errors import Site, TangentError, require_formable
 from tangents.core.kinds import Natural
 from tangents.core.projection import project
 from tangents.core.registry import is_embedded, is_registered, lookup
 from tangents.core.resolve import FIELDS, Reading, resolve
 from tangents.core.structural import Structural
-from tangents.core.terms import Term, densify, embed, embedded_type
+from tangents.core.terms import (
+    Term,
+    as_natural,
+    densify,
+    embed,
+    embedded_type,
+    expand,
+    natural_shape,
+)
 from tangents.core.trees import is_inexact, is_leaf, open_node, push_forward, split
 from tangents.kernels.arrays import cast, epsilon, matmul, plus
 
 JACOBIAN_LIMIT = 2**26
+
+
+def to_dense(x: Any) -> Array:
+    """The array that a matrix, a natural tangent or a registered value stands for.
+
+    Unlike other operations, this has no size limit.
+    """
+    site = Site()
+    terms = [as_natural(term, "a matrix", site) for term in expand(Term(x), site)]
+    terms = [term._replace(value=constrained(term.value)) for term in terms]
+    shapes = {natural_shape(term) for term in terms}
+    if len(shapes) != 1:
+        what = "a zero of no shape" if not terms else f"a sum of shapes {sorted(shapes)}"
+        remedy = "Resolve it against a primal with `to_natural`."
+        raise site.mismatch("shape", "one shape", what, remedy)
+    return reduce(plus, (densify(term, insist=True) for term in terms))
 
 
 def _shortcut(name: str, primal: Any, argument: Any) -> Any:

@@ -7,6 +7,7 @@ import jax
 
 from tangents.core.conversions import TANGENT, field_tangent
 from tangents.core.custom import Rule, instantiate, keep_symbolic_zeros
+from tangents.core.custom_vjp import constrained
 from tangents.core.errors import Site, TangentError
 from tangents.core.kinds import Sum
 from tangents.core.resolve import resolve
@@ -43,7 +44,9 @@ class custom_jvp(Rule):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.jvp is None:
             raise TangentError(f"`{self.name}` has no rule yet. Call `{self.name}.defjvp` first.")
-        call = self._bind(args, kwargs)
+        call = self._bind(
+            tuple(map(constrained, args)), {k: constrained(v) for k, v in kwargs.items()}
+        )
 
         def primal(arrays: list[Any]) -> Packed:
             return Packed.of(self.fun(*call.all_arguments(arrays)))

@@ -11,11 +11,12 @@ from jaxtyping import PyTree
 from tangents.core.custom import Call, Rule, instantiate, keep_symbolic_zeros
 from tangents.core.errors import Site, TangentError
 from tangents.core.projection import COTANGENT
+from tangents.core.registry import is_constrained
 from tangents.core.resolve import resolve
 from tangents.core.staging import pullbacks_run_directly
 from tangents.core.structural import declare
-from tangents.core.terms import Canonical, Term
-from tangents.core.trees import Packed, describe, is_inexact, split
+from tangents.core.terms import Canonical, Term, is_embedding
+from tangents.core.trees import Packed, describe, is_inexact, is_traced, split
 
 
 class custom_vjp(Rule):
@@ -190,3 +191,8 @@ def projected(x: PyTree) -> PyTree:
     fields.
     """
     return _projected(x)
+
+
+def constrained(x: PyTree) -> PyTree:
+    """`x`, passed through `projected` if a gradient could need one of its constraints."""
+    return projected(x) if not is_embedding.get() and is_traced(x) and is_constrained(x) else x

@@ -30,6 +30,13 @@ class NotPositiveDefiniteError(TangentError):
     """A covariance is indefinite, not finite or not symmetric."""
 
 
+class SingularCovarianceWarning(UserWarning):
+    """A dense covariance has a Cholesky factor only by the luck of rounding.
+
+    It can be sampled, but its density, entropy and KL divergence have no correct digit.
+    """
+
+
 class Site(NamedTuple):
     """A place in a primal, and the rule whose result is being read there."""
 

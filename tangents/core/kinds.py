@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, ArrayLike
 
 from tangents.core.errors import TangentError
-from tangents.core.trees import describe, is_array, is_float0, is_number
+from tangents.core.trees import describe, is_array, is_float0, is_number, to_jax, without_wrapping
 from tangents.kernels.arrays import plus, times
 
 
@@ -39,7 +38,7 @@ class AbstractTangent(eqx.Module):
         return add_tangents(other, -self)
 
     def __mul__(self, weight: Any) -> Any:
-        return self._scale(weight) if is_number(weight) else NotImplemented
+        return self._scale(without_wrapping(weight)) if is_number(weight) else NotImplemented
 
     __rmul__ = __mul__
 
@@ -111,7 +110,7 @@ class Outer(AbstractTangent):
     right: Array
 
     def __init__(self, u: ArrayLike, v: ArrayLike):
-        u, v = jnp.asarray(u), jnp.asarray(v)
+        u, v = to_jax(u), to_jax(v)
         if 0 in (u.ndim, v.ndim):
             raise TangentError(f"Outer takes two vectors, but got shapes {u.shape} and {v.shape}.")
         self.left, self.right = u[..., None], v[..., None]
@@ -119,7 +118,7 @@ class Outer(AbstractTangent):
     @classmethod
     def from_factors(cls, U: ArrayLike, V: ArrayLike) -> "Outer":
         """The natural U Vᵀ, for factors `(..., m, k)` and `(..., n, k)`."""
-        U, V = jnp.asarray(U), jnp.asarray(V)
+        U, V = to_jax(U), to_jax(V)
         if min(U.ndim, V.ndim) < 2 or U.shape[-1] != V.shape[-1]:
             raise TangentError(
                 f"Outer.from_factors takes shapes (..., m, k) and (..., n, k), but got {U.shape} "

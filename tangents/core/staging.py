@@ -1,7 +1,7 @@
 """Compilation of the library's own operations."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 
 from tangents.core import registry
-from tangents.core.trees import Packed
+from tangents.core.trees import Packed, is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,6 +24,11 @@ def direct_pullbacks() -> Iterator[None]:
         yield
     finally:
         pullbacks_run_directly.reset(token)
+
+
+def eagerly_if_known(tree: Any) -> AbstractContextManager[Any]:
+    """Keep a constant's values known inside `jit`, where converting it would trace it."""
+    return nullcontext() if is_traced(tree) else jax.core.eval_context()
 
 
 def compiled(function: F) -> F:

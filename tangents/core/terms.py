@@ -1,7 +1,8 @@
 """Any tangent as a flat list of weighted terms, and natural terms as dense arrays."""
 
 from collections.abc import Iterator
-from functools import partial, reduce
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,8 +25,11 @@ from tangents.core.kinds import (
     weigh_matrices,
 )
 from tangents.core.registry import is_embedded, lookup, register
-from tangents.core.trees import Packed, describe, is_number
-from tangents.kernels.arrays import matmul, plus, times
+from tangents.core.trees import Packed, describe, is_number, to_jax
+from tangents.kernels.arrays import matmul, times
+
+# The embedding defines the Jacobian J, to which a constraint must not be applied.
+is_embedding: ContextVar[bool] = ContextVar("is_embedding", default=False)
 
 
 class Term(NamedTuple):
@@ -72,7 +76,11 @@ def embed(x: Any) -> Array:
     """The dense array for a registered value, or for each member of a batch."""
     function = lookup(x).embed
     assert function is not None
-    return jnp.asarray(vectorize(function, MATRIX)(x))
+    token = is_embedding.set(True)
+    try:
+        return jnp.asarray(vectorize(function, MATRIX)(x))
+    finally:
+        is_embedding.reset(token)
 
 
 def embedded_type(x: Any) -> jax.ShapeDtypeStruct:
@@ -98,11 +106,11 @@ def as_natural(term: Term, expected: str, site: Site) -> Term:
         return term
     listed = isinstance(value, list | tuple) and all(map(is_number, jax.tree.leaves(value)))
     if listed or is_number(value):
-        return term._replace(value=jnp.asarray(value))
+        return term._replace(value=to_jax(value))
     if hasattr(value, "__array__"):
         value = np.asarray(value)
         if is_number(value):
-            return term._replace(value=jnp.asarray(value))
+            return term._replace(value=to_jax(value))
         raise site.mismatch("dtype", "numbers", value.dtype, "Convert it to floating point.")
     remedy = "Give an array or a registered matrix; `register` teaches the library a new class."
     raise site.mismatch("tree", expected, describe(value), remedy)
@@ -122,21 +130,6 @@ def densify(term: Term, *, insist: bool = False) -> Array:
             require_formable(embedded_type(value).shape, value)
         value = embed(value)
     return value if term.weight is None else weigh_matrices(term.weight, value)
-
-
-def to_dense(x: Any) -> Array:
-    """The array that a matrix, a natural tangent or a registered value stands for.
-
-    Unlike other operations, this has no size limit.
-    """
-    site = Site()
-    terms = [as_natural(term, "a matrix", site) for term in expand(Term(x), site)]
-    shapes = {natural_shape(term) for term in terms}
-    if len(shapes) != 1:
-        what = "a zero of no shape" if not terms else f"a sum of shapes {sorted(shapes)}"
-        remedy = "Resolve it against a primal with `to_natural`."
-        raise site.mismatch("shape", "one shape", what, remedy)
-    return reduce(plus, (densify(term, insist=True) for term in terms))
 
 
 def is_kind(x: Any) -> bool:

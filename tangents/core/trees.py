@@ -45,6 +45,24 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def without_wrapping(x: Any) -> Any:
+    """`x`, or floats in place of integers that are too large for JAX's, and would wrap around."""
+    if is_traced(x) or isinstance(x, jax.Array):
+        return x
+    values = np.asarray(x)
+    if not values.size or not (values.dtype.kind in "iu" or isinstance(x, int)):
+        return x
+    dtype = int if isinstance(x, int) else values.dtype
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(dtype))
+    if limits.min <= values.min() and values.max() <= limits.max:
+        return x
+    return float(x) if isinstance(x, int) else values.astype(float)
+
+
+def to_jax(x: Any) -> Array:
+    return jnp.asarray(without_wrapping(x))
+
+
 def describe(x: Any) -> str:
     if is_array(x):
         return f"an array of shape {x.shape}"
@@ -73,6 +91,11 @@ def open_node(x: PyTree) -> Node:
         found = {id(value): jax.tree_util.GetAttrKey(name) for name, value in attributes.items()}
         keys = [found.get(id(marker), key) for marker, key in zip(markers, keys, strict=True)]
     names = [jax.tree_util.keystr((key,), simple=True) for key in keys]
+    if len(set(names)) < len(names):  # keys such as 1 and "1": only a string keeps its own name
+        names = [
+            name if isinstance(getattr(key, "key", None), str) else f"{key} (child {index})"
+            for index, (name, key) in enumerate(zip(names, keys, strict=True))
+        ]
     return Node(names, list(map(str, keys)), [child for _, child in keyed], structure)
 
 

@@ -1,7 +1,10 @@
 """The posterior of a Gaussian, given linear observations with Gaussian noise.
 
-No covariance is ever subtracted from another, so the result stays positive definite however
-precise the observations are.
+No covariance is ever subtracted from another, and none is formed from its root. So the result
+stays positive definite and accurate however vague the prior or precise the observations.
+
+Below, H and the surprise y − H μ are whitened by the noise, so that the mean's shift x minimises
+‖H x − surprise‖² + xᵀ Σ⁻¹ x.
 """
 
 from typing import Any
@@ -11,10 +14,13 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError, require_formable
-from tangents.distributions.covariance import as_covariance, definite, eagerly_if_known, validated
+from tangents.core.staging import eagerly_if_known
+from tangents.distributions.covariance import as_covariance, definite, spoiled_unless, validated
 from tangents.distributions.transforms import as_linear_map
-from tangents.kernels.arrays import matmul, plus
-from tangents.kernels.triangular import gram_cholesky, solve_cholesky, solve_triangular
+from tangents.kernels import low_rank
+from tangents.kernels.arrays import matmul, nan_unless, plus
+from tangents.kernels.orthonormal import orthonormalise
+from tangents.kernels.units import power_of_two
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
@@ -26,10 +32,12 @@ from tangents.matrices.algebra import congruent, sum_of
 from tangents.matrices.coupling import opened
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.matrices.inputs import promote
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_vectors, operation
 
 
 def condition(mean: Array, cov: Any, H: Any, y: Any, noise: Any) -> tuple[Array, Any]:
+    require_one_order({"H's rows": (H, 0), "y": (y, -1)} | both_axes("the noise", noise))
     H = as_linear_map(H, "H", mean.shape[-1])
     m = as_matrix(H)._size[0]
     with eagerly_if_known(noise):
@@ -47,72 +55,92 @@ def _condition(mean: Array, cov: Any, H: Any, y: Array, noise: Any) -> tuple[Arr
     mean, cov, H, y, noise = promote(mean, as_matrix(cov), as_matrix(H), y, as_matrix(noise))
     surprise = vectorize(
         lambda mean, H, y: y[:, None] - H.matmul_columns(mean[:, None]), 1, MATRIX, 1
-    )
+    )(mean, H, y)
     # Apart, so that a batch of observations shares one posterior covariance.
-    posterior = vectorize(_posterior, MATRIX, MATRIX, MATRIX)(cov, H, noise)
-    shift = vectorize(_shift, MATRIX, MATRIX, MATRIX, 2)(cov, H, noise, surprise(mean, H, y))
-    return plus(mean, shift), posterior
+    posterior = vectorize(lambda *model: _posterior(*model)[0], MATRIX, MATRIX, MATRIX)
+    shift = vectorize(lambda x, *model: _posterior(*model)[1](x), 2, MATRIX, MATRIX, MATRIX)
+    return plus(mean, shift(surprise, cov, H, noise)[..., 0]), posterior(cov, H, noise)
+
+
+# The posterior covariance, and the function from a surprise to the shift of the mean.
+Posterior = tuple[AbstractMatrix, Any]
 
 
 def _precision(cov: AbstractMatrix) -> AbstractMatrix:
     return opened(Inverse(cov))
 
 
-def _adds_diagonal(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> bool:
-    """Whether each observation is of one coordinate, and the prior's precision can absorb it."""
-    absorbs = isinstance(_precision(cov), AbstractDiagonal | LowRankPlusDiagonal | SymmetricBanded)
-    return absorbs and all(isinstance(opened(A), AbstractDiagonal) for A in (H, noise))
-
-
-def _adds_low_rank(cov: AbstractMatrix, H: AbstractMatrix) -> bool:
+def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    precision, noise = _precision(cov), definite(noise)
+    # Observations can outweigh a negative precision, so the result would not show that fault.
+    valid = jnp.isfinite(definite(cov).logdet() + noise.logdet())
     m, n = H._size
-    return m <= n and isinstance(_precision(cov), AbstractDiagonal | LowRankPlusDiagonal)
+    thin = isinstance(precision, AbstractDiagonal | LowRankPlusDiagonal)
+    entry_by_entry = all(isinstance(opened(A), AbstractDiagonal) for A in (H, noise))
+    if entry_by_entry and (thin or isinstance(precision, SymmetricBanded)):
+        posterior, shift = _with_diagonal_added(precision, opened(H), noise)
+    else:
+        if not (thin and m <= n):
+            require_formable(cov._size, cov)
+        whiten = noise.root().solve_columns
+        if thin and m <= n:
+            posterior, gain = _with_columns_added(precision, whiten(H._dense()))
+        elif isinstance(cov, Inverse):
+            posterior, gain = _from_precision_root(definite(cov.operand), whiten(H._dense()))
+        else:
+            posterior, gain = _from_covariance_root(definite(cov), whiten(H._dense()))
+
+        def shift(surprise: Array) -> Array:
+            return gain(whiten(surprise))
+
+    return spoiled_unless(valid, posterior), lambda surprise: nan_unless(valid, shift(surprise))
 
 
-def _whitened(H: AbstractMatrix, noise: AbstractMatrix) -> Array:
-    return definite(noise).root().solve_columns(H._dense())
+def _with_diagonal_added(
+    precision: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix
+) -> Posterior:
+    """Each observation is of one coordinate. Here alone, H and the surprise are not whitened."""
+    posterior = _precision(sum_of(precision, congruent(_precision(noise), H)))
+    solve = definite(posterior).matmul_columns
+    return posterior, lambda surprise: solve(H.matmul_columns(noise.solve_columns(surprise)))
 
 
-def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
-    precision = _precision(cov)
-    if _adds_diagonal(cov, H, noise):
-        gained = congruent(_precision(definite(noise)), opened(H))
-        return _precision(sum_of(precision, gained))
-    if _adds_low_rank(cov, H):
-        factor = _whitened(H, noise).T
-        if isinstance(precision, LowRankPlusDiagonal):
-            return Inverse(
-                LowRankPlusDiagonal(jnp.hstack([precision.factor, factor]), precision.diag)
-            )
-        return Inverse(LowRankPlusDiagonal(factor, precision.diagonal()))
-    require_formable(cov._size, cov)
-    if isinstance(cov, Inverse):
-        root = definite(cov.operand).root().to_dense()
-        return Inverse(Cholesky(gram_cholesky(jnp.vstack([_whitened(H, noise), root.T]))))
-    # With B = R⁻¹ H L, the posterior is L (I + BᵀB)⁻¹ Lᵀ. Factorising I + BᵀB from its last
-    # row up, as T Tᵀ with T upper triangular, makes L T⁻ᵀ lower triangular.
-    prior = definite(cov).cholesky().to_dense()
-    seen = matmul(_whitened(H, noise), prior)
-    stacked = jnp.vstack([seen, jnp.eye(len(prior), dtype=prior.dtype)])
-    upper = jnp.flip(gram_cholesky(jnp.flip(stacked, axis=1)))
-    return Cholesky(solve_triangular(upper, prior.T, lower=False).T)
+def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
+    """The rows of H become columns of the precision's factor U, and the shift is a gain Σ U."""
+    if isinstance(precision, LowRankPlusDiagonal):
+        factor, diag = jnp.hstack([precision.factor, H.T]), precision.diag
+    else:
+        factor, diag = H.T, precision.diagonal()
+
+    def shift(surprise: Array) -> Array:
+        parts = low_rank.split_for_entries(factor, diag)
+        coefficients = jnp.pad(surprise, [(factor.shape[1] - len(H), 0), (0, 0)])
+        return parts.weighted(parts.gain(coefficients))
+
+    return Inverse(LowRankPlusDiagonal(factor, diag)), shift
 
 
-def _shift(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, surprise: Array) -> Array:
-    """How far the mean moves, by ridge regression in whitened coordinates."""
-    if _adds_diagonal(cov, H, noise):
-        pull = H.matmul_columns(definite(noise).solve_columns(surprise))
-        return definite(_posterior(cov, H, noise)).matmul_columns(pull)[:, 0]
-    root = definite(cov).root()
-    seen = root.transpose().matmul_columns(_whitened(H, noise).T).T
-    target = definite(noise).root().solve_columns(surprise)
-    m, n = seen.shape
+def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
+    """The new precision is the Gram matrix of H stacked on the old one's root."""
+    balanced = precision._balanced()
+    scale = power_of_two(-balanced.unit, H.dtype)
+    stacked = jnp.vstack([H * scale[None], balanced.matrix.root().to_dense().T])
+    basis, factor, inverse = orthonormalise(stacked, jnp.zeros_like(scale))
 
-    def solve_gram(tall: Array, b: Array) -> Array:
-        identity = jnp.eye(tall.shape[1], dtype=tall.dtype)
-        return solve_cholesky(gram_cholesky(jnp.vstack([tall, identity])), b)
+    def shift(surprise: Array) -> Array:
+        return scale[:, None] * matmul(inverse, matmul(basis[: len(H)].T, surprise))
 
-    # Of the two equal forms, the one with the smaller system is also the one that does not cancel.
-    if m <= n:
-        return root.matmul_columns(matmul(seen.T, solve_gram(seen.T, target)))[:, 0]
-    return root.matmul_columns(solve_gram(seen, matmul(seen.T, target)))[:, 0]
+    return Inverse(Cholesky(power_of_two(balanced.unit, H.dtype)[:, None] * factor)), shift
+
+
+def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
+    """With L the prior's factor and K Kᵀ = (I + (H L)ᵀ H L)⁻¹, the posterior's factor is L K."""
+    prior = cov.cholesky().to_dense()
+    # Taking the columns in reverse makes K lower triangular, and so L K too.
+    basis, _, inverse = orthonormalise(jnp.flip(matmul(H, prior), 1), jnp.ones_like(prior[0]))
+    seen, factor = jnp.flip(basis, 1), matmul(prior, jnp.flip(inverse))
+    # Where a vague coordinate is measured well, L K cancels. But `seen` is H L K to full accuracy,
+    # so the error is known, and the gain takes it out. The diagonal is a product, and has none.
+    error = matmul(seen.T, matmul(H, factor) - seen)
+    factor = factor - jnp.tril(matmul(factor, error), -1)
+    return Cholesky(factor), lambda surprise: matmul(factor, matmul(seen.T, surprise))

@@ -1,36 +1,44 @@
 """Reading a user's argument as a covariance, and checking its values."""
 
-from contextlib import AbstractContextManager, nullcontext
+import warnings
 from functools import reduce
+from operator import or_
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from tangents.core.batching import batch_shape
+from tangents.core.batching import MATRIX, batch_shape, leaf_batches, vectorize
 from tangents.core.conversions import field_tangent
-from tangents.core.errors import NotPositiveDefiniteError, TangentError
+from tangents.core.errors import NotPositiveDefiniteError, SingularCovarianceWarning, TangentError
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled
-from tangents.core.trees import is_array, is_inexact, is_traced
-from tangents.kernels.arrays import plus
+from tangents.core.trees import flatten, is_array, is_inexact, is_traced
+from tangents.kernels.arrays import align, diagonal, epsilon, nan_unless, symmetric_part
+from tangents.kernels.triangular import cholesky, solve_cholesky
+from tangents.kernels.units import inverse_root
 from tangents.matrices import (
     AbstractMatrix,
     BlockDiagonal,
     General,
+    Hermitian,
     PDMat,
+    Symmetric,
     Triangular,
     TriangularBanded,
 )
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.inputs import as_array
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, require_square
 from tangents.matrices.triangular import refuse_factor
 
-ASYMMETRY_TOLERANCE = 1e-3
+ASYMMETRY_TOLERANCE = 1e-3  # of the product of the two deviations that an entry joins
+SINGULAR_BELOW = 4  # machine epsilons, for the least eigenvalue of the correlation matrix
 
 _FAULTS = (
     "is not finite. Look for NaN or infinity in what it was computed from.",
@@ -45,6 +53,7 @@ _FAULTS = (
 def as_covariance(cov: Any, name: str) -> Any:
     """The covariance as it is stored: real and square, with each plain array made a `PDMat`."""
     if not is_embedded(cov):
+        require_one_order(both_axes(name, cov))
         cov = as_array(cov, name)
         if cov.ndim < 2:
             raise TangentError(
@@ -74,39 +83,66 @@ def definite(cov: Any) -> AbstractMatrix:
     return as_matrix(cov)._definite()
 
 
-def _asymmetry(A: AbstractMatrix) -> Array:
-    """Whether each member is triangular, and whether it is asymmetric, on a last axis."""
+def spoiled_unless(valid: Array, x: Any, rank: int = MATRIX) -> Any:
+    """`x`, with NaN in the members of its batch that are not `valid`, and its shapes unchanged.
+
+    A leaf that several members share is spoiled only if none of them is valid.
+    """
+    leaves, structure = flatten(x)
+
+    def spoiled(leaf: Any, batch: tuple[int, ...] | None) -> Any:
+        if not is_inexact(leaf):
+            return leaf
+        batch = batch or ()
+        ok = lax.broadcast_to_rank(valid, max(valid.ndim, len(batch)))
+        ok = jnp.any(ok, range(ok.ndim - len(batch)))
+        ok = jnp.any(ok, [axis for axis, size in enumerate(batch) if size == 1], keepdims=True)
+        return nan_unless(ok[(..., *[None] * (jnp.ndim(leaf) - len(batch)))], jnp.asarray(leaf))
+
+    return structure.unflatten(map(spoiled, leaves, leaf_batches([x], [rank])))
+
+
+def _is_singular(correlations: Array) -> Array:
+    """Whether the least eigenvalue is within rounding of zero, by inverse iteration."""
+    factor = cholesky(correlations)
+    # Any fixed start will do, as long as no structure makes it orthogonal to a null vector.
+    x = jnp.sin(jnp.arange(1, len(factor) + 1, dtype=factor.dtype) ** 1.5)[:, None]
+    for _ in range(2):
+        x = solve_cholesky(factor, x / jnp.linalg.norm(x))
+    return jnp.linalg.norm(x) * (SINGULAR_BELOW * epsilon(factor)) > 1
+
+
+def _findings_of_array(a: Array) -> Array:
+    scale = inverse_root(jnp.abs(diagonal(a)))
+    correlations = a * scale[:, None] * scale[None]
+    difference = jnp.abs(a - a.T) * scale[:, None] * scale[None]
+    asymmetric = jnp.any(difference > ASYMMETRY_TOLERANCE)
+    one_sided = ~jnp.any(jnp.triu(a, 1)) | ~jnp.any(jnp.tril(a, -1))
+    singular = _is_singular(symmetric_part(correlations))
+    return jnp.stack([asymmetric & one_sided, asymmetric, singular])
+
+
+def _dense_findings(A: AbstractMatrix) -> Array:
+    """Whether a dense part is triangular, asymmetric or singular, on a last axis of each member."""
     if isinstance(A, AbstractComposite):
-        found = [_asymmetry(part) for part in A._parts]
+        found = [_dense_findings(part) for part in A._parts]
         if isinstance(A, BlockDiagonal) and A._is_stacked:
             return jnp.any(found[0], axis=-2)
-        return reduce(plus, found)  # a sum of booleans is their `or`
+        return reduce(or_, align(*found))
     if isinstance(A, PDMat | General):
-        a = A.matrix
-    elif not A._is_builtin and A._forms_dense("logdet"):
-        a = A._dense()
-    else:
-        return jnp.zeros((*batch_shape(A), 2), bool)
-
-    def largest(x: Array) -> Array:
-        return jnp.max(jnp.abs(x), axis=(-2, -1))
-
-    asymmetric = largest(a - a.mT) > ASYMMETRY_TOLERANCE * largest(a)
-    one_sided = (largest(jnp.triu(a, 1)) == 0) | (largest(jnp.tril(a, -1)) == 0)
-    return jnp.stack([asymmetric & one_sided, asymmetric], axis=-1)
+        return vectorize(_findings_of_array, 2)(A.matrix)
+    if isinstance(A, Symmetric | Hermitian) or (not A._is_builtin and A._forms_dense("logdet")):
+        return vectorize(_findings_of_array, 2)(A._dense())
+    return jnp.zeros((*batch_shape(A), 3), bool)
 
 
 @compiled
-def _faults(cov: Any) -> Array:
-    """Which of `_FAULTS` each member has, on a last axis."""
-    cov = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_array(x) else x, cov)
+def _findings(cov: Any) -> Array:
+    """Which of the last three `_FAULTS` each member has, and whether it is singular."""
+    cov = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, cov)
     invalid = ~jnp.isfinite(definite(cov).logdet())[..., None]
-    return jnp.concatenate([_asymmetry(as_matrix(cov)), invalid], axis=-1)
-
-
-def eagerly_if_known(cov: Any) -> AbstractContextManager[Any]:
-    """Keep a constant's values known inside `jit`, where converting it would trace it."""
-    return nullcontext() if is_traced(cov) else jax.core.eval_context()
+    found = _dense_findings(as_matrix(cov))
+    return jnp.concatenate([found[..., :2], invalid, found[..., 2:]], axis=-1)
 
 
 def validated(cov: Any, validate: bool | None, name: str) -> Any:
@@ -114,10 +150,28 @@ def validated(cov: Any, validate: bool | None, name: str) -> Any:
         if not validate:
             return cov
         message = f"{name} is not a finite, symmetric, positive definite matrix."
-        return eqx.error_if(cov, jnp.any(_faults(cov)), message)
+        return eqx.error_if(cov, jnp.any(_findings(cov)[..., :-1]), message)
     if validate is None or validate:
-        _raise_first(cov, np.asarray(_faults(cov)), name)
+        found = np.asarray(_findings(cov))
+        _raise_first(cov, found[..., :-1], name)
+        _warn_if_singular(found[..., -1], name)
     return cov
+
+
+def _member(index: list[int]) -> str:
+    return f" at batch index {tuple(index)}" if index else ""
+
+
+def _warn_if_singular(singular: np.ndarray, name: str) -> None:
+    if singular.any():
+        warnings.warn(
+            f"{name}{_member(np.argwhere(singular)[0].tolist())} is singular to working "
+            "precision. It can be sampled, but its density, entropy and KL divergence are made "
+            "of rounding. Drop the redundant coordinates, add a larger multiple of the identity, "
+            "or use float64.",
+            SingularCovarianceWarning,
+            stacklevel=5,  # past the constructor, to its caller
+        )
 
 
 def _raise_first(cov: Any, faults: np.ndarray, name: str) -> None:
@@ -126,5 +180,4 @@ def _raise_first(cov: Any, faults: np.ndarray, name: str) -> None:
     *member, fault = np.argwhere(faults)[0].tolist()
     read = jax.tree.leaves(field_tangent(cov, cov))  # without the storage that is not read
     finite = all(np.isfinite(x).all() for x in read if is_inexact(x))
-    where = f" at batch index {tuple(member)}" if member else ""
-    raise NotPositiveDefiniteError(f"{name}{where} {_FAULTS[fault + 1 if finite else 0]}")
+    raise NotPositiveDefiniteError(f"{name}{_member(member)} {_FAULTS[fault + 1 if finite else 0]}")

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from tangents.distributions.fused import fused_rule, half_outer
 from tangents.kernels import gaussian
-from tangents.kernels.arrays import nan_unless
+from tangents.kernels.arrays import nan_unless, with_value
 from tangents.matrices import AbstractMatrix, PDMat
 from tangents.rules.linalg import invquad_rule, logdet_rule
 
@@ -20,9 +20,19 @@ def _pullback(density: gaussian.Density, ct: Array) -> tuple[Any, Any]:
 dense_density_rule = fused_rule(gaussian.log_density, _pullback)
 
 
-def log_density(offset: Array, cov: AbstractMatrix) -> Array:
+def _at_finite_point(offset: Array, cov: AbstractMatrix) -> Array:
     if isinstance(cov, PDMat):
         return dense_density_rule(offset, cov.matrix)
-    logdet = logdet_rule(cov)
-    value = -(invquad_rule(cov, offset) + logdet + len(offset) * log(2 * pi)) / 2
-    return nan_unless(jnp.isfinite(logdet), value)
+    balanced = cov._balanced()
+    logdet = logdet_rule(balanced.matrix) + balanced.logdet_of_units()
+    squares = invquad_rule(balanced.matrix, balanced.divided(offset))
+    return nan_unless(jnp.isfinite(logdet), -(squares + logdet + len(offset) * log(2 * pi)) / 2)
+
+
+def log_density(offset: Array, cov: AbstractMatrix) -> Array:
+    """log N(offset; 0, cov). At an infinite point it is −∞, with no finite derivative."""
+    # A solve would subtract one infinity from another, so it is given a finite point instead.
+    infinite = jnp.isinf(offset)
+    value = _at_finite_point(jnp.where(infinite, 0, offset), cov)
+    sign = jnp.where(jnp.any(infinite), -jnp.inf, 1).astype(value.dtype)
+    return sign * jnp.where(jnp.any(infinite), with_value(1.0, value), value)

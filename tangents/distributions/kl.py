@@ -14,12 +14,20 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.trees import Packed
 from tangents.distributions.covariance import definite
-from tangents.distributions.kl_rules import dense_kl, diagonal_kl, low_rank_kl, structured_kl
+from tangents.distributions.kl_rules import (
+    banded_kl,
+    dense_kl,
+    diagonal_kl,
+    kronecker_kl,
+    low_rank_kl,
+    structured_kl,
+)
+from tangents.distributions.like_pairs import BANDED, DENSE, alike
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import at_least, nan_unless, plus
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal, PDMat
+from tangents.matrices import AbstractMatrix, Inverse, Kronecker, LowRankPlusDiagonal
 from tangents.matrices.block_diagonal import same_blocks
-from tangents.matrices.coupling import Cost, own_cost, plan_trace, within
+from tangents.matrices.coupling import Cost, opened, own_cost, plan_trace, within
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.matrices.inputs import in_common_precision
 from tangents.matrices.operands import operation
@@ -28,6 +36,13 @@ from tangents.rules.linalg import quad_rule
 F = TypeVar("F", bound=Callable[..., Any])
 
 _user_rules: dict[tuple[type, type], Callable[..., Array]] = {}
+
+_CLOSED_FORMS: list[tuple[Any, str, Cost, Callable[..., Array]]] = [
+    (DENSE, "dense", Cost.DENSE, dense_kl),
+    (AbstractDiagonal, "diagonal", Cost.LINEAR, diagonal_kl),
+    (LowRankPlusDiagonal, "low-rank", Cost.LINEAR, low_rank_kl),
+    (BANDED, "banded", Cost.LINEAR, banded_kl),
+]
 
 _ORDERS = {
     Cost.LINEAR: ("O(n)", "O(n)"),
@@ -101,24 +116,13 @@ def _choose(P: Any, Q: Any, means: tuple[Array, Array] | None = None) -> _Choice
     if fn := _user_rule(P, Q):
         name = getattr(fn, "__name__", repr(fn))
         return _Choice(f"{name} (registered)", None, partial(_run_user_rule, fn, P, Q, means))
-    if pair := same_blocks(P, Q):
-        p, q = pair
-        costs = [_choose(x, y).cost for x, y in zip(p._stored, q._stored, strict=True)]
-        cost = None if None in costs else within(p, costs)  # type: ignore[arg-type]
-        return _Choice("block by block", cost, partial(_by_blocks, p, q))
-    if isinstance(P, Inverse) and isinstance(Q, Inverse):
-        swapped = _choose(Q.operand, P.operand)
-        run = partial(_by_precisions, swapped, Q.operand)
-        return _Choice(f"precisions, swapped: {swapped.name}", swapped.cost, run)
-
+    if choice := _choose_by_parts(P, Q, _choose):
+        return choice
     P, Q = definite(P), definite(Q)
-    if isinstance(P, AbstractDiagonal) and isinstance(Q, AbstractDiagonal):
-        return _Choice("diagonal closed form", Cost.LINEAR, partial(diagonal_kl, P=P, Q=Q))
-    if isinstance(P, LowRankPlusDiagonal) and isinstance(Q, LowRankPlusDiagonal):
-        return _Choice("low-rank closed form", Cost.LINEAR, partial(low_rank_kl, P=P, Q=Q))
-    if _is_dense(P) and _is_dense(Q):
-        P, Q = (A if isinstance(A, Cholesky | PDMat) else PDMat(A._dense()) for A in (P, Q))
-        return _Choice("dense closed form", Cost.DENSE, partial(dense_kl, P=P, Q=Q))
+    if pair := alike(P, Q):
+        return _choose_for_alike(*pair)
+    if choice := _choose_by_parts(opened(P), opened(Q), _choose):
+        return choice
     trace = plan_trace(Inverse(Q), P)
     cost = max(
         trace.cost, own_cost(P, "logdet"), own_cost(Q, "logdet", "solve_columns", "matmul_columns")
@@ -126,8 +130,34 @@ def _choose(P: Any, Q: Any, means: tuple[Array, Array] | None = None) -> _Choice
     return _Choice(f"closed form, trace by {trace.method}", cost, partial(structured_kl, P=P, Q=Q))
 
 
-def _is_dense(A: AbstractMatrix) -> bool:
-    return A._forms_dense("logdet") and not isinstance(A, Inverse)
+def _choose_by_parts(P: Any, Q: Any, choose: Callable[[Any, Any], _Choice]) -> _Choice | None:
+    """For the pairs whose KL is that of their parts, whatever those are."""
+    if pair := same_blocks(P, Q):
+        p, q = pair
+        costs = [choose(x, y).cost for x, y in zip(p._stored, q._stored, strict=True)]
+        cost = None if None in costs else within(p, costs)  # type: ignore[arg-type]
+        return _Choice("block by block", cost, partial(_by_blocks, choose, p, q))
+    if isinstance(P, Inverse) and isinstance(Q, Inverse):
+        swapped = choose(Q.operand, P.operand)
+        run = partial(_by_precisions, swapped, Q.operand)
+        return _Choice(f"precisions, swapped: {swapped.name}", swapped.cost, run)
+    return None
+
+
+def _choose_for_alike(P: Any, Q: Any) -> _Choice:
+    """The form that does not cancel, for a pair that `alike` returned."""
+    if choice := _choose_by_parts(P, Q, _choose_for_alike):
+        return choice
+    if isinstance(P, Kronecker):
+        costs: Any = [choice.cost for choice in map(_choose_for_alike, P._parts, Q._parts)]
+        run = partial(kronecker_kl, P=P, Q=Q, of_factors=_without_means)
+        return _Choice("factor by factor", within(P, costs), run)
+    name, cost, form = next(row[1:] for row in _CLOSED_FORMS if isinstance(P, row[0]))
+    return _Choice(f"{name} closed form", cost, partial(form, P=P, Q=Q))
+
+
+def _without_means(P: AbstractMatrix, Q: AbstractMatrix) -> Array:
+    return _choose_for_alike(P, Q).run(jnp.zeros(P._size[0], P.dtype))
 
 
 def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> Array:
@@ -142,14 +172,16 @@ def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> Array:
     return value
 
 
-def _by_blocks(P: Any, Q: Any, offset: Array) -> Array:
-    total = P._total(lambda _, p, q, x: _choose(p, q).run(x), P.blocks, Q.blocks, P._split(offset))
+def _by_blocks(choose: Callable[[Any, Any], _Choice], P: Any, Q: Any, offset: Array) -> Array:
+    total = P._total(lambda _, p, q, x: choose(p, q).run(x), P.blocks, Q.blocks, P._split(offset))
     return nan_unless(~jnp.isnan(total), total)  # one bad block spoils every block's gradient
 
 
 def _by_precisions(swapped: _Choice, precision: Any, offset: Array) -> Array:
     """The covariance terms of KL(A⁻¹ ‖ B⁻¹) are those of KL(B ‖ A)."""
-    total = swapped.run(jnp.zeros_like(offset)) + quad_rule(definite(precision), offset) / 2
+    balanced = Inverse(definite(precision))._balanced()
+    squares = quad_rule(balanced.matrix._inverted(), balanced.divided(offset))
+    total = swapped.run(jnp.zeros_like(offset)) + squares / 2
     return nan_unless(~jnp.isnan(total), total)
 
 

@@ -14,16 +14,18 @@ from tangents.core.batching import MATRIX, batch_shape, pad, vectorize
 from tangents.core.custom_vjp import projected
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
+from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.distributions import conditioning, transforms
-from tangents.distributions.covariance import as_covariance, definite, eagerly_if_known, validated
+from tangents.distributions.covariance import as_covariance, definite, validated
 from tangents.distributions.density import log_density
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import Inverse
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.inputs import as_array, common_dtype, in_common_precision, with_precision
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_vectors, operation
-from tangents.rules.linalg import logdet_rule
+from tangents.rules.linalg import balanced_logdet
 
 
 @final
@@ -39,7 +41,10 @@ class MvNormal(eqx.Module):
 
     Raises:
         NotPositiveDefiniteError: If a checked covariance is indefinite, is not finite, or is
-            asymmetric by more than 1e-3 of its largest entry.
+            asymmetric by more than 1e-3 of the two deviations that an entry joins.
+
+    Warns:
+        SingularCovarianceWarning: If a checked dense covariance is singular to working precision.
 
     Example:
         >>> import tangents as tg
@@ -51,6 +56,7 @@ class MvNormal(eqx.Module):
     cov: Any
 
     def __init__(self, mean: Any, cov: Any, *, validate: bool | None = None):
+        require_one_order({"The mean": (mean, -1)} | both_axes("the covariance", cov))
         mean = as_array(mean, "The mean")
         with eagerly_if_known(cov):
             cov = as_covariance(cov, "The covariance")
@@ -69,6 +75,7 @@ class MvNormal(eqx.Module):
         cls, mean: Any, precision: Any, *, validate: bool | None = None
     ) -> "MvNormal":
         """The Gaussian whose covariance is `Inverse(precision)`."""
+        require_one_order({"The mean": (mean, -1)} | both_axes("the precision", precision))
         with eagerly_if_known(precision):
             cov = Inverse(as_covariance(precision, "The precision"))
         return cls(mean, cov, validate=validate)
@@ -142,7 +149,7 @@ def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
 
 @operation
 def _entropy(p: MvNormal) -> Array:
-    logdet = vectorize(logdet_rule, MATRIX)(definite(p.cov))
+    logdet = vectorize(balanced_logdet, MATRIX)(definite(p.cov))
     entropy = (logdet + p.event_size * (1 + log(2 * pi))) / 2
     return jnp.broadcast_to(nan_unless(jnp.isfinite(logdet), entropy), p.batch_shape)
 
@@ -152,4 +159,6 @@ def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
     if isinstance(cov, AbstractComposite):  # an inverse inside it needs a valid operand
         cov = cov._definite()
-    return jnp.broadcast_to(cov.diagonal(), (*p.batch_shape, p.event_size))
+    variances = cov.diagonal()
+    valid = jnp.all(jnp.isfinite(variances) & (variances >= 0), axis=-1, keepdims=True)
+    return jnp.broadcast_to(nan_unless(valid, variances), (*p.batch_shape, p.event_size))

@@ -10,9 +10,9 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.trees import is_array, is_traced
-from tangents.distributions.covariance import definite
+from tangents.distributions.covariance import definite, spoiled_unless
+from tangents.kernels import low_rank_root
 from tangents.kernels.arrays import matmul, nan_unless, plus
-from tangents.kernels.triangular import cholesky, solve_triangular
 from tangents.matrices import (
     AbstractMatrix,
     BlockDiagonal,
@@ -25,9 +25,11 @@ from tangents.matrices import (
     ScaledIdentity,
     SymmetricBanded,
 )
-from tangents.matrices.algebra import congruence
+from tangents.matrices.algebra import unchecked_congruence
 from tangents.matrices.coupling import Cost, answer_cost, opened
+from tangents.matrices.guards import require_invertible_map
 from tangents.matrices.inputs import as_array
+from tangents.matrices.labels import require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operation
 
 
@@ -42,12 +44,28 @@ def as_linear_map(A: Any, name: str, n: int) -> Any:
 
 
 def affine(mean: Array, cov: Any, A: Any, b: Any) -> tuple[Array, Any]:
+    require_one_order({"A's rows": (A, 0), "b": (b, -1)})
     A = as_linear_map(A, "A", mean.shape[-1])
-    image = (as_matrix(A) @ mean[..., None])[..., 0]
+    image, mapped = _image(mean, cov, A)
+    require_invertible_map(cov, A, mapped)
     if b is not None:
         b = as_array(b, "b")
         image = plus(image, as_vectors(b, "b", image.shape[-1], "A's rows") if b.ndim else b)
-    return image, congruence(cov, A)
+    return image, mapped
+
+
+def _if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
+    """The result, or NaN if `source` is no covariance, since the result need not show that.
+
+    A singular `source`, such as a projection leaves, has no density but does have an image.
+    """
+    valid = as_matrix(source)._is_semidefinite()
+    return spoiled_unless(valid, mean, 1), spoiled_unless(valid, cov)
+
+
+@operation
+def _image(mean: Array, cov: Any, A: Any) -> tuple[Array, Any]:
+    return _if_valid(cov, (as_matrix(A) @ mean[..., None])[..., 0], unchecked_congruence(cov, A))
 
 
 def marginal(mean: Array, cov: Any, indices: Any) -> tuple[Array, Any]:
@@ -87,12 +105,15 @@ def _marginal(mean: Array, cov: Any, indices: range | Array) -> tuple[Array, Any
     n = mean.shape[-1]
     if isinstance(indices, range):
         part = vectorize(lambda A: _run_of(A, indices), MATRIX)(as_matrix(cov))
-        return mean[..., indices.start : indices.stop], part
+        return _if_valid(cov, mean[..., indices.start : indices.stop], part)
     if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TangentError("Traced indices must be a vector of integers, whose length is known.")
-    inside = (indices >= -n) & (indices < n)
+    # Traced indices cannot be refused. A repeated one leaves the mean right, but no density.
+    inside = jnp.all((indices >= -n) & (indices < n))
+    distinct = jnp.all(jnp.diff(jnp.sort(indices % n)) > 0)
     part = vectorize(lambda A: _submatrix(A, indices % n), MATRIX)(as_matrix(cov))
-    return nan_unless(jnp.all(inside), mean[..., indices]), part
+    part = spoiled_unless(inside & distinct, part)
+    return _if_valid(cov, nan_unless(inside, mean[..., indices]), part)
 
 
 def _run_of(A: AbstractMatrix, run: range) -> AbstractMatrix:
@@ -143,9 +164,8 @@ def _submatrix(A: AbstractMatrix, indices: Array) -> AbstractMatrix:
             return LowRankPlusDiagonal(inner.factor[indices], inner.diag[indices])
         case Inverse(operand=LowRankPlusDiagonal(factor=factor, diag=diag)):
             # The marginal's precision is a Schur complement, which has the same rank.
-            dropped = (factor / jnp.sqrt(diag)[:, None]).at[indices].set(0)
-            gram = jnp.eye(factor.shape[1], dtype=factor.dtype) + matmul(dropped.T, dropped)
-            kept = solve_triangular(cholesky(gram), factor[indices].T).T
+            dropped = low_rank_root.root(factor.at[indices].set(0), diag.at[indices].set(1))
+            kept = matmul(factor[indices], dropped.latent_root)
             return Inverse(LowRankPlusDiagonal(kept, diag[indices]))
     require_formable((m, m), A)
     A = definite(A)

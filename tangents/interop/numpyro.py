@@ -15,6 +15,7 @@ from tangents.matrices import Cholesky, Diagonal, LowRankPlusDiagonal
 require("numpyro", extra="numpyro")
 
 import numpyro.distributions as dist
+from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.kl import kl_divergence as numpyro_kl
 
 __all__ = ["from_numpyro", "to_numpyro"]
@@ -49,6 +50,12 @@ class StructuredNormal(dist.Distribution):
     @property
     def variance(self) -> Array:
         return self.gaussian.variance()
+
+
+@promote_batch_shape.register(StructuredNormal)
+def _with_stacked_axes(d: StructuredNormal) -> StructuredNormal:
+    """NumPyro's `scan` stacks the leaves, and then asks for the batch shape that they now have."""
+    return StructuredNormal(d.gaussian)
 
 
 def to_numpyro(p: MvNormal) -> Any:

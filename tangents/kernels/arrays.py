@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, DTypeLike
 
@@ -53,6 +54,31 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def take_rows(x: Array, indices: Array) -> Array:
+    """`x[indices]`. With explicit sharding, every device gets the rows."""
+    sharding = jax.typeof(x).sharding
+    if sharding.spec[0] is None:
+        return x[indices]
+    return x.at[indices].get(out_sharding=sharding.update(spec=(None, *sharding.spec[1:])))
+
+
+def add_to_rows(x: Array, indices: Array, rows: Array) -> Array:
+    """`x` with `rows` added at `indices`, and its sharding unchanged."""
+    sharding = jax.typeof(x).sharding
+    return x.at[indices].add(rows, out_sharding=None if sharding.spec[0] is None else sharding)
+
+
+@custom_vmap
+def in_any_member(flag: Array) -> Array:
+    """`flag`, or under `vmap` whether any member sets it, so that a `cond` stays a branch."""
+    return flag
+
+
+@in_any_member.def_vmap
+def _(_members: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return in_any_member(jnp.any(flags)), False
+
+
 def adjoint(a: Array) -> Array:
     return a.mT.conj()
 
@@ -94,9 +120,14 @@ def nan_unless(ok: Array, x: Array) -> Array:
     return times(x, jnp.where(ok, 1, jnp.nan).astype(x.dtype))
 
 
+def with_value(value: ArrayLike, x: Array) -> Array:
+    """`value` with the derivatives of `x`, which is a less accurate formula for the same thing."""
+    return (x - lax.stop_gradient(x)) + lax.stop_gradient(value)
+
+
 def at_least(floor: ArrayLike, x: Array) -> Array:
     """`max(floor, x)` with the derivatives of `x`, for a bound that only rounding can break."""
-    return jnp.where(x < floor, lax.stop_gradient(floor) + (x - lax.stop_gradient(x)), x)
+    return jnp.where(x < floor, with_value(floor, x), x)
 
 
 def epsilon(x: Array) -> float:

@@ -3,6 +3,9 @@
 Each recurrence is one `scan` over the rows, so the program does not grow with their number.
 """
 
+from functools import reduce
+from operator import add
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -55,12 +58,44 @@ def multiply(lower: Array, upper: Array, x: Array) -> Array:
 
 def scaled_on_both_sides(bands: Array, d: Array) -> Array:
     """The bands of diag(d) A diag(d)."""
-    return times(masked(bands), jnp.stack([shift(d, -k) * d for k in range(len(bands))]))
+    return times(scaled_rows(bands, d), d[None])
 
 
 def _by_rows(bands: Array) -> Array:
     """Row i holds the entries (i, i), (i, i − 1), …, (i, i − p)."""
     return jnp.stack([shift(band, k) for k, band in enumerate(bands)], axis=1)
+
+
+def _outer_bands(left: Array, right: Array) -> Array:
+    """The lower bands of the outer product of two short vectors."""
+    return jnp.stack([shift(left, -j) for j in range(len(left))], axis=1) * right[None]
+
+
+def gram(factor: Array) -> Array:
+    """The bands of L Lᵀ, from the masked bands of a real L."""
+    terms = (shift((shift(factor, -j) * factor[j][None]).T, j).T for j in range(len(factor)))
+    return reduce(add, terms)
+
+
+def scaled_rows(bands: Array, d: Array) -> Array:
+    """The lower bands of diag(d) A."""
+    return times(masked(bands), jnp.stack([shift(d, -k) for k in range(len(bands))]))
+
+
+def factor_difference(difference: Array, p_factor: Array, q_factor: Array) -> Array:
+    """Lp − Lq, given P − Q, without subtracting the factors, whose rounding would hide it.
+
+    It is the solution ΔL of ΔL Lpᵀ + Lq ΔLᵀ = P − Q, found one column at a time.
+    """
+
+    def eliminate(pending: Array, columns: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        change, p, q = columns
+        rest = change - pending[:, 0]
+        column = (rest - q * (rest[0] / (p[0] + q[0]))) / p[0]
+        return shift((pending + _outer_bands(column, p) + _outer_bands(q, column)).T, -1).T, column
+
+    start = jnp.zeros_like(difference, shape=(len(difference), len(difference)))
+    return lax.scan(eliminate, start, (difference.T, p_factor.T, q_factor.T))[1].T
 
 
 def cholesky(bands: Array) -> Array:
@@ -71,8 +106,7 @@ def cholesky(bands: Array) -> Array:
         # `pending[k, j]` is what earlier columns take from band k, j columns ahead.
         column = column - pending[:, 0]
         column = column / jnp.sqrt(column[0].real).astype(column.dtype)
-        ahead = jnp.stack([shift(column, -j) for j in range(len(column))], axis=1)
-        return shift((pending + ahead * column.conj()[None]).T, -1).T, column
+        return shift((pending + _outer_bands(column, column.conj())).T, -1).T, column
 
     start = jnp.zeros_like(bands, shape=(len(bands), len(bands)))
     factor = lax.scan(eliminate, start, bands.T)[1].T
@@ -114,6 +148,8 @@ def inverse_bands(factor: Array) -> Array:
 
     Z L = L⁻ᴴ is upper triangular, so each column of Z follows from the p after it.
     """
+    if len(factor) == 1:
+        return 1 / (factor * factor.conj())
 
     @jax.checkpoint
     def step(after: Array, column: Array) -> tuple[Array, Array]:

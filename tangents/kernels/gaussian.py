@@ -23,8 +23,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import nan_unless
-from tangents.kernels.scalar import balancing_scale, excess_over_log
+from tangents.kernels.scalar import excess_over_log
 from tangents.kernels.tiles import Grid, Layout, factorise, invert, with_layout
+from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
 
 
 class Divergence(NamedTuple):
@@ -33,7 +34,8 @@ class Divergence(NamedTuple):
     solved: Array  # Σq⁻¹ (μp − μq)
     p_gradient: Array  # for a matrix, the gradient is the symmetric part of this, as for q
     # Without the means' term, so that Gaussians that share their covariances can share this.
-    # For a matrix it is in units of `q_scale²`, in which that term can be added without underflow.
+    # For a matrix, its rows and columns have yet to be multiplied by `q_scale`, so that the means'
+    # term can be added without underflow.
     q_gradient: Array
     q_scale: Array
 
@@ -45,12 +47,14 @@ class Density(NamedTuple):
 
 
 class _Root(NamedTuple):
-    """The factor of `scale²` Σ, and its inverse.
+    """The factor of Σ, and its inverse, after each coordinate is multiplied by `scale`.
 
+    That is 2 ** −`unit`, and brings the variances near 1. Both are cut as the layout is.
     Pivots are read from the inverse, so that a factor with no other use is never assembled.
     """
 
-    scale: Array
+    unit: list[Array]
+    scale: list[Array]
     factor: Grid
     inverse: Grid
 
@@ -59,17 +63,25 @@ def _total(parts: Any) -> Array:
     return reduce(add, map(jnp.sum, parts))
 
 
-def _symmetric_tiles(layout: Layout, read: Any) -> Grid:
-    return Grid.lower_tiles(layout, lambda i, j: read(i, j) / 2 + read(j, i).T / 2)
+def _stored_tiles(layout: Layout, stored: Array) -> Grid:
+    return Grid.lower_tiles(layout, lambda i, j: stored[i, j])
+
+
+def _symmetric_tiles(layout: Layout, stored: Array, scale: list[Array]) -> tuple[Grid, Grid]:
+    """Half of each lower tile and half of its mirror image, with both sides scaled."""
+    halves = [s / 2 for s in scale]
+    lower, mirror = (_stored_tiles(layout, x).scaled(scale, halves) for x in (stored, stored.T))
+    return lower, mirror
 
 
 def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
-    # Any variance will do, as the range has room for the others to differ by far more than 1 / u.
-    scale = balancing_scale(stored[0, 0] if is_factor else jnp.sqrt(stored[0, 0]))
+    tiles = _stored_tiles(layout, stored)
+    unit = list(map(unit_of_deviation if is_factor else unit_of_variance, tiles.diagonal()))
+    scale = [power_of_two(-e, stored.dtype) for e in unit]
     if is_factor:
-        factor = Grid.lower_tiles(layout, lambda i, j: stored[i, j] * scale)
-        return _Root(scale, factor, invert(factor))
-    return _Root(scale, *factorise(_symmetric_tiles(layout, lambda i, j: stored[i, j] * scale**2)))
+        factor = tiles.scaled(scale)
+        return _Root(unit, scale, factor, invert(factor))
+    return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, stored, scale))))
 
 
 def _nan_unless_definite(*roots: _Root) -> Array:
@@ -79,14 +91,18 @@ def _nan_unless_definite(*roots: _Root) -> Array:
     return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
 
 
+def _products(xs: Any, ys: Any) -> list[Array]:
+    return [x * y for x, y in zip(xs, ys, strict=True)]
+
+
 def _solve(root: _Root, x: Array) -> tuple[list[Array], Array]:
     """L⁻¹ x, cut as the layout is, and Σ⁻¹ x."""
-    whitened = root.inverse.apply([x[rows] * root.scale for rows in root.factor.layout])
-    return whitened, jnp.hstack(root.inverse.T.apply(whitened)) * root.scale
+    whitened = root.inverse.apply(_products((x[rows] for rows in root.factor.layout), root.scale))
+    return whitened, jnp.hstack(_products(root.inverse.T.apply(whitened), root.scale))
 
 
 def _deviation_of_matrices(
-    p: Array, q: Array, p_root: _Root, q_root: _Root, ratios: list[Array]
+    p: Array, q: Array, p_root: _Root, q_root: _Root, ratios: list[Array], to_p_units: list[Array]
 ) -> tuple[Grid, list[Array]]:
     """Δ below and on its diagonal, from the matrices, whose factors' rounding would hide it.
 
@@ -94,14 +110,12 @@ def _deviation_of_matrices(
     small; there Wq Σp Wpᵀ = Δ + I serves. Both cost the same, so no branch is needed.
     """
     near = _total(1 / (r * r) for r in ratios) < 4 * len(p)
-    units = q_root.scale**2
-    q_units = jnp.where(near, units, 0)
-    middle = _symmetric_tiles(
-        p_root.factor.layout, lambda i, j: p[i, j] * units - q[i, j] * q_units
-    )
-    half = q_root.inverse.product(middle.mirrored(), lower=True)
+    of_p, of_q = (_symmetric_tiles(p_root.factor.layout, x, q_root.scale) for x in (p, q))
+    # Each half is subtracted before they are added, since their own sum would be rounded.
+    sign = jnp.where(near, -1, 0).astype(p.dtype)
+    middle = add(*(ours + theirs * sign for ours, theirs in zip(of_p, of_q, strict=True)))
+    half = q_root.inverse.product(middle.mirrored(), lower=True).scaled(columns=to_p_units)
     both = half.over(p_root.factor, p_root.inverse, transposed=True)
-    both = both * (p_root.scale / q_root.scale)
     parts = zip(both.diagonal(), ratios, strict=True)
     return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
 
@@ -111,11 +125,13 @@ def _gradient_in_p(
 ) -> Grid:
     if not is_factor:
         difference = deviation.over(p_root.factor, p_root.inverse)  # Wq − Wp
-        mean = q_root.inverse * (q_root.scale / p_root.scale) + difference * -0.5
-        return (mean.T * (p_root.scale**2 * valid)).product(difference)
-    product = q_root.inverse.T.product(deviation, lower=True) * (q_root.scale * valid)
-    parts = zip(product.diagonal(), deviation.diagonal(), p_root.inverse.diagonal(), strict=True)
-    return product.with_diagonal([g + e * w * p_root.scale for g, e, w in parts])
+        mean = q_root.inverse.scaled(columns=_conversion(p_root, q_root)) + difference * -0.5
+        return mean.T.product(difference).scaled(p_root.scale, [s * valid for s in p_root.scale])
+    product = q_root.inverse.T.product(deviation, lower=True)
+    product = product.scaled([s * valid for s in q_root.scale])
+    reciprocals = _products(p_root.inverse.diagonal(), p_root.scale)
+    parts = zip(product.diagonal(), deviation.diagonal(), reciprocals, strict=True)
+    return product.with_diagonal([g + e * w for g, e, w in parts])
 
 
 def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array) -> Grid:
@@ -123,23 +139,30 @@ def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array
     half_m = deviation + deviation.product(deviation.T, lower=True).halved()
     if is_factor:
         product = q_root.inverse.T.product(half_m.plus_transpose(), lower=True)
-        product = product * (-q_root.scale * valid)
+        product = product.scaled([-s * valid for s in q_root.scale])
         return product.with_diagonal(product.diagonal())
     return q_root.inverse.T.product((half_m * -valid).product(q_root.inverse))
+
+
+def _conversion(source: _Root, target: _Root) -> list[Array]:
+    """What multiplies each coordinate in the units of `source`, to give it in those of `target`."""
+    pairs = zip(source.unit, target.unit, strict=True)
+    return [power_of_two(ours - theirs, source.scale[0].dtype) for ours, theirs in pairs]
 
 
 def _divergence(
     layout: Layout, offset: Array, p: Array, q: Array, *, factors: tuple[bool, bool]
 ) -> Divergence:
     p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
-    to_q_units = q_root.scale / p_root.scale
+    to_q_units = _conversion(p_root, q_root)
     reciprocals = zip(p_root.inverse.diagonal(), q_root.inverse.diagonal(), strict=True)
-    ratios = [wq / wp * to_q_units for wp, wq in reciprocals]
+    ratios = _products((wq / wp for wp, wq in reciprocals), to_q_units)
     if any(factors):
-        below = q_root.inverse.product(p_root.factor * to_q_units + q_root.factor * -1)
+        below = q_root.inverse.product(p_root.factor.scaled(to_q_units) + q_root.factor * -1)
         excess = below.diagonal()
     else:
-        below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios)
+        to_p_units = _conversion(q_root, p_root)
+        below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios, to_p_units)
     whitened, solved = _solve(q_root, offset)
     value = below.squares_below_diagonal() / 2 + _total(
         (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
@@ -153,7 +176,7 @@ def _divergence(
         solved * valid,
         _gradient_in_p(deviation, p_root, q_root, factors[0], valid).dense(),
         _gradient_in_q(deviation, q_root, factors[1], valid).dense(),
-        q_root.scale,
+        jnp.hstack(q_root.scale),
     )
 
 
@@ -169,10 +192,12 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
 def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     root = _root(layout, covariance, is_factor=False)
     whitened, solved = _solve(root, offset)
-    half_logdet = -_total(jnp.log(w * root.scale) for w in root.inverse.diagonal())
+    half_logdet = log_of_power(_total(root.unit), offset.dtype)
+    half_logdet -= _total(map(jnp.log, root.inverse.diagonal()))
     value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
     valid = _nan_unless_definite(root)
-    precision = root.inverse.T.product(root.inverse, lower=True) * (root.scale**2 * valid)
+    precision = root.inverse.T.product(root.inverse, lower=True)
+    precision = precision.scaled(root.scale, [s * valid for s in root.scale])
     return Density(value * valid, solved * valid, precision.mirrored().dense())
 
 

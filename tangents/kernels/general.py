@@ -8,6 +8,7 @@ from jaxtyping import Array
 from tangents.kernels import lapack
 from tangents.kernels.arrays import diagonal, matmul, promote
 from tangents.kernels.triangular import solve_triangular
+from tangents.kernels.units import in_units, power_of_two, sum_of_logs, unit_of_matrix
 
 
 def solve(a: Array, b: Array) -> Array:
@@ -15,6 +16,10 @@ def solve(a: Array, b: Array) -> Array:
     a, b = promote(a, b)
     if len(a) == 0:
         return b
+    # Pivoting compares entries, so it must see them in comparable units.
+    unit = unit_of_matrix(a)
+    scale = power_of_two(-unit, a.dtype)[:, None]
+    a, b = in_units(a, unit), scale * b
     packed, _, order = lapack.lu(a)
     lower, upper = jnp.tril(packed, -1) + jnp.eye(len(a), dtype=a.dtype), jnp.triu(packed)
 
@@ -26,7 +31,7 @@ def solve(a: Array, b: Array) -> Array:
         return x[jnp.argsort(order)]
 
     b = b * jnp.ones_like(a[:1, :1])  # under `shard_map`, b must vary wherever a does
-    return lax.custom_linear_solve(lambda x: matmul(a, x), b, forward, transposed)
+    return scale * lax.custom_linear_solve(lambda x: matmul(a, x), b, forward, transposed)
 
 
 def invert(a: Array) -> Array:
@@ -36,7 +41,9 @@ def invert(a: Array) -> Array:
 @jax.custom_jvp
 def logdet(a: Array) -> Array:
     """log |det a| for one matrix."""
-    return jnp.sum(jnp.log(jnp.abs(diagonal(lapack.lu(a)[0]))))
+    unit = unit_of_matrix(a)
+    units = power_of_two(unit, a.dtype)
+    return sum_of_logs(jnp.hstack([diagonal(lapack.lu(in_units(a, unit))[0]), units, units]))
 
 
 logdet.defjvps(lambda da, _, a: jnp.sum(invert(a).T * da).real)

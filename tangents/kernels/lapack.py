@@ -62,6 +62,5 @@ def _guarded(decompose: Callable[[Array], Any]) -> Callable[[Array], Any]:
 
 lu = _guarded(lax.linalg.lu)
 svd = _guarded(jnp.linalg.svd)
-qr_triangle = _guarded(partial(jnp.linalg.qr, mode="r"))
 eig = _guarded(partial(lax.linalg.eig, compute_left_eigenvectors=False))
 eigh = _guarded(partial(jnp.linalg.eigh, symmetrize_input=False))

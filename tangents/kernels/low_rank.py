@@ -1,75 +1,186 @@
-"""KL divergence between two low-rank-plus-diagonal Gaussians, with its gradients in closed form.
+"""A factorisation of Σ = U Uᴴ + diag(d) that stays accurate as d falls to zero, in O(n k²).
 
-Write P = U Uᵀ + diag(p) and Q = V Vᵀ + diag(q), and C = I + Vᵀ V / q for a capacitance. Then
-Q⁻¹ V = V C⁻¹ / q, and Q⁻¹ x = (x − V z) / q, where z = C⁻¹ Vᵀ x / q. The time goes on passes
-over n × k arrays, which the gradients here share with the value.
+Woodbury's formula divides by d, so its error grows with 1 / d even where Σ is well conditioned.
+But at most k entries of d can lie below Σ's smallest eigenvalue. Those rows are set aside, and
+Woodbury's formula is used on the rows that are kept.
+
+Think of Σ as the covariance of x = U z + √d ε, for standard normal z and ε. Each row is first
+multiplied by a weight, 1 / √d if it is kept and about 1 / √Σᵢᵢ if not, which removes the units.
+With W for the weighted rows of U:
+
+1. Given the kept rows, z has covariance K Kᴴ = (I + W_keptᴴ W_kept)⁻¹. Write B = W_kept K.
+2. Given the kept rows, the others have covariance T = X Xᴴ + d_aside, where X = W_aside K. Nothing
+   is subtracted. Write J Jᴴ = T⁻¹ and Y = Xᴴ J.
+
+Both steps are QR factorisations, so no condition number is squared. With E for the columns of the
+identity at the rows set aside, and Z = E J − B Y, the weighted inverse is I_kept − B Bᴴ + Z Zᴴ.
 """
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, matmul, nan_unless
-from tangents.kernels.scalar import variance_divergence
-from tangents.kernels.triangular import cholesky, solve_cholesky
+from tangents.kernels.arrays import (
+    add_to_rows,
+    adjoint,
+    cast,
+    diagonal,
+    epsilon,
+    matmul,
+    nan_unless,
+    squared_magnitude,
+    take_rows,
+    times,
+)
+from tangents.kernels.orthonormal import orthonormalise
+from tangents.kernels.units import inverse_root, sum_of_logs
 
 
-class Divergence(NamedTuple):
-    value: Array
-    solved: Array  # a = Q⁻¹ (μp − μq)
-    coefficients: Array  # Vᵀ a
-    p_factor: Array
-    p_diag: Array
-    # Without the means' terms, so that Gaussians that share their covariances can share these.
-    q_factor: Array
-    q_diag: Array
+class Regression(NamedTuple):
+    solved: Array  # Σ⁻¹ x, weighted
+    latent: Array  # Uᴴ Σ⁻¹ x
+    squares: Array  # xᴴ Σ⁻¹ x for each column
 
 
-def _capacitance(factor: Array, weighted: Array) -> tuple[Array, Array, Array]:
-    """The Cholesky factor of C, its inverse C⁻¹, and half its log-determinant."""
-    identity = jnp.eye(factor.shape[1], dtype=factor.dtype)
-    root = cholesky(identity + matmul(weighted.T, factor))
-    return root, solve_cholesky(root, identity), jnp.sum(jnp.log(diagonal(root)))
+class Split(NamedTuple):
+    """The factorisation. Its methods take and give weighted arrays unless they say otherwise."""
+
+    kept: Array  # a mask over the rows
+    aside: Array  # the indices of the others
+    pivots: Array  # 1 / weights²
+    weights: Array  # NaN unless Σ is valid
+    basis: Array  # B, which is zero in the rows set aside
+    latent_root: Array  # K
+    aside_rows: Array  # X
+    aside_diag: Array
+    aside_basis: Array  # Y
+    aside_inverse: Array  # J
+    weighted_logdet: Array
+
+    def weighted(self, x: Array) -> Array:
+        return times(self.weights[:, None], x)
+
+    def logdet(self) -> Array:
+        """log det Σ, without the weights."""
+        return self.weighted_logdet + sum_of_logs(self.pivots)
+
+    def regress(self, x: Array) -> Regression:
+        """The most likely z and ε for each column of `x`."""
+        from_kept = matmul(adjoint(self.basis), x)
+        surprise = take_rows(x, self.aside) - matmul(self.aside_rows, from_kept)
+        surprise = matmul(adjoint(self.aside_inverse), surprise)
+        from_all = from_kept + matmul(self.aside_basis, surprise)
+        residual = jnp.where(self.kept[:, None], x - matmul(self.basis, from_all), 0)
+        aside = matmul(self.aside_inverse, surprise)
+        latent = matmul(self.latent_root, from_all)
+        # Woodbury's difference cancels when U dwarfs d. This sum of squares is the same number.
+        squares = (
+            jnp.sum(squared_magnitude(residual), 0)
+            + jnp.sum(self.aside_diag[:, None] * squared_magnitude(aside), 0)
+            + jnp.sum(squared_magnitude(latent), 0)
+        )
+        return Regression(add_to_rows(residual, self.aside, aside), latent, squares)
+
+    def gain(self, coefficients: Array | None = None) -> Array:
+        """Σ⁻¹ U, or its product with `coefficients`, with none of a solve's cancellation."""
+        right = adjoint(self.latent_root)
+        right = right if coefficients is None else matmul(right, coefficients)
+        seen = matmul(adjoint(self.aside_basis), right)
+        in_kept = matmul(self.basis, right - matmul(self.aside_basis, seen))
+        return add_to_rows(in_kept, self.aside, matmul(self.aside_inverse, seen))
+
+    def added_factor(self) -> Array:
+        """Z, of the inverse's term Z Zᴴ."""
+        return add_to_rows(-matmul(self.basis, self.aside_basis), self.aside, self.aside_inverse)
+
+    def inverse_diagonal(self) -> Array:
+        added = jnp.sum(squared_magnitude(self.added_factor()), 1)
+        return jnp.where(self.kept, 1 - jnp.sum(squared_magnitude(self.basis), 1), 0) + added
 
 
-def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Divergence:
-    u_over_p, v_over_q = u / p[:, None], v / q[:, None]
-    _, p_inverse, p_half_logdet = _capacitance(u, u_over_p)
-    q_root, q_inverse, q_half_logdet = _capacitance(v, v_over_q)
+def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
+    """A mask that leaves out the `count` smallest scores, and their indices.
 
-    def regress(x: Array) -> tuple[Array, Array, Array]:
-        """Q⁻¹ x, z, and the trace of xᵀ Q⁻¹ x as a sum of squares, which cannot cancel."""
-        z = solve_cholesky(q_root, matmul(v_over_q.T, x))
-        residual = x - matmul(v, z)
-        solved = residual / q[:, None]
-        return solved, z, jnp.sum(residual * solved) + jnp.sum(z * z)
+    `lax.top_k` would sort, and would gather an axis that is sharded.
+    """
+    largest = jnp.finfo(jnp.float32).max
+    scores = jnp.nan_to_num(lax.stop_gradient(scores).astype(jnp.float32), posinf=largest)
+    places = jnp.arange(len(scores), dtype=jnp.int32)
 
-    solved_u, z_u, factor_term = regress(u)
-    solved_offset, z_offset, mean_term = regress(offset[:, None])
-    own_u, own_v = matmul(u_over_p, p_inverse), matmul(v_over_q, q_inverse)  # P⁻¹ U and Q⁻¹ V
-    # The diagonal of Q⁻¹ is (1 − leverage) / q.
-    p_leverage, q_leverage = jnp.sum(own_u * u, axis=1), jnp.sum(own_v * v, axis=1)
-    diagonal_terms, difference = variance_divergence(p, q)
-    ratio = p / q
-    value = (
-        jnp.sum(diagonal_terms - ratio * q_leverage / 2)
-        + (factor_term + mean_term) / 2
-        + (q_half_logdet - p_half_logdet)
+    def pick(scores: Array, _: None) -> tuple[Array, Array]:
+        place = jnp.min(jnp.where(scores == jnp.min(scores), places, len(scores)))
+        return jnp.where(places == place, jnp.inf, scores), place
+
+    remaining, indices = lax.scan(pick, scores, length=count)
+    return remaining < jnp.inf, indices
+
+
+def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Split:
+    rank = factor.shape[1]
+    kept, aside = _smallest(scores, min(factor.shape))
+    pivots = jnp.where(kept, diag, variances)
+    weights = inverse_root(pivots)
+    first = orthonormalise(
+        times(jnp.where(kept, weights, 0)[:, None], factor), jnp.ones(rank, diag.dtype)
+    )
+    aside_weights = take_rows(weights, aside)
+    aside_rows = matmul(times(aside_weights[:, None], take_rows(factor, aside)), first.inverse)
+    aside_diag = take_rows(diag, aside) * aside_weights * aside_weights
+    second = orthonormalise(adjoint(aside_rows), aside_diag)
+    # A pivot that is no larger than the rounding in its row means that Σ is singular.
+    first_pivots, second_pivots = (diagonal(step.factor).real for step in (first, second))
+    rounding = 4 * epsilon(diag) * jnp.sqrt(jnp.sum(squared_magnitude(aside_rows), 1))
+    logdet = 2 * (jnp.sum(jnp.log(first_pivots)) + jnp.sum(jnp.log(second_pivots)))
+    valid = jnp.all(second_pivots > rounding) & jnp.isfinite(logdet)
+    valid &= jnp.all((diag >= 0) & (pivots > 0) & jnp.isfinite(variances))
+    return Split(
+        kept,
+        aside,
+        pivots,
+        nan_unless(valid, weights),
+        first.basis,
+        first.inverse,
+        aside_rows,
+        aside_diag,
+        second.basis,
+        second.inverse,
+        nan_unless(valid, logdet),
     )
 
-    # Q⁻¹ diag(p) Q⁻¹ V = ratio · Q⁻¹ V − coupled.
-    coupled = matmul(own_v, matmul(v.T, ratio[:, None] * own_v))
-    sandwich = (ratio * (1 - 2 * q_leverage) + jnp.sum(coupled * v, axis=1)) / q  # its diagonal
-    valid = nan_unless(jnp.all(jnp.isfinite(jnp.log(p) + jnp.log(q))), jnp.ones((), p.dtype))
-    valid = nan_unless(jnp.isfinite(p_half_logdet + q_half_logdet), valid)
-    results = Divergence(
-        value,
-        solved_offset[:, 0],
-        z_offset[:, 0],
-        solved_u - own_u,
-        (difference / p + p_leverage / p - q_leverage / q) / 2,
-        coupled - difference[:, None] * own_v - matmul(solved_u, z_u.T),
-        ((1 - q_leverage) / q - sandwich - jnp.sum(solved_u * solved_u, axis=1)) / 2,
-    )
-    return Divergence(*(x * valid for x in results))
+
+def _variances(factor: Array, diag: Array) -> Array:
+    return lax.stop_gradient(jnp.sum(squared_magnitude(factor), 1) + diag)
+
+
+@jax.jit  # so that it is traced once for each shape
+def split(factor: Array, diag: Array) -> Split:
+    """Factorise U Uᴴ + diag, setting aside the rows in which `diag` is the smallest share."""
+    variances = _variances(factor, diag.real)
+    # The root keeps shares apart that are too small for float32.
+    return _split_by(jnp.sqrt(diag.real / variances), factor, diag.real, variances)
+
+
+@jax.jit
+def split_for_entries(factor: Array, diag: Array) -> Split:
+    """The same, chosen so that each entry of Σ⁻¹ is accurate beside its own two variances.
+
+    A kept row's entries have an error of u / dᵢ, which may dwarf Σ⁻¹ᵢᵢ: think of the one
+    well-measured coordinate of a vague prior. The products dᵢ Σ⁻¹ᵢᵢ lie in [0, 1] and add up to at
+    least n − k, so once the k smallest are set aside, the rest are at least 1 / (k + 1).
+    """
+    if factor.shape[1] >= len(factor):  # every row is set aside anyway
+        return split(factor, diag)
+    diag = diag.real
+    rough = split(*lax.stop_gradient((factor, diag)))
+    shares = rough.inverse_diagonal() * (diag / rough.pivots)
+    return _split_by(shares, factor, diag, _variances(factor, diag))
+
+
+def logdet_gradient(factor: Array, diag: Array) -> tuple[Array, Array]:
+    """The gradient of log det Σ in U and in d."""
+    parts = split(factor, diag)
+    in_diag = parts.inverse_diagonal() * parts.weights * parts.weights
+    return 2 * parts.weighted(parts.gain()).conj(), cast(in_diag, diag.dtype)

@@ -4,6 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
+
 
 def excess_over_log(e: Array, log_ratio: Array) -> Array:
     """e − log(1 + e), given log(1 + e) for use where e is far from zero.
@@ -20,23 +22,24 @@ def excess_over_log(e: Array, log_ratio: Array) -> Array:
     return jnp.where(near, s * (small - series), e - log_ratio)
 
 
-def balancing_scale(deviation: Array) -> Array:
-    """A power of two that moves a standard deviation well inside the floating-point range.
+def relative_difference(p: Array, q: Array, unit: Array) -> Array:
+    """(p − q) / `unit`, for variances at any scale.
 
     XLA flushes subnormal numbers to zero, and with them the difference of two tiny variances.
     """
-    step = 2.0 ** (jnp.finfo(deviation.dtype).maxexp // 4)
-    one = jnp.ones_like(deviation)
-    return jnp.where(deviation < 1 / step, step, jnp.where(deviation > step, 1 / step, one))
+    scale = power_of_two(-2 * unit_of_variance(unit), unit.dtype)
+    # The barrier stops XLA from rewriting a later e / p as a division by p q, which overflows.
+    return lax.optimization_barrier((p * scale - q * scale) / (unit * scale))
+
+
+def log_of_ratio(p: Array, q: Array) -> Array:
+    """log(p / q) for variances, even if their ratio is beyond the range of the dtype."""
+    p_unit, q_unit = unit_of_variance(p), unit_of_variance(q)
+    p, q = p * power_of_two(-2 * p_unit, p.dtype), q * power_of_two(-2 * q_unit, q.dtype)
+    return jnp.log(p / q) + log_of_power(2 * (p_unit - q_unit), p.dtype)
 
 
 def variance_divergence(p: Array, q: Array) -> tuple[Array, Array]:
     """KL(N(0, p) ‖ N(0, q)) elementwise, and the relative difference (p − q) / q."""
-    scale = balancing_scale(jnp.sqrt(q)) ** 2
-    # The barrier stops XLA from rewriting a later e / p as a division by p q, which overflows.
-    e = lax.optimization_barrier((p * scale - q * scale) / (q * scale))
-    # The ratio's logarithm is the more accurate, unless the ratio leaves the range.
-    ratio = p / q
-    in_range = (ratio > jnp.finfo(p.dtype).tiny) & jnp.isfinite(ratio)
-    log_ratio = jnp.where(in_range, jnp.log(jnp.where(in_range, ratio, 1)), jnp.log(p) - jnp.log(q))
-    return excess_over_log(e, log_ratio) / 2, e
+    e = relative_difference(p, q, q)
+    return excess_over_log(e, log_of_ratio(p, q)) / 2, e

@@ -108,6 +108,18 @@ class Grid:
     def __mul__(self, scalar: Array | float) -> "Grid":
         return Grid(self.layout, {at: tile * scalar for at, tile in self.tiles.items()})
 
+    def scaled(self, rows: list[Array] | None = None, columns: list[Array] | None = None) -> "Grid":
+        """diag(rows) A diag(columns), for vectors that are cut as the layout is."""
+
+        def scale(i: int, j: int, tile: Array) -> Array:
+            if rows is not None:
+                tile = tile * (rows[i][:, None] if tile.ndim else rows[i])
+            if columns is not None:
+                tile = tile * (columns[j][None] if tile.ndim else columns[j])
+            return tile
+
+        return Grid(self.layout, {at: scale(*at, tile) for at, tile in self.tiles.items()})
+
     def product(self, other: "Grid", *, lower: bool = False) -> "Grid":
         """The matrix product, or only its tiles on and below the diagonal."""
         tiles: dict[tuple[int, int], Array] = {}

@@ -9,15 +9,14 @@ it stands for.
 from math import prod
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 from jaxtyping import Array
 
-from tangents.kernels import lapack
-from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
+from tangents.kernels.arrays import adjoint, align, diagonal, epsilon, matmul, nan_unless
 from tangents.kernels.primitives import Target, define
-from tangents.kernels.triangular_methods import choose
+from tangents.kernels.triangular_methods import choose, solve_by_blocks
+from tangents.kernels.units import in_units, unit_of_variance
 
 
 def cholesky(a: Array) -> Array:
@@ -26,6 +25,18 @@ def cholesky(a: Array) -> Array:
     # A bad entry anywhere reaches the diagonal, but LAPACK reports only a negative pivot.
     pivots = diagonal(factor).real
     return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
+
+
+def rounding_allowance(a: Array, terms: int) -> float:
+    """How far below zero rounding can push an eigenvalue, given a unit diagonal and row length."""
+    return 64 * terms**0.5 * epsilon(a)
+
+
+def is_semidefinite(a: Array) -> Array:
+    """Whether one Hermitian matrix is finite, and has no negative eigenvalue beyond rounding."""
+    balanced = in_units(a, unit_of_variance(diagonal(a)))
+    lifted = balanced + rounding_allowance(a, len(a)) * jnp.eye(len(a), dtype=a.dtype)
+    return jnp.all(jnp.isfinite(diagonal(cholesky(lifted))))
 
 
 def solve_triangular(a: Array, b: Array, *, lower: bool = True) -> Array:
@@ -54,21 +65,6 @@ def lower_half(a: Array) -> Array:
 def factor_tangent(factor: Array, whitened: Array) -> Array:
     """dL, given L⁻¹ dA L⁻ᴴ. That is L⁻¹ dL plus its adjoint, and L⁻¹ dL is lower triangular."""
     return matmul(factor, lower_half(whitened))
-
-
-@jax.custom_jvp
-def gram_cholesky(x: Array) -> Array:
-    """The lower factor of xᵀx for a real, tall `x`, by QR, which does not square its condition."""
-    upper = lapack.qr_triangle(x)
-    return upper.mT * jnp.sign(diagonal(upper))[..., None, :]
-
-
-@gram_cholesky.defjvp
-def _gram_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    factor = gram_cholesky(x)
-    half = matmul(solve_triangular(factor, dx.mT), solve_triangular(factor, x.mT).mT)
-    return factor, factor_tangent(factor, half + half.mT)
 
 
 def _cholesky_jvp(da: Array, factor: Array, a: Array) -> Array:
@@ -111,10 +107,9 @@ def _lower_cholesky(target: Target, a: Array) -> Array:
 
 
 def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool) -> Array:
-    solve = choose(target, a).solve
-    if target.partitioned and a.ndim == 2:  # a product, unlike a solve, can be split by columns
-        return matmul(solve(a, jnp.eye(a.shape[-1], dtype=a.dtype), lower), b)
-    return solve(a, b, lower)
+    if target.partitioned and a.ndim == 2 and b.shape[-1] > 1 and a.size:
+        return solve_by_blocks(a, b, lower)  # the columns may be sharded
+    return choose(target, a).solve(a, b, lower)
 
 
 _cholesky_p = define("tangents_cholesky", _lower_cholesky)

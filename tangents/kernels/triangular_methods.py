@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint, identity_like
+from tangents.kernels.arrays import adjoint, identity_like, matmul
 from tangents.kernels.cpu import unfused
 from tangents.kernels.lapack import BATCHES_CAN_HANG, in_safe_chunks
 from tangents.kernels.primitives import Target
@@ -20,6 +20,7 @@ BY_ROWS_FROM_BATCH = 12
 # OpenBLAS solves for at most this many entries without waking its threads.
 SERIAL_ENTRIES = 1023
 SERIAL_UP_TO = 64
+SUBSTITUTED_BLOCK = 32
 
 
 class Method(NamedTuple):
@@ -126,3 +127,29 @@ def _scanned_solve(a: Array, b: Array, lower: bool) -> Array:
         return jnp.where(rows == j, solved, jnp.where(pending, x - column * solved, x)), None
 
     return lax.scan(substitute, b, jnp.arange(a.shape[-1], dtype=jnp.int32), reverse=not lower)[0]
+
+
+def solve_by_blocks(a: Array, b: Array, lower: bool) -> Array:
+    """Substitution for one matrix, in steps that XLA can split by columns.
+
+    The library's solve would gather columns that are sharded. A product with the inverse would
+    not, but it loses digits. So each block of rows is solved row by row, and one product then
+    takes it out of the rows that remain.
+    """
+    n, size = len(a), SUBSTITUTED_BLOCK
+    if n <= size:
+        return _scanned_solve(a, b, lower)
+    extra = -n % size
+    rows = jnp.arange(n + extra, dtype=jnp.int32)[:, None]
+    a = jnp.where((rows >= n) & (rows == rows.T), 1, jnp.pad(a, (0, extra)))
+
+    def substitute(x: Array, start: Array) -> tuple[Array, None]:
+        columns = lax.dynamic_slice_in_dim(a, start, size, axis=1)
+        block, right = (lax.dynamic_slice_in_dim(y, start, size) for y in (columns, x))
+        solved = _scanned_solve(block, right, lower)
+        pending = rows >= start + size if lower else rows < start
+        x = jnp.where(pending, x - matmul(columns, solved), x)
+        return lax.dynamic_update_slice_in_dim(x, solved, start, 0), None
+
+    padded = jnp.pad(b, [(0, extra), (0, 0)])
+    return lax.scan(substitute, padded, rows[::size, 0], reverse=not lower)[0][:n]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
+from tangents.core.custom_vjp import constrained
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.trees import is_traced
 from tangents.kernels import banded
@@ -19,9 +20,11 @@ from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.diagonal import AbstractDiagonal, Diagonal, ScaledIdentity
 from tangents.matrices.general import General
+from tangents.matrices.guards import judged, require_invertible_map
 from tangents.matrices.inputs import as_field, common_dtype, in_common_precision, with_precision
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.low_rank import LowRankPlusDiagonal
 from tangents.matrices.operands import (
     as_matrix,
@@ -140,7 +143,7 @@ def sum_of(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
 
 def congruent(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
     if isinstance(B, ScaledIdentity):
-        return A._scaled(squared_magnitude(B.scale))
+        return A._scaled(squared_magnitude(B.scale), jnp.abs(B.scale))
     match A, B:
         case AbstractDiagonal(), Diagonal():
             return Diagonal(times(squared_magnitude(B.diag), A.diagonal()))
@@ -169,7 +172,7 @@ def in_one_precision(*operands: Any) -> list[AbstractMatrix]:
 
 
 @operation
-def _add(A: Any, B: Any) -> Any:
+def unchecked_add(A: Any, B: Any) -> Any:
     return as_result(sum_of(*in_one_precision(A, B)))
 
 
@@ -177,15 +180,22 @@ def add(A: Any, B: Any) -> Any:
     """A + B, for any two matrices, in the tightest class that holds the result.
 
     Diagonal and banded terms are taken to keep a positive definite matrix so: a `PDMat` plus a
-    `Diagonal` is a `PDMat`.
+    `Diagonal` is a `PDMat`. They may be negative, as long as that class can hold the sum.
+
+    Raises:
+        NotPositiveDefiniteError: If a negative term breaks that. Traced, such a sum has NaN for
+            its solves and its determinant.
     """
-    return _add(as_operand(A, "A"), as_operand(B, "B"))
+    for axis, name in enumerate(("rows", "columns")):
+        require_one_order({f"A's {name}": (A, -axis), f"B's {name}": (B, -axis)})
+    A, B = as_operand(A, "A"), as_operand(B, "B")
+    return judged(unchecked_add(A, B), {"A": A, "B": B})
 
 
 @operation
 def _scale(A: Any, s: Array) -> Any:
     A, s = with_precision((A, s), common_dtype((A, s)))
-    return as_result(as_matrix(A)._scaled(s))
+    return as_result(as_matrix(A)._scaled(s, jnp.sqrt(s)))
 
 
 def scale(A: Any, s: Any) -> Any:
@@ -203,15 +213,22 @@ def scale(A: Any, s: Any) -> Any:
 
 
 @operation
-def _congruence(A: Any, B: Any) -> Any:
+def unchecked_congruence(A: Any, B: Any) -> Any:
     A, B = in_one_precision(A, B)
     require_conformable("congruence's B @ A", B.shape, require_square(A, "congruence").shape)
     return as_result(congruent(A, B))
 
 
 def congruence(A: Any, B: Any) -> Any:
-    """B A Bᴴ, in the tightest class that holds the result if `B` has full rank."""
-    return _congruence(as_operand(A, "A"), as_operand(B, "B"))
+    """B A Bᴴ, in the tightest class that holds the result if `B` has full rank.
+
+    A diagonal or banded `A` is taken to be positive, and judged by the result, as in `add`.
+    """
+    require_one_order(both_axes("A", A) | {"B's columns": (B, -1)})
+    A, B = as_operand(A, "A"), as_operand(B, "B")
+    result = unchecked_congruence(A, B)
+    require_invertible_map(A, B, result)
+    return judged(result, {"A": A})
 
 
 def inv(A: Any) -> Any:
@@ -222,4 +239,4 @@ def inv(A: Any) -> Any:
     A = as_operand(A, "A")
     if isinstance(A, Inverse):
         return A.operand
-    return A._inverted() if isinstance(A, AbstractDiagonal) else Inverse(A)
+    return constrained(A)._inverted() if isinstance(A, AbstractDiagonal) else Inverse(A)

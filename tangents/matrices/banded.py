@@ -12,7 +12,16 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.kernels import banded
 from tangents.kernels.arrays import cast, times
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
+from tangents.kernels.triangular import rounding_allowance
+from tangents.kernels.units import (
+    if_harmless,
+    power_of_two,
+    reciprocal,
+    sum_of_logs,
+    unit_of_deviation,
+    unit_of_variance,
+)
+from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced
 from tangents.matrices.inputs import as_field
 from tangents.matrices.linear import AbstractLinearMatrix
 from tangents.matrices.triangular import refuse_factor
@@ -78,10 +87,10 @@ class TriangularBanded(AbstractBanded):
         return banded.solve_triangular(banded.masked(self.bands), x, self.lower)
 
     def logdet(self) -> Array:
-        return jnp.sum(jnp.log(jnp.abs(self.bands[0])))
+        return sum_of_logs(self.bands[0])
 
     def inverse_diagonal(self) -> Array:
-        return 1 / self.bands[0]
+        return reciprocal(self.bands[0])
 
     def transpose(self) -> AbstractMatrix:
         return TriangularBanded(self.bands, not self.lower)
@@ -102,6 +111,19 @@ class AbstractSymmetricBanded(AbstractBanded):
     def transpose(self) -> AbstractMatrix:
         return self
 
+    def _in_units(self, unit: Array) -> Array:
+        return banded.scaled_on_both_sides(self.bands, power_of_two(-unit, self.dtype))
+
+    def _is_semidefinite(self) -> Array:
+        bands = self._in_units(unit_of_variance(self.bands[0])).real
+        lifted = bands.at[0].add(rounding_allowance(bands, 2 * len(bands) - 1))
+        return jnp.all(jnp.isfinite(banded.cholesky(lifted)))
+
+    def _balanced(self) -> Balanced:
+        unit = unit_of_variance(self.bands[0])
+        unit = if_harmless(unit, self._in_units(unit))
+        return Balanced.of(jax.tree.map(lambda _: self._in_units(unit), self), unit)
+
     def _per_entry(self) -> Any:
         counts = jnp.minimum(jnp.arange(self.bands.shape[-2]) + 1, 2).astype(self.dtype)
         return jax.tree.map(lambda bands: times(1 / counts[:, None], bands), self)
@@ -119,17 +141,23 @@ class SymmetricBanded(AbstractSymmetricBanded):
         self.bands = _as_bands(bands)
 
     def solve_columns(self, x: Array) -> Array:
+        # Pivoting compares entries, so it must see them in comparable units.
+        balanced: Any = self._balanced()
+        scale = power_of_two(-balanced.unit, x.dtype)[:, None]
+
         def solve(_: object, b: Array) -> Array:
-            upper, right = banded.eliminate_with_pivoting(banded.masked(self.bands), b)
+            upper, right = banded.eliminate_with_pivoting(balanced.matrix.bands, b)
             return banded.solve_triangular(upper, right, lower=False)
 
         x = x * jnp.ones_like(self.bands[0, 0])  # under `shard_map`, vary wherever the bands do
-        return jax.lax.custom_linear_solve(self.matmul_columns, x, solve, symmetric=True)
+        product = balanced.matrix.matmul_columns
+        return scale * jax.lax.custom_linear_solve(product, scale * x, solve, symmetric=True)
 
     def logdet(self) -> Array:
+        balanced: Any = self._balanced()
         no_columns = jnp.zeros_like(self.bands, shape=(self._size[0], 0))
-        upper, _ = banded.eliminate_with_pivoting(banded.masked(self.bands), no_columns)
-        return jnp.sum(jnp.log(jnp.abs(upper[0])))
+        upper, _ = banded.eliminate_with_pivoting(balanced.matrix.bands, no_columns)
+        return sum_of_logs(upper[0]) + balanced.logdet_of_units()
 
     def inverse_bands(self, width: int) -> Array:
         # The gradient of logdet is the inverse, projected onto the bands.
@@ -152,6 +180,46 @@ class DefiniteBanded(AbstractSymmetricBanded, AbstractPDMatrix):
     def inverse_bands(self, width: int) -> Array:
         factor = self.cholesky().lower_bands(max(width, len(self.bands) - 1))
         return banded.inverse_bands(factor)[: width + 1]
+
+
+@final
+class BandedCholesky(AbstractPDMatrix):
+    """L Lᵀ, from the bands of a real L. KL reads a user's type with such a factor as this."""
+
+    factor: Array
+
+    leaf_ranks = {"factor": 2}
+    _is_builtin = True
+
+    def to_dense(self) -> Array:
+        return self._product().to_dense()
+
+    def matmul_columns(self, x: Array) -> Array:
+        return self._product().matmul_columns(x)
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        return self._product().entries(rows, columns)
+
+    def inverse_bands(self, width: int) -> Array:
+        return banded.inverse_bands(banded.widened(banded.masked(self.factor), width))[: width + 1]
+
+    def cholesky(self) -> AbstractMatrix:
+        return TriangularBanded(banded.masked(self.factor) * jnp.sign(self.factor[:1]))
+
+    def _product(self) -> AbstractMatrix:
+        return SymmetricBanded(banded.gram(banded.masked(self.factor)))
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        return self.factor.shape[-1], self.factor.shape[-1]
+
+    def _balanced(self) -> Balanced:
+        unit = unit_of_deviation(self.factor[0])
+        factor = banded.scaled_rows(self.factor, power_of_two(-unit, self.dtype))
+        return Balanced.of(BandedCholesky(factor), unit)
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        return BandedCholesky(times(root[..., None, None], self.factor))
 
 
 register(AbstractBanded, mask=lambda g: jax.tree.map(banded.masked, g))

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,7 +14,8 @@ from jaxtyping import Array
 # on the package when they are called.
 from tangents import matrices
 from tangents.core.batching import MATRIX, batch_shape, vectorize
-from tangents.core.errors import TangentError, require_formable
+from tangents.core.custom_vjp import constrained
+from tangents.core.errors import DENSE_LIMIT, TangentError, require_formable
 from tangents.core.kinds import Natural
 from tangents.core.structural import Structural
 from tangents.core.terms import embedded_type
@@ -29,7 +30,8 @@ from tangents.kernels.arrays import (
     times,
 )
 from tangents.kernels.chunks import entries_by_products
-from tangents.kernels.triangular import cholesky
+from tangents.kernels.triangular import cholesky, is_semidefinite
+from tangents.kernels.units import log_of_power, power_of_two
 from tangents.matrices.inputs import common_dtype, promote
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +46,7 @@ def per_matrix(*ranks: int | None) -> Callable[[F], F]:
     def decorate(method: F) -> F:
         @wraps(method)
         def batched(self: Any, *args: Any) -> Any:
-            pairs = list(zip((self, *args), (MATRIX, *ranks), strict=True))
+            pairs = list(zip((constrained(self), *args), (MATRIX, *ranks), strict=True))
             promoted = iter(promote(*(x for x, rank in pairs if rank is not None)))
             ready = [x if rank is None else next(promoted) for x, rank in pairs]
             return vectorize(method, MATRIX, *ranks)(*ready)
@@ -53,6 +55,26 @@ def per_matrix(*ranks: int | None) -> Callable[[F], F]:
         return batched  # type: ignore[return-value]
 
     return decorate
+
+
+class Balanced(NamedTuple):
+    """One square matrix, as diag(2 ** unit) `matrix` diag(2 ** unit)."""
+
+    matrix: "AbstractMatrix"
+    unit: Array
+    total: Array  # the sum of `unit`, which a structure may know without forming it
+
+    @classmethod
+    def of(cls, matrix: "AbstractMatrix", unit: Array) -> "Balanced":
+        return cls(matrix, unit, jnp.sum(unit, dtype=jnp.finfo(matrix.dtype).dtype))
+
+    def divided(self, x: Array) -> Array:
+        """A vector, in the units of `matrix`."""
+        return x * power_of_two(-self.unit, x.dtype)
+
+    def logdet_of_units(self) -> Array:
+        """What the units add to the log-determinant."""
+        return log_of_power(2 * self.total, self.total.dtype)
 
 
 class AbstractMatrix(eqx.Module):
@@ -104,7 +126,7 @@ class AbstractMatrix(eqx.Module):
     @property
     def H(self) -> Any:
         """The conjugate transpose of each matrix."""
-        return matrices.operators.transposed(self._conj())
+        return matrices.operators.transposed(constrained(self)._conj())
 
     @per_matrix(2)
     def matmul_columns(self, x: Array) -> Array:
@@ -249,8 +271,24 @@ class AbstractMatrix(eqx.Module):
         """The matrix read as a covariance: its `logdet` is finite only if it is a valid one."""
         return matrices.PDMat(self._dense())
 
-    def _scaled(self, factor: Array) -> "AbstractMatrix":
-        """The matrix times a positive factor for each member of the batch."""
+    @per_matrix()
+    def _is_semidefinite(self) -> Array:
+        """Whether it is a covariance up to rounding, if perhaps one with no density."""
+        if isinstance(self, AbstractPDMatrix) and not self._forms_dense("logdet"):
+            return jnp.isfinite(self.logdet())
+        if not self._stores_dense and self._size[0] ** 2 > DENSE_LIMIT:
+            return jnp.all(self.diagonal().real >= 0)  # all that can be checked at this size
+        return is_semidefinite(hermitian_part(self._dense()))
+
+    def _balanced(self) -> Balanced:
+        """One square matrix, in units that bring its diagonal near 1 if its class can hold that."""
+        return Balanced.of(self, jnp.zeros(self._size[0], jnp.int32))
+
+    def _scaled(self, factor: Array, root: Array) -> "AbstractMatrix":
+        """The matrix times a positive factor for each member of the batch.
+
+        `root` is its square root, which the caller may know with a better derivative at zero.
+        """
         return matrices.General(times(factor[..., None, None], self._dense()))
 
     def _logdet_gradient(self) -> Any:
@@ -329,8 +367,8 @@ class AbstractPDMatrix(AbstractMatrix):
     def _definite(self) -> AbstractMatrix:
         return self
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
-        return matrices.PDMat(super()._scaled(factor).to_dense())
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        return matrices.PDMat(super()._scaled(factor, root).to_dense())
 
 
 def _bands_of(entries: Callable[[Array, Array], Array], width: int, n: int) -> Array:

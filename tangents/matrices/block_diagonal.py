@@ -13,7 +13,7 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import is_guarded
 from tangents.core.trees import Packed, flatten
 from tangents.kernels.arrays import promote
-from tangents.matrices.base import AbstractMatrix
+from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.operands import as_matrix, as_operand, as_result, require_square
 
@@ -187,9 +187,18 @@ class BlockDiagonal(AbstractComposite):
         self._require_square_blocks()
         return self._map_parts(lambda block: block._inverted())
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
-        factor = factor[..., None] if self._is_stacked else factor
-        return self._map_parts(lambda block: block._scaled(factor))
+    def _balanced(self) -> Balanced:
+        self._require_square_blocks()
+        found = self._each(lambda block: block._balanced())
+        if self._is_stacked:
+            return Balanced.of(BlockDiagonal(as_result(found.matrix)), self._join(found.unit))
+        matrix = BlockDiagonal([as_result(block.matrix) for block in found])
+        return Balanced.of(matrix, self._join([block.unit for block in found]))
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        if self._is_stacked:
+            factor, root = factor[..., None], root[..., None]
+        return self._map_parts(lambda block: block._scaled(factor, root))
 
 
 def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:

@@ -3,9 +3,14 @@
 from typing import Any, final
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from tangents.core.custom_vjp import constrained
+from tangents.core.errors import TangentError
+from tangents.core.staging import eagerly_if_known
 from tangents.core.structural import Structural
+from tangents.core.trees import is_traced
 from tangents.kernels.arrays import (
     adjoint,
     cast,
@@ -15,9 +20,11 @@ from tangents.kernels.arrays import (
     squared_magnitude,
     times,
 )
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
+from tangents.kernels.units import power_of_two, unit_of_deviation
+from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.inputs import as_field
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, require_square
 from tangents.matrices.triangular import Triangular
 
@@ -27,6 +34,17 @@ class Cholesky(AbstractPDMatrix):
     """L Lᴴ, where L is the lower triangle of `factor`, of shape `(..., n, n)`.
 
     The diagonal may have either sign. The root for whitening and sampling is L as stored.
+
+    Args:
+        factor: An array, or what `cholesky` returns.
+        lower: With `False`, the upper triangle is read as Lᴴ, so that
+            `Cholesky(*scipy.linalg.cho_factor(A))` is right. The field holds L all the same.
+            `None` reads the lower triangle, but refuses a concrete array that is upper triangular.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.Cholesky([[2, 1], [0, 3]], lower=False).factor.tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
     """
 
     factor: Array
@@ -34,16 +52,22 @@ class Cholesky(AbstractPDMatrix):
     leaf_ranks = {"factor": 2}
     _is_builtin = True
 
-    def __init__(self, factor: Any):
+    def __init__(self, factor: Any, lower: bool | None = None):
         if isinstance(factor, AbstractMatrix):  # such as what `cholesky` returns
-            factor = factor._dense() if getattr(factor, "lower", True) else factor
-        self.factor = as_field(factor, "Cholesky's factor, a lower triangle,", "n, n", square=True)
+            factor = _triangle_of(factor, lower)
+        with eagerly_if_known(factor):
+            factor = as_field(factor, "Cholesky's factor", "n, n", square=True)
+            if lower is None and not is_traced(factor):
+                _refuse_upper(np.asarray(factor))
+        # For a batch, SciPy repeats its flag for each member.
+        self.factor = factor if lower is None or np.all(lower) else jnp.tril(adjoint(factor))
 
     @classmethod
     def from_matrix(cls, A: Any) -> "Cholesky":
         """Factorise a positive definite array or matrix. The factor is NaN if it is not one."""
-        matrix = require_square(as_matrix(as_operand(A, "A")), "Cholesky.from_matrix")
-        return cls(matrix._definite().cholesky())
+        require_one_order(both_axes("A", A))
+        matrix = require_square(as_matrix(constrained(as_operand(A, "A"))), "Cholesky.from_matrix")
+        return cls(matrix._definite().cholesky(), lower=True)
 
     def to_dense(self) -> Array:
         lower = jnp.tril(self.factor)
@@ -82,8 +106,36 @@ class Cholesky(AbstractPDMatrix):
         ok = finite & jnp.all(diagonal(self.factor) != 0, axis=-1)
         return Cholesky(nan_unless(ok[..., None, None], self.factor))
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
-        return Cholesky(times(jnp.sqrt(factor)[..., None, None], jnp.tril(self.factor)))
+    def _is_semidefinite(self) -> Array:
+        return jnp.all(jnp.isfinite(jnp.tril(self.factor)))
+
+    def _balanced(self) -> Balanced:
+        unit = unit_of_deviation(diagonal(self.factor))
+        return Balanced.of(Cholesky(power_of_two(-unit, self.dtype)[:, None] * self.factor), unit)
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        return Cholesky(times(root[..., None, None], jnp.tril(self.factor)))
 
     def _logdet_gradient(self) -> Any:
         return Structural(factor=Diagonal(2 / diagonal(self.factor)))
+
+
+def _triangle_of(factor: AbstractMatrix, lower: bool | None) -> Array:
+    expected = lower is None or bool(lower)
+    if getattr(factor, "lower", expected) != expected:
+        raise TangentError(
+            f"Cholesky was to read {'a lower' if expected else 'an upper'} triangle, but this "
+            f"{type(factor).__name__} holds the other one. Pass lower={not expected}."
+        )
+    return factor._dense()
+
+
+def _refuse_upper(factor: np.ndarray) -> None:
+    above = np.triu(factor, 1)
+    filled = np.any(np.isfinite(above) & (above != 0), axis=(-2, -1))
+    if np.any(filled & ~np.any(np.tril(factor, -1), axis=(-2, -1))):
+        raise TangentError(
+            "Cholesky's factor is upper triangular, as SciPy's is by default, so its lower "
+            "triangle is only a diagonal. Pass lower=False to read it as an upper factor, or "
+            "lower=True to ignore what is above the diagonal."
+        )

@@ -2,9 +2,13 @@
 
 import abc
 from collections.abc import Callable
+from functools import reduce
+from operator import and_
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.operands import as_matrix, as_result, require_square
@@ -42,6 +46,9 @@ class AbstractComposite(AbstractMatrix):
 
     def _conj(self) -> AbstractMatrix:
         return self._map_parts(lambda part: part._conj())
+
+    def _is_semidefinite(self) -> Array:
+        return reduce(and_, (jnp.all(part._is_semidefinite()) for part in self._parts))
 
     def _definite(self) -> AbstractMatrix:
         return self._map_parts(lambda part: require_square(part, "A covariance")._definite())

@@ -9,7 +9,7 @@ its product with a thin factor.
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,15 +18,18 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.kernels.arrays import plus, times
 from tangents.kernels.chunks import sum_over_columns
+from tangents.kernels.units import power_of_two
 from tangents.matrices.banded import AbstractBanded
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.block_diagonal import BlockDiagonal, same_blocks
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.inputs import promote
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
 from tangents.matrices.low_rank import LowRankPlusDiagonal
 from tangents.matrices.operands import as_matrix
+from tangents.matrices.rescaled import Rescaled
 from tangents.matrices.sparse import Sparse
 from tangents.matrices.thin import Thin
 
@@ -103,7 +106,10 @@ def _by_diagonal(A: AbstractMatrix, B: AbstractMatrix) -> Array:
 def _by_thin_factors(A: AbstractMatrix, B: AbstractMatrix) -> Array:
     if isinstance(A, LowRankPlusDiagonal):
         return plus(jnp.sum(B.quad_columns(A.factor)), _dot(A.diag.real, B.diagonal()))
-    A = A._inner._inverted() if isinstance(A, Inverse) else A
+    if isinstance(A, Inverse):
+        diag, removed, added = promote(A.operand)[0]._inverse_terms()
+        thin = jnp.sum(B.quad_columns(added) - B.quad_columns(removed))
+        return plus(thin, _dot(diag, B.diagonal()))
     assert isinstance(A, Thin)
     outer = _dot(A.right, B.matmul_columns(A.left))
     return outer if A.diag is None else plus(outer, _dot(A.diag, B.diagonal()))
@@ -121,6 +127,10 @@ def _by_entries(A: Sparse, B: AbstractMatrix) -> Array:
     return _dot(A.data, B.entries(A.columns, A.rows))
 
 
+def _by_dense_matrices(A: AbstractMatrix, B: AbstractMatrix) -> Array:
+    return _dot(A._dense(), B._dense().T)
+
+
 def _by_chunks(A: AbstractMatrix, B: AbstractMatrix) -> Array:
     def term(identity: Array, _: Array) -> Array:
         return _dot(identity, A.matmul_columns(B.matmul_columns(identity)))
@@ -128,29 +138,44 @@ def _by_chunks(A: AbstractMatrix, B: AbstractMatrix) -> Array:
     return sum_over_columns(term, A._size[0], np.result_type(A.dtype, B.dtype))
 
 
-def _by_matching_parts(A: AbstractMatrix, B: AbstractMatrix) -> Plan | None:
+def _by_blocks(A: BlockDiagonal, B: BlockDiagonal, unit: Array | None) -> Array:
+    units = [] if unit is None else [A._split(unit)]
+    return A._total(lambda x, y, *unit: plan_trace(x, as_matrix(y), *unit).run(), B.blocks, *units)
+
+
+def _by_matching_parts(A: AbstractMatrix, B: AbstractMatrix, unit: Array | None) -> Plan | None:
     if pair := same_blocks(A, B):
         a, b = pair
         costs = [plan_trace(x, y).cost for x, y in zip(a._parts, b._parts, strict=True)]
-        run = partial(a._total, lambda x, y: trace_product(x, as_matrix(y)), b.blocks)
-        return Plan("block by block", within(a, costs), run)
+        return Plan("block by block", within(a, costs), partial(_by_blocks, a, b, unit))
     if isinstance(A, Kronecker) and isinstance(B, Kronecker):
         pairs = list(zip(A._parts, B._parts, strict=True))
         if all(x._size == y._size[::-1] for x, y in pairs):
-            first, second = (plan_trace(x, y) for x, y in pairs)
+            units: tuple[Any, Any] = None, None
+            if unit is not None:  # it is the sum of one exponent for each factor's coordinate
+                grid = unit.reshape(A._parts[0]._size[0], -1)
+                units = grid[:, 0] - jnp.max(grid[:, 0]), jnp.max(grid, axis=0)
+            first, second = (plan_trace(*pair, e) for pair, e in zip(pairs, units, strict=True))
             cost = within(A, [first.cost, second.cost])
             return Plan("factor by factor", cost, lambda: times(first.run(), second.run()))
     return None
 
 
-def plan_trace(A: AbstractMatrix, B: AbstractMatrix) -> Plan:
-    """How tr(A B) is computed. The choice reads types and sizes, never values."""
+def plan_trace(A: AbstractMatrix, B: AbstractMatrix, unit: Array | None = None) -> Plan:
+    """How tr(A B) is computed. The choice reads types and sizes, never values.
+
+    Given the difference `unit` of two balanced matrices' units, it is tr(A S B S), where
+    S = diag(2 ** unit).
+    """
     A, B = opened(A), opened(B)
     both_ways = ((A, B), (B, A))
 
+    def asking(ask: Callable[[Any, Any], Array], x: Any, y: Any) -> Callable[[], Array]:
+        return lambda: ask(x, y if unit is None else Rescaled(y, power_of_two(unit, y.dtype)))
+
     for x, y in both_ways:
         if isinstance(x, AbstractDiagonal):
-            return Plan("diagonals", answer_cost(y, "diagonal"), partial(_by_diagonal, x, y))
+            return Plan("diagonals", answer_cost(y, "diagonal"), asking(_by_diagonal, x, y))
     # An inverse's thin form is a difference, which cancels, so it is the last to be used.
     thin: list[tuple[AbstractMatrix, AbstractMatrix]] = [
         (x, y) for kind in (Thin, LowRankPlusDiagonal) for x, y in both_ways if isinstance(x, kind)
@@ -162,18 +187,18 @@ def plan_trace(A: AbstractMatrix, B: AbstractMatrix) -> Plan:
     ]
     for x, y in thin:
         cost = max(answer_cost(y, "diagonal"), own_cost(y, "matmul_columns"))
-        return Plan("thin factors", cost, partial(_by_thin_factors, x, y))
-    if plan := _by_matching_parts(A, B):
+        return Plan("thin factors", cost, asking(_by_thin_factors, x, y))
+    if plan := _by_matching_parts(A, B, unit):
         return plan
     for x, y in both_ways:
         if isinstance(x, AbstractBanded):
-            return Plan("bands", answer_cost(y, "lower_bands"), partial(_by_bands, x, y))
+            return Plan("bands", answer_cost(y, "lower_bands"), asking(_by_bands, x, y))
     for x, y in both_ways:
         if isinstance(x, Sparse):
-            return Plan("stored entries", answer_cost(y, "entries"), partial(_by_entries, x, y))
+            return Plan("stored entries", answer_cost(y, "entries"), asking(_by_entries, x, y))
     if A._forms_dense("matmul_columns") or B._forms_dense("matmul_columns"):
-        return Plan("dense matrices", Cost.DENSE, lambda: _dot(A._dense(), B._dense().T))
-    return Plan("column chunks", Cost.CHUNKED, partial(_by_chunks, A, B))
+        return Plan("dense matrices", Cost.DENSE, asking(_by_dense_matrices, A, B))
+    return Plan("column chunks", Cost.CHUNKED, asking(_by_chunks, A, B))
 
 
 def trace_product(A: AbstractMatrix, B: AbstractMatrix) -> Array:

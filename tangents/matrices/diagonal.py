@@ -10,7 +10,8 @@ from jaxtyping import Array
 
 from tangents.core.errors import TangentError
 from tangents.kernels.arrays import cast, diagonal_matrix, nan_unless
-from tangents.matrices.base import AbstractMatrix
+from tangents.kernels.units import power_of_two, reciprocal, sum_of_logs, unit_of_variance
+from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.inputs import as_field
 from tangents.matrices.linear import AbstractLinearMatrix
 
@@ -28,10 +29,10 @@ class AbstractDiagonal(AbstractLinearMatrix):
         return x / self.diagonal()[:, None]
 
     def logdet(self) -> Array:
-        return jnp.sum(jnp.log(jnp.abs(self.diagonal())))
+        return sum_of_logs(self.diagonal())
 
     def inverse_diagonal(self) -> Array:
-        return 1 / self.diagonal()
+        return reciprocal(self.diagonal())
 
     def entries(self, rows: Array, columns: Array) -> Array:
         return jnp.where(rows == columns, self.diagonal()[rows], 0)
@@ -47,7 +48,18 @@ class AbstractDiagonal(AbstractLinearMatrix):
         return self._is_real
 
     def _inverted(self) -> AbstractMatrix:
-        return jax.tree.map(lambda x: 1 / x, self)
+        return jax.tree.map(reciprocal, self)
+
+    def _is_semidefinite(self) -> Array:
+        (stored,) = jax.tree.leaves(self)
+        return jnp.all(jnp.isfinite(stored) & (stored.real >= 0))
+
+    def _balanced(self) -> Balanced:
+        (stored,) = jax.tree.leaves(self)
+        unit, n = unit_of_variance(stored), self._size[0]
+        matrix = jax.tree.map(lambda x: x * power_of_two(-2 * unit, x.dtype), self)
+        total = jnp.sum(unit, dtype=stored.real.dtype) * (1 if stored.ndim else float(n))
+        return Balanced(matrix, jnp.broadcast_to(unit, (n,)), total)
 
     def _definite(self) -> AbstractMatrix:
         (rank,) = self.leaf_ranks.values()

@@ -9,7 +9,8 @@ from jaxtyping import Array, DTypeLike, PyTree
 
 from tangents.core.errors import TangentError
 from tangents.core.registry import is_registered
-from tangents.core.trees import is_array, is_inexact, is_number, is_traced
+from tangents.core.trees import is_array, is_inexact, is_number, is_traced, to_jax
+from tangents.matrices.labels import both_axes, require_one_order
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -19,7 +20,7 @@ def as_array(x: Any, name: str) -> Array:
             x = np.asarray(x)
             # Data frames with mixed or nullable columns arrive as objects.
             x = x.astype(float) if x.dtype == object and x.ndim else x
-        array = jnp.asarray(x)
+        array = to_jax(x)
     except (TypeError, ValueError) as error:
         raise TangentError(
             f"{name} must be a rectangular array of numbers, but this {type(x).__name__} is not "
@@ -35,6 +36,8 @@ def as_array(x: Any, name: str) -> Array:
 
 def as_field(x: Any, name: str, shape: str, *, square: bool = False) -> Array:
     """A floating-point array with the trailing axes that `shape`, such as `"n, k"`, names."""
+    if square:
+        require_one_order(both_axes(name, x))
     array = as_array(x, name)
     rank = len(shape.split(",")) if shape else 0
     if array.ndim < rank or (square and array.shape[-1] != array.shape[-2]):

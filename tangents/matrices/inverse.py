@@ -2,11 +2,14 @@
 
 from typing import Any, final
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.structural import Structural
-from tangents.matrices.base import AbstractMatrix
+from tangents.kernels.units import reciprocal
+from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.composite import AbstractComposite
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, as_result, require_square
 
 
@@ -22,6 +25,7 @@ class Inverse(AbstractComposite):
     leaf_ranks = {"operand": 2}
 
     def __init__(self, operand: Any):
+        require_one_order(both_axes("The operand", operand))
         self.operand = as_operand(operand, "Inverse's operand")
         require_square(self._inner, "Inverse")
 
@@ -95,8 +99,15 @@ class Inverse(AbstractComposite):
     def _inverted(self) -> AbstractMatrix:
         return self._inner
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
-        return self._map_parts(lambda operand: operand._scaled(1 / factor))
+    def _is_semidefinite(self) -> Array:
+        return jnp.isfinite(self._inner._definite().logdet())
+
+    def _balanced(self) -> Balanced:
+        matrix, unit, total = self._inner._balanced()
+        return Balanced(Inverse(as_result(matrix)), -unit, -total)
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        return self._map_parts(lambda part: part._scaled(reciprocal(factor), reciprocal(root)))
 
     def _logdet_gradient(self) -> Any:
         if not isinstance(self.operand, AbstractMatrix):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import pad
-from tangents.kernels.arrays import promote, times
-from tangents.matrices.base import AbstractMatrix
+from tangents.kernels.arrays import plus, promote, times
+from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.operands import as_operand, as_result, require_square
 
@@ -90,5 +90,15 @@ class Kronecker(AbstractComposite):
         self._square_parts()
         return self._map_parts(lambda part: part._inverted())
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
-        return Kronecker(as_result(self._parts[0]._scaled(factor)), self.b)
+    def _balanced(self) -> Balanced:
+        a, b = (part._balanced() for part in self._square_parts())
+        matrix = Kronecker(as_result(a.matrix), as_result(b.matrix))
+        total = a.total * float(len(b.unit))
+        return Balanced(
+            matrix,
+            (a.unit[:, None] + b.unit[None]).ravel(),
+            plus(total, b.total * float(len(a.unit))),
+        )
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        return Kronecker(as_result(self._parts[0]._scaled(factor, root)), self.b)

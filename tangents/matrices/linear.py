@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import times
-from tangents.matrices.base import AbstractMatrix
+from tangents.kernels.units import in_units, unit_of_matrix
+from tangents.matrices.base import AbstractMatrix, Balanced
 
 
 class AbstractLinearMatrix(AbstractMatrix):
@@ -35,7 +36,7 @@ class AbstractLinearMatrix(AbstractMatrix):
         """J applied to these fields, in a class that claims nothing about them."""
         return self
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
         (rank,) = self.leaf_ranks.values()
         return jax.tree.map(lambda x: times(factor[(..., *[None] * rank)], x), self)
 
@@ -52,3 +53,7 @@ class AbstractDenseMatrix(AbstractLinearMatrix):
     @property
     def _stores_dense(self) -> bool:
         return True
+
+    def _balanced(self) -> Balanced:
+        unit = unit_of_matrix(self.to_dense())
+        return Balanced.of(jax.tree.map(lambda a: in_units(a, unit), self), unit)

@@ -1,36 +1,32 @@
-"""A low-rank matrix plus a diagonal one.
-
-With D the diagonal, W = D^(-1/2) U and M Mᴴ = I + Wᴴ W, everything costs O(n k²).
-"""
+"""A low-rank matrix plus a diagonal one, and its square root. Everything costs O(n k²)."""
 
 from typing import Any, final
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import pad
 from tangents.core.errors import TangentError
-from tangents.kernels.arrays import (
-    adjoint,
-    at_least,
-    cast,
-    diagonal,
-    matmul,
-    squared_magnitude,
-    times,
-)
-from tangents.kernels.triangular import cholesky, invert_triangular, solve_cholesky
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, per_matrix
+from tangents.core.structural import Structural
+from tangents.kernels import low_rank, low_rank_root
+from tangents.kernels.arrays import adjoint, cast, matmul, squared_magnitude, times
+from tangents.kernels.units import power_of_two, unit_of_variance
+from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced, per_matrix
 from tangents.matrices.inputs import as_field, common_dtype, with_precision
+from tangents.matrices.labels import require_one_order
 from tangents.matrices.thin import Thin
 
 
 @final
 class LowRankPlusDiagonal(AbstractPDMatrix):
-    """U Uᴴ + diag, for a `factor` U of shape `(..., n, k)` and a positive `diag`, `(..., n)`.
+    """U Uᴴ + diag, for a `factor` U of shape `(..., n, k)` and a `diag` of shape `(..., n)`.
+
+    It is valid whenever `diag` ≥ 0 and the sum is positive definite.
 
     The root for whitening and sampling is D^(1/2) (I + W (I + M)⁻¹ Wᴴ), where D is the
-    diagonal, W = D^(-1/2) U, and M is the Cholesky factor of I + Wᴴ W.
+    diagonal, W = D^(-1/2) U, and M is the Cholesky factor of I + Wᴴ W. Where an entry of `diag` is
+    zero, the root is the limit of that, and has no derivative in that entry.
     """
 
     factor: Array
@@ -40,6 +36,7 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
     _is_builtin = True
 
     def __init__(self, factor: Any, diag: Any):
+        require_one_order({"The factor's rows": (factor, 0), "diag": (diag, -1)})
         factor = as_field(factor, "LowRankPlusDiagonal's factor", "n, k")
         diag = as_field(diag, "LowRankPlusDiagonal's diag", "n")
         if factor.shape[-2] != diag.shape[-1]:
@@ -54,18 +51,11 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
     def _thin(self) -> Thin:
         return Thin(self.factor, self.factor.conj(), cast(self.diag.real, self.dtype))
 
-    def _whitened(self) -> tuple[Array, Array, Array]:
-        """D^(1/2) as a column, W and M."""
-        deviation = cast(jnp.sqrt(self.diag.real), self.dtype)[:, None]
-        w = self.factor / deviation
-        return deviation, w, cholesky(jnp.eye(w.shape[1], dtype=w.dtype) + matmul(adjoint(w), w))
-
-    def _regress(self, x: Array) -> tuple[Array, Array, Array]:
-        """D^(1/2), and the residual and coefficients of ridge regression of D^(-1/2) x on W."""
-        deviation, w, m = self._whitened()
-        target = x / deviation
-        coefficients = solve_cholesky(m, matmul(adjoint(w), target))
-        return deviation, target - matmul(w, coefficients), coefficients
+    def _inverse_terms(self) -> tuple[Array, Array, Array]:
+        """d, B and Z, for which the inverse of one matrix is diag(d) − B Bᴴ + Z Zᴴ."""
+        parts = low_rank.split_for_entries(self.factor, self.diag)
+        diag = cast(times(parts.kept, parts.weights * parts.weights), self.dtype)
+        return diag, parts.weighted(parts.basis), parts.weighted(parts.added_factor())
 
     def to_dense(self) -> Array:
         return self._thin().to_dense()
@@ -74,48 +64,105 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
         return self._thin().matmul_columns(x)
 
     def solve_columns(self, x: Array) -> Array:
-        deviation, residual, _ = self._regress(x)
-        return residual / deviation
+        parts = low_rank.split(self.factor, self.diag)
+        return parts.weighted(parts.regress(parts.weighted(x)).solved)
 
     def quad_columns(self, x: Array) -> Array:
         along = squared_magnitude(matmul(adjoint(self.factor), x))
-        return jnp.sum(along, 0) + jnp.sum(self.diag.real[:, None] * squared_magnitude(x), 0)
+        # Multiplied in this order, no product leaves the range unless the result does.
+        own = (times(self.diag.real[:, None], x) * x.conj()).real
+        return jnp.sum(along, 0) + jnp.sum(own, 0)
 
     def invquad_columns(self, x: Array) -> Array:
-        # Woodbury's difference cancels when U dwarfs D. This sum of squares is the same number.
-        _, residual, coefficients = self._regress(x)
-        return jnp.sum(squared_magnitude(residual), 0) + jnp.sum(squared_magnitude(coefficients), 0)
+        parts = low_rank.split(self.factor, self.diag)
+        return parts.regress(parts.weighted(x)).squares
 
     def logdet(self) -> Array:
-        _, _, m = self._whitened()
-        return jnp.sum(jnp.log(self.diag.real)) + 2 * jnp.sum(jnp.log(diagonal(m).real))
+        return low_rank.split(self.factor, self.diag).logdet()
 
     def diagonal(self) -> Array:
         return self._thin().diagonal()
 
     def inverse_diagonal(self) -> Array:
-        # The difference can round below zero, but no entry of A⁻¹ is below the reciprocal of A's.
-        floor = 1 / self.diagonal().real
-        return cast(at_least(floor, self._inverted().diagonal().real), self.dtype)
+        parts = low_rank.split_for_entries(self.factor, self.diag)
+        return cast(parts.inverse_diagonal() * parts.weights * parts.weights, self.dtype)
 
     def entries(self, rows: Array, columns: Array) -> Array:
         return self._thin().entries(rows, columns)
 
     def root(self) -> AbstractMatrix:
-        deviation, w, m = self._whitened()
-        middle = invert_triangular(m + jnp.eye(len(m), dtype=m.dtype))
-        return Thin(matmul(self.factor, middle), w.conj(), deviation[:, 0])
+        return LowRankRoot(self)
 
     @property
     def _size(self) -> tuple[int, int]:
         return self.diag.shape[-1], self.diag.shape[-1]
 
-    @per_matrix()
-    def _inverted(self) -> AbstractMatrix:
-        deviation, w, m = self._whitened()
-        half = matmul(w, adjoint(invert_triangular(m))) / deviation
-        return Thin(-half, half.conj(), 1 / deviation[:, 0] ** 2)
+    def _inverse_dense(self) -> Array:
+        diag, removed, added = self._inverse_terms()
+        return Thin(-removed, removed.conj(), diag).to_dense() + matmul(added, adjoint(added))
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
-        root = jnp.sqrt(factor)[..., None, None]
-        return LowRankPlusDiagonal(times(root, self.factor), times(factor[..., None], self.diag))
+    def _inverse_entries(self, rows: Array, columns: Array) -> Array:
+        diag, removed, added = self._inverse_terms()
+        terms = Thin(-removed, removed.conj(), diag), Thin(added, added.conj())
+        return terms[0].entries(rows, columns) + terms[1].entries(rows, columns)
+
+    def _is_semidefinite(self) -> Array:
+        return jnp.all((self.diag.real >= 0) & jnp.isfinite(self.diagonal()))
+
+    def _balanced(self) -> Balanced:
+        unit = unit_of_variance(self.diagonal())
+        scale = power_of_two(-unit, self.diag.real.dtype)
+        fields = times(scale[:, None], self.factor), times(scale * scale, self.diag)
+        return Balanced.of(LowRankPlusDiagonal(*fields), unit)
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+        return LowRankPlusDiagonal(
+            times(root[..., None, None], self.factor), times(factor[..., None], self.diag)
+        )
+
+    def _logdet_gradient(self) -> Any:
+        factor, diag = low_rank.logdet_gradient(self.factor, self.diag)
+        return Structural(factor=factor, diag=diag)
+
+
+@final
+class LowRankRoot(AbstractMatrix):
+    """The root of `square`, or its transpose. Its solves stay accurate as the diagonal vanishes."""
+
+    square: LowRankPlusDiagonal
+    transposed: bool = eqx.field(static=True, default=False)
+
+    leaf_ranks = {"square": 2}
+    _is_builtin = True
+
+    def _root(self) -> low_rank_root.Root:
+        return low_rank_root.root(self.square.factor, self.square.diag)
+
+    def _thin(self) -> AbstractMatrix:
+        root = self._root()
+        deviations = cast(root.deviations / root.parts.weights, self.dtype)
+        thin = Thin(self.square.factor, root.mixer.conj(), deviations)
+        return thin.transpose() if self.transposed else thin
+
+    def to_dense(self) -> Array:
+        return self._thin().to_dense()
+
+    def matmul_columns(self, x: Array) -> Array:
+        return self._thin().matmul_columns(x)
+
+    def solve_columns(self, x: Array) -> Array:
+        root = self._root()
+        return root.solve_adjoint(x.conj()).conj() if self.transposed else root.solve(x)
+
+    def logdet(self) -> Array:
+        return self.square.logdet() / 2
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        return self._thin().entries(rows, columns)
+
+    def transpose(self) -> AbstractMatrix:
+        return LowRankRoot(self.square, not self.transposed)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        return self.square._size

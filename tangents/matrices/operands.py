@@ -6,15 +6,17 @@ from typing import Any, TypeVar
 
 from jaxtyping import Array
 
-from tangents.core.custom_vjp import projected
+from tangents.core.conversions import to_dense
+from tangents.core.custom_vjp import constrained
 from tangents.core.errors import TangentError
 from tangents.core.kinds import Natural, Outer
-from tangents.core.registry import is_constrained, is_embedded
+from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled
-from tangents.core.terms import Term, densify, is_kind, to_dense
+from tangents.core.terms import Term, densify, is_kind
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.general import General
 from tangents.matrices.inputs import as_array, as_field
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.sparse import Sparse, is_sparse_matrix
 from tangents.matrices.thin import Thin
 
@@ -29,11 +31,18 @@ def as_operand(x: Any, name: str) -> Any:
     return as_field(to_dense(x) if is_kind(x) else x, name, "m, n")
 
 
+def as_square_operand(A: Any) -> Any:
+    """`as_operand`, for an operation that pairs each row with the column in the same place."""
+    require_one_order(both_axes("A", A))
+    return as_operand(A, "A")
+
+
 def as_matrix(operand: Any) -> AbstractMatrix:
     if isinstance(operand, AbstractMatrix):
         return operand
     if isinstance(operand, Outer):
         return Thin(operand.left, operand.right)
+    operand = constrained(operand)
     return Sparse.of(operand) if is_sparse_matrix(operand) else General(densify(Term(operand)))
 
 
@@ -48,7 +57,7 @@ def operation(function: F) -> F:
     @compiled
     @wraps(function)
     def run(*args: Any) -> Any:
-        return function(*(projected(x) if is_constrained(x) else x for x in args))
+        return function(*map(constrained, args))
 
     return run  # type: ignore[return-value]
 

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tangents.core.custom_vjp import constrained
 from tangents.core.errors import TangentError
 from tangents.core.terms import is_kind
 from tangents.core.trees import is_number
 from tangents.kernels.arrays import plus, times
-from tangents.matrices.algebra import add
+from tangents.matrices.algebra import unchecked_add
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.inputs import as_array
 from tangents.matrices.operands import as_matrix, as_operand, as_result
@@ -28,7 +29,7 @@ def _require_linear(A: Any) -> None:
 
 
 def transposed(A: AbstractMatrix) -> Any:
-    return as_result(A.transpose())
+    return as_result(constrained(A).transpose())
 
 
 def combine(A: Any, B: Any, sign: int) -> Any:
@@ -37,7 +38,7 @@ def combine(A: Any, B: Any, sign: int) -> Any:
         return NotImplemented  # the tangent's own operator keeps the sum pending
     if type(A) is int and A == 0:  # where `sum` starts
         return multiply(B, sign)
-    A, B = (as_operand(x, "Each side of + or -") for x in (A, B))
+    A, B = (constrained(as_operand(x, "Each side of + or -")) for x in (A, B))
     _require_linear(A)
     _require_linear(B)
     B = B if sign == 1 else -B
@@ -45,7 +46,7 @@ def combine(A: Any, B: Any, sign: int) -> Any:
     alike = ours == theirs and all(
         x.shape == y.shape for x, y in zip(jax.tree.leaves(A), jax.tree.leaves(B), strict=True)
     )
-    return jax.tree.map(plus, A, B) if alike else add(A, B)
+    return jax.tree.map(plus, A, B) if alike else unchecked_add(A, B)
 
 
 def multiply(A: AbstractMatrix, scalar: Any) -> Any:
@@ -62,4 +63,4 @@ def multiply(A: AbstractMatrix, scalar: Any) -> Any:
             f"A complex multiple of a {type(A).__name__} is not Hermitian. Multiply "
             "`to_dense(A)` or `Natural(A)` instead."
         )
-    return jax.tree.map(lambda x: times(scalar, x), A)
+    return jax.tree.map(lambda x: times(scalar, x), constrained(A))

@@ -11,7 +11,8 @@ from tangents.core.kinds import Natural, ZeroTangent
 from tangents.core.registry import register
 from tangents.kernels.arrays import diagonal
 from tangents.kernels.triangular import solve_triangular
-from tangents.matrices.base import AbstractMatrix
+from tangents.kernels.units import reciprocal, sum_of_logs
+from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.inputs import as_field
 from tangents.matrices.linear import AbstractDenseMatrix
@@ -44,14 +45,14 @@ class Triangular(AbstractDenseMatrix):
         return solve_triangular(self.to_dense(), x, lower=self.lower)
 
     def logdet(self) -> Array:
-        return jnp.sum(jnp.log(jnp.abs(self.diagonal())))
+        return sum_of_logs(self.diagonal())
 
     def diagonal(self) -> Array:
         stored = diagonal(self.matrix)
         return jnp.ones_like(stored) if self.unit_diagonal else stored
 
     def inverse_diagonal(self) -> Array:
-        return 1 / self.diagonal()
+        return reciprocal(self.diagonal())
 
     def transpose(self) -> AbstractMatrix:
         return Triangular(self.matrix.mT, not self.lower, self.unit_diagonal)
@@ -66,10 +67,13 @@ class Triangular(AbstractDenseMatrix):
     def _definite(self) -> NoReturn:
         refuse_factor(self)
 
-    def _scaled(self, factor: Array) -> AbstractMatrix:
+    def _balanced(self) -> Balanced:
+        return AbstractMatrix._balanced(self)  # substitution is the same in any units
+
+    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
         if self.unit_diagonal:
-            return Triangular(self.to_dense(), self.lower)._scaled(factor)
-        return super()._scaled(factor)
+            return Triangular(self.to_dense(), self.lower)._scaled(factor, root)
+        return super()._scaled(factor, root)
 
     def _logdet_gradient(self) -> Any:
         # A⁻ᵀ lies in the other triangle, so only its diagonal reaches the fields.

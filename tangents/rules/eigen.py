@@ -28,7 +28,7 @@ from tangents.kernels.spectral import (
     solve_self_adjoint,
 )
 from tangents.matrices import AbstractMatrix, Triangular, TriangularBanded
-from tangents.matrices.operands import as_matrix, as_operand, operation, require_square
+from tangents.matrices.operands import as_matrix, as_square_operand, operation, require_square
 from tangents.rules.linalg import rule
 
 
@@ -85,7 +85,7 @@ def eig(A: Any) -> tuple[Array, Array]:
     eigenvalue's condition number exceeds 0.1/√u, or u^(-1/4) for one that repeats. Those of the
     vectors are NaN where eigenvalues are equal to within rounding.
     """
-    return _eig(as_operand(A, "A"))
+    return _eig(as_square_operand(A))
 
 
 @partial(rule, nondiff_argnums=(1, 2))
@@ -165,4 +165,4 @@ def eigh(A: Any, select: slice | None = None) -> tuple[Array, Array]:
     if not isinstance(select, slice):
         raise TangentError(f"select must be a slice, such as slice(-1, None), but is {select!r}.")
     bounds = tuple(x if x is None else int(x) for x in (select.start, select.stop, select.step))
-    return _eigh(as_operand(A, "A"), bounds)
+    return _eigh(as_square_operand(A), bounds)

@@ -22,7 +22,7 @@ from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, G
 from tangents.matrices.algebra import hermitian_result
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.matrices.inputs import as_array
-from tangents.matrices.operands import as_matrix, as_operand, as_result, operation
+from tangents.matrices.operands import as_matrix, as_result, as_square_operand, operation
 from tangents.rules.eigen import eigh_rule, hermitian_array
 from tangents.rules.linalg import rule
 
@@ -109,17 +109,17 @@ def sqrtmh(A: Any) -> Any:
 
     Its derivatives are right at every order wherever the matrix is definite.
     """
-    return _named(as_operand(A, "A"), jnp.sqrt, True)
+    return _named(as_square_operand(A), jnp.sqrt, True)
 
 
 def logmh(A: Any) -> Any:
     """The logarithm of a positive definite matrix. See `funmh`."""
-    return _named(as_operand(A, "A"), jnp.log, False)
+    return _named(as_square_operand(A), jnp.log, False)
 
 
 def expmh(A: Any) -> Any:
     """The exponential of a Hermitian matrix. See `funmh`."""
-    return _named(as_operand(A, "A"), jnp.exp, True)
+    return _named(as_square_operand(A), jnp.exp, True)
 
 
 def _power(p: Any, x: Array) -> Array:
@@ -136,7 +136,7 @@ def powmh(A: Any, p: Any) -> Any:
         raise TangentError(
             f"powmh needs a real scalar p, but got {p!r}. For several, use `jax.vmap`."
         )
-    A = as_operand(A, "A")
+    A = as_square_operand(A)
     power = Partial(_power, p if isinstance(p, int) else exponent)
     return _named(A, power, isinstance(A, AbstractPDMatrix))
 
@@ -154,7 +154,7 @@ def funmh(A: Any, f: Scalar) -> Any:
         A: Matrices `(..., n, n)`.
         f: A differentiable function from one real number to another.
     """
-    A = as_operand(A, "A")
+    A = as_square_operand(A)
     example = jnp.zeros((), jnp.finfo(as_matrix(A).dtype).dtype)
     explicit = eqx.filter_closure_convert(lambda x: jnp.asarray(f(x)), example)
     result = jax.eval_shape(explicit, example)

@@ -10,6 +10,7 @@ from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
 from tangents.kernels.arrays import times
 from tangents.matrices.inputs import as_array
+from tangents.matrices.labels import require_one_order
 from tangents.rules.linalg import rule
 
 
@@ -28,6 +29,7 @@ _dot = compiled(vectorize(dot_rule, 1, 1))
 
 def dot(x: Any, y: Any) -> Array:
     """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch."""
+    require_one_order({"x": (x, -1), "y": (y, -1)})
     x, y = as_array(x, "x"), as_array(y, "y")
     if 0 in (x.ndim, y.ndim) or x.shape[-1] != y.shape[-1]:
         raise TangentError(
@@ -39,4 +41,5 @@ def dot(x: Any, y: Any) -> Array:
 
 def vdot(x: Any, y: Any) -> Array:
     """Σ x̄ᵢ yᵢ: `dot`, with the first argument conjugated."""
+    require_one_order({"x": (x, -1), "y": (y, -1)})
     return dot(as_array(x, "x").conj(), y)

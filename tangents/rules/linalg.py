@@ -20,10 +20,12 @@ from tangents.kernels.arrays import cast, plus, times
 from tangents.matrices import AbstractMatrix, Inverse, PDMat, ScaledIdentity
 from tangents.matrices.algebra import in_one_precision
 from tangents.matrices.inputs import as_array, promote
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import (
     as_matrix,
     as_operand,
     as_result,
+    as_square_operand,
     as_vectors,
     operation,
     require_conformable,
@@ -144,9 +146,20 @@ def _square(A: Any, name: str) -> AbstractMatrix:
     return require_square(as_matrix(A), name)
 
 
+def _matrix_and_vectors(A: Any, x: Any) -> tuple[Any, Array]:
+    require_one_order(both_axes("A", A) | {"x": (x, -1)})
+    return as_operand(A, "A"), as_array(x, "x")
+
+
+def balanced_logdet(A: AbstractMatrix) -> Array:
+    """`logdet_rule`, with an error that does not depend on the units of the coordinates."""
+    balanced = A._balanced()
+    return logdet_rule(balanced.matrix) + balanced.logdet_of_units()
+
+
 @operation
 def _logdet(A: Any) -> Array:
-    return vectorize(logdet_rule, MATRIX)(*promote(_square(A, "logdet")))
+    return vectorize(balanced_logdet, MATRIX)(*promote(_square(A, "logdet")))
 
 
 def logdet(A: Any) -> Array:
@@ -161,7 +174,7 @@ def _trace(A: Any) -> Array:
 
 def trace(A: Any) -> Array:
     """The sum of the diagonal, of shape `(...)`."""
-    return _trace(as_operand(A, "A"))
+    return _trace(as_square_operand(A))
 
 
 @operation
@@ -171,7 +184,7 @@ def _diag(A: Any) -> Array:
 
 def diag(A: Any) -> Array:
     """The diagonal, of shape `(..., n)`."""
-    return _diag(as_operand(A, "A"))
+    return _diag(as_square_operand(A))
 
 
 @operation
@@ -193,6 +206,7 @@ def solve(A: Any, b: Any) -> Any:
     `b` may be a matrix type. Two diagonal matrices give a diagonal one, and matching blocks or
     Kronecker factors keep that structure.
     """
+    require_one_order({"A's rows": (A, 0), "b's rows": (b, 0)})
     return _solve(as_operand(A, "A"), as_array_or_operand(b, "b"))
 
 
@@ -206,12 +220,12 @@ def _form(form_rule: custom_vjp, A: Any, x: Array) -> Array:
 
 def quad(A: Any, x: Any) -> Array:
     """xᴴ A x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian."""
-    return _form(quad_rule, as_operand(A, "A"), as_array(x, "x"))
+    return _form(quad_rule, *_matrix_and_vectors(A, x))
 
 
 def invquad(A: Any, x: Any) -> Array:
     """xᴴ A⁻¹ x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian."""
-    return _form(invquad_rule, as_operand(A, "A"), as_array(x, "x"))
+    return _form(invquad_rule, *_matrix_and_vectors(A, x))
 
 
 @operation
@@ -226,7 +240,7 @@ def cholesky(A: Any) -> Any:
     It is NaN if `A` is not positive definite. For low rank and `Inverse` it is a dense
     `Triangular`; at scale, use `whiten` and `unwhiten`.
     """
-    return _cholesky(as_operand(A, "A"))
+    return _cholesky(as_square_operand(A))
 
 
 @operation
@@ -242,9 +256,9 @@ def whiten(A: Any, x: Any) -> Array:
 
     Unless it says otherwise, R is the Cholesky factor.
     """
-    return _with_root(as_operand(A, "A"), as_array(x, "x"), True)
+    return _with_root(*_matrix_and_vectors(A, x), True)
 
 
 def unwhiten(A: Any, x: Any) -> Array:
     """R x, the inverse of `whiten`."""
-    return _with_root(as_operand(A, "A"), as_array(x, "x"), False)
+    return _with_root(*_matrix_and_vectors(A, x), False)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from tangents.core.terms import to_dense
+from tangents.core.conversions import to_dense
 from tangents.core.trees import is_inexact, split
 from tangents.kernels.arrays import adjoint, cast, matmul
 from tangents.matrices import AbstractMatrix, Inverse

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from tangents.core.checks import check_tangent
-from tangents.core.conversions import pushforward
+from tangents.core.conversions import pushforward, to_dense
 from tangents.core.kinds import Natural, Outer, ZeroTangent
 from tangents.core.projection import accumulate, project
 from tangents.core.registry import is_embedded
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
-from tangents.core.terms import embedded_type, to_dense
+from tangents.core.terms import embed, embedded_type
 from tangents.core.trees import is_inexact, split
 from tangents.kernels.arrays import matmul
 from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures, floats
@@ -24,7 +24,7 @@ from tangents.testing.sampling import random_like, random_tangent, restrict
 def dense_gradient(function: Any, x: PyTree) -> PyTree:
     """The gradient of a real function of `to_dense(x)` by plain autodiff, then constrained."""
     leaves, rebuild = split(x, is_inexact)
-    gradient = jax.grad(lambda leaves: function(to_dense(rebuild(leaves))))(leaves)
+    gradient = jax.grad(lambda leaves: function(embed(rebuild(leaves))))(leaves)
     return restrict(x, split(zero_tangent(x), is_inexact)[1](gradient))
 
 

@@ -1,0 +1,217 @@
+"""Float32 results against float64 dense autodiff on the same rounded inputs, in units of u κ.
+
+Errors are normwise, and κ is the condition number after the diagonal is scaled to 1. The error of
+a logarithmic value is relative to n + |value|, and a gradient's to the size of its terms. Between
+like types, KL and its gradient are instead relative to themselves, and so must be 0 at p = q.
+"""
+
+from functools import cache
+from itertools import count, islice
+from typing import NamedTuple
+from zlib import crc32
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import tangents as tg
+from tests.adversarial.operations import OPERATIONS, N, inv, logdet
+from tests.adversarial.structures import GRID, SIZE, TYPES, Draw, Ones
+from tests.zoo import twin
+
+BOUND = 20
+U = np.finfo("float32").eps
+WORST_CONDITION = 1e5  # beyond this the bound says nothing
+norm = np.linalg.norm
+
+
+class Worst(NamedTuple):
+    value: float
+    gradient: float
+
+    @property
+    def passes(self):
+        return max(self) <= BOUND
+
+
+def _worst(rows):
+    return Worst(*np.max(np.nan_to_num(list(rows), nan=np.inf, posinf=np.inf), axis=0))
+
+
+def _ratio(error, size):
+    return 0.0 if error == 0 else error / size if size else np.inf
+
+
+def _in(dtype, tree):
+    return jax.tree.map(lambda x: np.asarray(x, dtype), tree)
+
+
+def _flat(tree):
+    return np.concatenate([np.ravel(x) for x in _in(float, jax.tree.leaves(tree))])
+
+
+@jax.jit
+def _dense_and_jacobian(A):
+    fields, unravel = ravel_pytree(A)
+    return twin(A), jax.jacfwd(lambda fields: twin(unravel(fields)))(fields)
+
+
+def embedded(A):
+    """The float64 matrix of these fields, and its derivative in each of them."""
+    return _in(float, _dense_and_jacobian(_in(float, A)))
+
+
+def condition_number(a):
+    deviations = np.sqrt(np.abs(np.diag(a)))
+    return np.linalg.cond(a / np.outer(deviations, deviations)) if np.isfinite(a).all() else np.inf
+
+
+def draw_matrix(rng, name):
+    while True:
+        A = _in("float32", TYPES[name](Draw(rng), np.ones(SIZE)))
+        if condition_number(embedded(A)[0]) < WORST_CONDITION:
+            return A
+
+
+def field_units(name, units):
+    return jax.tree.map(lambda x: np.where(x == 0, 1, x), TYPES[name](Ones(), units))
+
+
+def rescaled(A, fields):
+    return jax.tree.map(lambda x, unit: x * unit, A, fields)
+
+
+@cache
+def _takes_mixed_units(name):
+    units, A = np.kron([1.0, 2], [1, 4, 8]), draw_matrix(np.random.default_rng(0), name)
+    mixed = embedded(rescaled(A, field_units(name, units)))[0]
+    return np.allclose(mixed, embedded(A)[0] * np.outer(units, units))
+
+
+def draw_units(rng, *names):
+    """Deviations as far as 2 ** ±48, so variances as far as 1e±29, if the types can hold them."""
+    reach = rng.choice([0, 5, 24])
+    rows, columns = (rng.integers(-reach, reach + 1, size) for size in GRID)
+    exponents = np.add.outer(rows, columns).ravel()
+    if rng.random() < 0.3 or not all(map(_takes_mixed_units, names)):
+        exponents = np.full(SIZE, 2 * reach * rng.choice([-1, 1]))
+    return 2.0**exponents
+
+
+def _generators(*names):
+    return (np.random.default_rng([crc32(repr(names).encode()), i]) for i in count())
+
+
+@cache
+def _oracle(operation):
+    def answer(a, x, logs):
+        return OPERATIONS[operation].dense(a, x, logs)
+
+    return jax.jit(lambda *args: (answer(*args), jax.jacfwd(lambda *xs: answer(*xs).terms)(*args)))
+
+
+def _has_vanishing_variance(A):
+    def vanishes(part):
+        return isinstance(part, tg.LowRankPlusDiagonal) and np.any(part.diag < 1e-3)
+
+    parts = jax.tree.leaves(A, is_leaf=lambda x: isinstance(x, tg.LowRankPlusDiagonal))
+    return any(map(vanishes, parts))
+
+
+def operation_errors(name, operation, draws):
+    ours = OPERATIONS[operation].ours
+
+    @jax.jit
+    def run(A, fields, x, units, cotangent):
+        value, pullback = jax.vjp(lambda A: ours(rescaled(A, fields), x, units), A)
+        return value, pullback(cotangent)[0]
+
+    def errors(rng):
+        A, units = draw_matrix(rng, name), draw_units(rng, name)
+        (a, jacobian), x = embedded(A), rng.normal(size=SIZE).astype("float32")
+        answer, natural = _in(float, _oracle(operation)(a, x.astype(float), np.log(units).sum()))
+        expected = answer.terms.sum(axis=0)
+        direction = rng.normal(size=expected.shape)
+        cotangent = (direction / norm(direction) / answer.scale).astype("float32")
+        value, gradient = run(A, *_in("float32", (field_units(name, units), x, units)), cotangent)
+        by_term = np.tensordot(natural, jacobian)
+        exact = np.tensordot(cotangent.astype(float), by_term.sum(axis=0), expected.ndim)
+        size = norm(by_term / np.asarray(answer.scale)[..., None])
+        kappa = value_kappa = condition_number(a)
+        if answer.result is not None:  # a square-root form loses only the root of the result's κ
+            value_kappa = max(kappa, condition_number(answer.result) ** 0.5)
+            kappa = max(kappa, condition_number(answer.result))
+            size += norm(expected / answer.scale)
+        error = norm((np.asarray(value, float) - expected) / answer.scale)
+        in_value = _ratio(error, norm(expected / answer.scale) + answer.floor) / value_kappa
+        in_gradient = _ratio(norm(_flat(gradient) - exact), size) / kappa
+        if not OPERATIONS[operation].smooth_at_zero and _has_vanishing_variance(A):
+            in_gradient = 0 if np.isfinite(_flat(gradient)).all() else np.inf
+        return in_value / U, in_gradient / U
+
+    return _worst(map(errors, islice(_generators(name, operation), draws)))
+
+
+@jax.jit
+def _dense_kl(offset, p, q):
+    """The value from eigenvalues, which do not cancel, and the gradients of the textbook terms."""
+
+    def terms(offset, p, q):
+        return jnp.stack([jnp.sum(inv(q) * p), offset @ inv(q) @ offset, logdet(q), -logdet(p)]) / 2
+
+    whitener = inv(jnp.linalg.cholesky(q))
+    excess = jnp.linalg.eigvalsh(whitener @ (p - q) @ whitener.T)
+    near = jnp.sum(excess - jnp.log1p(excess)) / 2 + terms(offset, p, q)[1]
+    value = jnp.where(jnp.max(jnp.abs(excess)) < 0.5, near, jnp.sum(terms(offset, p, q)) - SIZE / 2)
+    return value, jax.jacfwd(terms, (0, 1, 2))(offset, p, q)
+
+
+def _nudged(rng, A, distance):
+    """A with each field moved by a relative `distance`, unless that leaves it indefinite."""
+    for _ in range(20):
+        moved = jax.tree.map(lambda x: x * (1 + distance * rng.uniform(-1, 1, x.shape)), A)
+        a = embedded(moved := _in("float32", moved))[0]
+        if np.linalg.eigvalsh(a)[0] > 0 and condition_number(a) < WORST_CONDITION:
+            return moved
+    return A
+
+
+def kl_errors(first, second, draws):
+    @jax.jit
+    @jax.value_and_grad
+    def run(arguments, p_fields, q_fields, units):
+        offset, P, Q = arguments
+        return tg.kl_divergence(N(rescaled(P, p_fields), offset * units), N(rescaled(Q, q_fields)))
+
+    def errors(rng):
+        P, Q = draw_matrix(rng, first), draw_matrix(rng, second)
+        units, distance = draw_units(rng, first, second), 1
+        vagueness = rng.choice([1, 1, 2.0**-10, 2.0**10])  # of p, beside q
+        if first == second and rng.random() < 0.6:
+            distance, vagueness = rng.choice([0, 1e-5, 1e-3, 0.03]), 1
+            P = _nudged(rng, Q, distance)
+        offset = (distance * rng.choice([0, 1]) * rng.normal(size=SIZE)).astype("float32")
+        (p, p_jacobian), (q, q_jacobian) = embedded(P), embedded(Q)
+        fields = field_units(first, units * vagueness), field_units(second, units), units
+        value, gradient = run((offset, P, Q), *_in("float32", fields))
+        expected, naturals = _in(float, _dense_kl(offset.astype(float), p * vagueness**2, q))
+        in_p, in_q = (
+            np.tensordot(naturals[1] * vagueness**2, p_jacobian),
+            np.tensordot(naturals[2], q_jacobian),
+        )
+        by_term = [naturals[0], in_p, in_q]
+        exact = [part.sum(axis=0) for part in by_term]
+        if distance == 0 or np.array_equal(p * vagueness**2, q) and not offset.any():
+            return _ratio(abs(value), 0), _ratio(norm(_flat(gradient)), 0)
+        # The gradients in p and in q are judged apart, so that the larger cannot hide the other.
+        found = [norm(_flat(g) - e) for g, e in zip(gradient, exact, strict=True)]
+        sizes, floor = list(map(norm, by_term)), SIZE
+        if first == second:
+            sizes, floor = np.minimum(sizes, norm(np.concatenate(exact))), 0
+        in_value = _ratio(abs(value - expected), abs(expected) + floor)
+        in_gradient = np.max(list(map(_ratio, found, sizes)))
+        kappa = max(condition_number(p), condition_number(q))
+        return in_value / kappa / U, in_gradient / kappa / U
+
+    return _worst(map(errors, islice(_generators(first, second), draws)))

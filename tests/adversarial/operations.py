@@ -1,0 +1,163 @@
+"""The operations that the sweep covers, each beside its dense oracle.
+
+Ours works in the drawn units, and converts its result back. The units are powers of two, so that
+rounds nothing, and the oracle can do without them.
+"""
+
+from collections.abc import Callable
+from math import log, pi
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import tangents as tg
+from tests.adversarial.structures import SIZE
+
+inv = jnp.linalg.inv
+
+
+class Answer(NamedTuple):
+    terms: object  # the result is their sum over the first axis
+    scale: object = 1.0  # of each entry, in the units in which the matrix has a unit diagonal
+    floor: float = 0.0  # added to the size of the value
+    result: object = None  # a second matrix, whose condition number counts too
+
+
+class Operation(NamedTuple):
+    ours: Callable  # of the matrix, a vector in units near 1, and the units
+    dense: Callable  # of the dense matrix, that vector, and the sum of the units' logarithms
+    smooth_at_zero: bool = True  # whether it has derivatives in a variance that vanishes
+
+
+def N(cov, mean=0.0):
+    return tg.MvNormal(mean, cov, validate=False)
+
+
+def deviations(a):
+    return jnp.sqrt(jnp.diag(lax.stop_gradient(a)))
+
+
+def logdet(a):
+    return jnp.linalg.slogdet(a)[1]
+
+
+def scalar(*terms, floor=SIZE):
+    return Answer(jnp.stack(terms), floor=floor)
+
+
+def covariance(a):
+    return Answer(a[None], jnp.outer(deviations(a), deviations(a)))
+
+
+def without(units, matrix):
+    return tg.to_dense(matrix) / units[:, None] / units[None]
+
+
+def root_squared(A, units):
+    root = tg.unwhiten(A, jnp.eye(SIZE, dtype=units.dtype)).T / units[:, None]
+    return root @ root.T
+
+
+def mixing(x, rows):
+    """A fixed map with zeros and repeated rows, as designs have."""
+    design = [[1, 0, 0, 0, 0, 0], [1, 1, 0, 0, -1, 0], [1, 1, 0, 0, -1, 0], [0, 0, 0, 1, 0, 0]]
+    design += [[0, 2, 1, 0, 0, 1], [0, 0, 1, 0, 0, -1], [0, 1, 0, 1, 1, 0]]
+    return jnp.array(design[:rows], x.dtype) * (1 + x[None] / 8)
+
+
+def conditioning(rows, part):
+    """The posterior's mean or covariance. The noise is up to 1e-8 of the prior."""
+
+    def model(x):
+        H = mixing(x, rows) if rows else jnp.diag(x * (jnp.arange(SIZE) % 3 > 0).astype(x.dtype))
+        noise = jnp.where(x[0] > 0, 2.0**-26, jnp.where(x[1] > 0, 2.0**-13, 1.0)).astype(x.dtype)
+        return H, H @ x[::-1] + jnp.sqrt(noise) * jnp.resize(x, len(H)), noise
+
+    def ours(A, x, units):
+        H, y, noise = model(x.astype("float64"))
+        H, y, noise = (z.astype(x.dtype) for z in (H, y, noise))
+        H = H / units[None] if rows else tg.Diagonal(jnp.diag(H) / units)
+        p = N(A).condition(H, y, tg.ScaledIdentity(noise, len(y)))
+        return p.mean / units if part == "mean" else without(units, p.cov)
+
+    def dense(a, x, _):
+        H, y, noise = (z.astype("float32").astype(x.dtype) for z in model(x))
+        posterior = inv(inv(a) + H.T @ H / noise)
+        if part == "covariance":
+            return covariance(posterior)._replace(result=posterior)
+        # The two terms are the posterior's mean under a flat prior, and the prior's pull.
+        mean = posterior @ (H.T @ y / noise)
+        return Answer(mean[None], deviations(posterior), floor=1.0, result=posterior)
+
+    return Operation(ours, dense)
+
+
+PART = np.array([4, 0, 3])
+
+OPERATIONS = {
+    "to_dense": Operation(lambda A, x, s: without(s, A), lambda a, x, _: covariance(a)),
+    "product": Operation(
+        lambda A, x, s: A @ (x / s) / s, lambda a, x, _: Answer((a @ x)[None], deviations(a))
+    ),
+    "solve": Operation(
+        lambda A, x, s: tg.solve(A, x * s) * s,
+        lambda a, x, _: Answer((inv(a) @ x)[None], 1 / deviations(a)),
+    ),
+    "quad": Operation(
+        lambda A, x, s: tg.quad(A, x / s), lambda a, x, _: scalar(x @ a @ x, floor=0)
+    ),
+    "invquad": Operation(
+        lambda A, x, s: tg.invquad(A, x * s), lambda a, x, _: scalar(x @ inv(a) @ x, floor=0)
+    ),
+    "logdet": Operation(
+        lambda A, x, s: tg.logdet(A), lambda a, x, logs: scalar(logdet(a), 2 * logs)
+    ),
+    "cholesky": Operation(
+        lambda A, x, s: tg.to_dense(tg.cholesky(A)) / s[:, None],
+        lambda a, x, _: Answer(jnp.linalg.cholesky(a)[None], deviations(a)[:, None]),
+    ),
+    "unwhiten": Operation(
+        lambda A, x, s: root_squared(A, s), lambda a, x, _: covariance(a), smooth_at_zero=False
+    ),
+    "whiten": Operation(
+        lambda A, x, s: jnp.sum(tg.whiten(A, x * s) ** 2),
+        lambda a, x, _: scalar(x @ inv(a) @ x, floor=0),
+        smooth_at_zero=False,
+    ),
+    "log_prob": Operation(
+        lambda A, x, s: N(A).log_prob(x * s),
+        lambda a, x, logs: scalar(
+            -x @ inv(a) @ x / 2, -logdet(a) / 2, -logs - SIZE * log(2 * pi) / 2
+        ),
+    ),
+    "entropy": Operation(
+        lambda A, x, s: N(A).entropy(),
+        lambda a, x, logs: scalar(logdet(a) / 2, logs + SIZE * (1 + log(2 * pi)) / 2),
+    ),
+    "variance": Operation(
+        lambda A, x, s: N(A).variance() / s / s,
+        lambda a, x, _: Answer(jnp.diag(a)[None], deviations(a) ** 2),
+    ),
+    "add": Operation(
+        lambda A, x, s: without(s, tg.add(A, tg.Diagonal((x * s) ** 2))),
+        lambda a, x, _: covariance(a + jnp.diag(x**2)),
+    ),
+    "marginal": Operation(
+        lambda A, x, s: without(s[PART], N(A).marginal(PART).cov),
+        lambda a, x, _: covariance(a[np.ix_(PART, PART)]),
+    ),
+    "affine": Operation(
+        lambda A, x, s: tg.to_dense(N(A).affine(mixing(x, 2) / s[None]).cov),
+        lambda a, x, _: covariance(mixing(x, 2) @ a @ mixing(x, 2).T),
+    ),
+    "affine, by a diagonal": Operation(
+        lambda A, x, s: tg.to_dense(N(A).affine(tg.Diagonal(x / s)).cov),
+        lambda a, x, _: covariance(a * jnp.outer(x, x)),
+    ),
+} | {
+    f"condition on {name}: {part}": conditioning(rows, part)
+    for name, rows in {"few rows": 4, "many rows": 7, "coordinates": 0}.items()
+    for part in ("mean", "covariance")
+}

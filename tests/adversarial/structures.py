@@ -1,0 +1,138 @@
+"""The types that the sweep covers, drawn where optimisers go.
+
+A type joins with one entry in `TYPES`: a function of a `Draw` and of the unit of each coordinate,
+in which every field is something drawn times those units. `tests.zoo.twin` must know the type.
+"""
+
+import numpy as np
+
+import tangents as tg
+from tests.zoo import Factored, Toeplitz
+
+SIZE, GRID = 6, (2, 3)
+
+
+class Draw:
+    """Fields in units near 1. Each draw picks one of its own edges at random."""
+
+    def __init__(self, rng, hardest=1e3):
+        self.rng, self.hardest = rng, hardest
+
+    def _spectrum(self, n):
+        least = 1 / self.rng.choice([2, self.hardest**0.5, self.hardest])
+        if self.rng.random() < 0.3:  # repeated eigenvalues
+            return self.rng.choice([least, 1], n)
+        return np.geomspace(least, 1, n)[::-1]
+
+    def variances(self, *shape):
+        return self.rng.uniform(0.5, 2, shape)
+
+    def definite(self, n):
+        basis = np.linalg.qr(self.rng.normal(size=(n, n)))[0]
+        matrix = basis * self._spectrum(n) @ basis.T
+        deviations = np.sqrt(np.diag(matrix) / self.variances(n))
+        return (matrix + matrix.T) / 2 / np.outer(deviations, deviations)
+
+    def factor(self, n):
+        return np.linalg.cholesky(self.definite(n)) * self.rng.choice([-1, 1], n)
+
+    def low_rank(self, n, rank):
+        """A factor beside its diagonal, with vanishing variances and dependent columns."""
+        factor, diag = self.rng.normal(size=(n, rank)) / rank**0.5, self.variances(n)
+        diag *= self.rng.choice([1, self.hardest**-0.5, 3 / self.hardest])
+        independent = rank
+        if rank > 1 and self.rng.random() < 0.3:
+            factor[:, -1], independent = self.rng.choice([0, 1, -2]) * factor[:, 0], rank - 1
+        rows = self.rng.permutation(n)[: self.rng.integers(independent + 1)]
+        diag[rows] = self.rng.choice([0, 0, 1e-8, 1e-6, 1e-4, 1e-2], len(rows))
+        return np.column_stack([factor, diag])
+
+    def bands(self, n, width):
+        bands = self.rng.normal(size=(width + 1, n))
+        if self.rng.random() < 0.3:  # a random walk's precision
+            bands[:] = np.array([2, -1, *[0] * (width - 1)])[:, None]
+        lower = sum(np.diag(band[: n - k], -k) for k, band in enumerate(bands[1:], 1))
+        least = np.linalg.eigvalsh(lower + lower.T)[0]
+        bands[0] = -least * (1 + self._spectrum(2).min())
+        return bands / bands[0, 0]
+
+    def autocovariance(self, n):
+        return (1 - self._spectrum(2).min() ** 0.5 / 1.1) ** np.arange(n)
+
+
+class Ones:
+    """Stands in for a `Draw`, so that an entry gives the unit of each of its fields."""
+
+    def __getattr__(self, name):
+        return lambda *args: np.ones_like(getattr(Draw(np.random.default_rng(0)), name)(*args))
+
+
+def dense(draw, units):
+    return tg.PDMat(draw.definite(len(units)) * np.outer(units, units))
+
+
+def cholesky(draw, units):
+    return tg.Cholesky(np.tril(draw.factor(len(units))) * units[:, None])
+
+
+def diagonal(draw, units):
+    return tg.Diagonal(draw.variances(len(units)) * units**2)
+
+
+def low_rank(rank):
+    def build(draw, units):
+        fields = draw.low_rank(len(units), rank)
+        return tg.LowRankPlusDiagonal(fields[:, :-1] * units[:, None], fields[:, -1] * units**2)
+
+    return build
+
+
+def banded(width):
+    def build(draw, units):
+        rows = np.stack([np.roll(units, -k) for k in range(width + 1)])
+        return tg.SymmetricBanded(draw.bands(len(units), width) * rows * units)
+
+    return build
+
+
+def kronecker(first, second):
+    def build(draw, units):
+        grid, easier = units.reshape(GRID), draw
+        if isinstance(draw, Draw):  # the factors' condition numbers multiply
+            easier = Draw(draw.rng, draw.hardest**0.5)
+        return tg.Kronecker(first(easier, grid[:, 0]), second(easier, grid[0] / grid[0, 0]))
+
+    return build
+
+
+def stacked(draw, units):
+    return tg.BlockDiagonal(np.stack([dense(draw, part).matrix for part in units.reshape(GRID)]))
+
+
+def ragged(draw, units):
+    return tg.BlockDiagonal([cholesky(draw, units[:2]), low_rank(1)(draw, units[2:])])
+
+
+def inverse(build):
+    return lambda draw, units: tg.Inverse(build(draw, 1 / units))
+
+
+TYPES = {
+    "dense": dense,
+    "cholesky": cholesky,
+    "diagonal": diagonal,
+    "scaled": lambda draw, units: tg.ScaledIdentity(draw.variances() * units[0] ** 2, len(units)),
+    "low_rank": low_rank(2),
+    "kronecker": kronecker(dense, cholesky),
+    "blocks": stacked,
+    "banded": banded(2),
+}
+TYPES |= {f"inverse_{name}": inverse(build) for name, build in TYPES.items()}
+TYPES |= {
+    "symmetric": lambda draw, units: tg.Symmetric(dense(draw, units).matrix),
+    "rank_above_n": low_rank(SIZE + 1),
+    "ragged": ragged,
+    "nested": kronecker(inverse(banded(1)), low_rank(1)),
+    "user": lambda draw, units: Toeplitz(draw.autocovariance(len(units)) * units[0] ** 2),
+    "user_factor": lambda draw, units: Factored(cholesky(draw, units).factor),
+}
