@@ -9,6 +9,7 @@ Below, H and the surprise y − H μ are whitened by the noise, so that the mean
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -20,6 +21,7 @@ from tangents.distributions.transforms import as_linear_map
 from tangents.kernels import low_rank
 from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.kernels.orthonormal import orthonormalise
+from tangents.kernels.triangular import lower_half, solve_triangular
 from tangents.kernels.units import power_of_two
 from tangents.matrices import (
     AbstractMatrix,
@@ -82,7 +84,7 @@ def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) ->
     else:
         if not (thin and m <= n):
             require_formable(cov._size, cov)
-        whiten = noise.root().solve_columns
+        whiten = noise._smooth_root().solve_columns
         if thin and m <= n:
             posterior, gain = _with_columns_added(precision, whiten(H._dense()))
         elif isinstance(cov, Inverse):
@@ -124,7 +126,7 @@ def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
     """The new precision is the Gram matrix of H stacked on the old one's root."""
     balanced = precision._balanced()
     scale = power_of_two(-balanced.unit, H.dtype)
-    stacked = jnp.vstack([H * scale[None], balanced.matrix.root().to_dense().T])
+    stacked = jnp.vstack([H * scale[None], balanced.matrix._smooth_root().to_dense().T])
     basis, factor, inverse = orthonormalise(stacked, jnp.zeros_like(scale))
 
     def shift(surprise: Array) -> Array:
@@ -134,13 +136,35 @@ def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
 
 
 def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
-    """With L the prior's factor and K Kᵀ = (I + (H L)ᵀ H L)⁻¹, the posterior's factor is L K."""
-    prior = cov.cholesky().to_dense()
+    factor, seen, _ = _updated_factor(cov.cholesky().to_dense(), H)
+    return Cholesky(factor), lambda surprise: matmul(factor, matmul(seen.T, surprise))
+
+
+@jax.custom_jvp
+def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
+    """The posterior's factor F = L K, then H F and K, where K Kᵀ = (I + (H L)ᵀ H L)⁻¹."""
     # Taking the columns in reverse makes K lower triangular, and so L K too.
     basis, _, inverse = orthonormalise(jnp.flip(matmul(H, prior), 1), jnp.ones_like(prior[0]))
-    seen, factor = jnp.flip(basis, 1), matmul(prior, jnp.flip(inverse))
+    seen, shrinkage = jnp.flip(basis, 1), jnp.flip(inverse)
+    factor = matmul(prior, shrinkage)
     # Where a vague coordinate is measured well, L K cancels. But `seen` is H L K to full accuracy,
     # so the error is known, and the gain takes it out. The diagonal is a product, and has none.
     error = matmul(seen.T, matmul(H, factor) - seen)
-    factor = factor - jnp.tril(matmul(factor, error), -1)
-    return Cholesky(factor), lambda surprise: matmul(factor, matmul(seen.T, surprise))
+    return factor - jnp.tril(matmul(factor, error), -1), seen, shrinkage
+
+
+@_updated_factor.defjvp
+def _updated_factor_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    """From the precision L⁻ᵀ L⁻¹ + Hᵀ H, whose two terms, unlike those of L K, do not cancel."""
+    (prior, H), (d_prior, dH) = primals, tangents
+    factor, seen, shrinkage = result = _updated_factor(prior, H)
+    relative, moved = matmul(solve_triangular(prior, d_prior), shrinkage), matmul(dH, factor)
+    half = matmul(shrinkage.T, relative) - matmul(seen.T, moved)
+    change = lower_half(half + half.T)  # F⁻¹ dF
+    return result, (
+        matmul(factor, change),
+        moved + matmul(seen, change),
+        matmul(shrinkage, change) - relative,
+    )

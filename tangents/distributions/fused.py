@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from operator import attrgetter
 from typing import Any
 
 from jaxtyping import Array
@@ -11,17 +12,20 @@ from tangents.kernels.arrays import matmul
 
 
 def fused_rule(
-    kernel: Callable[..., Any], pullback: Callable[..., Any], nondiff_argnums: tuple[int, ...] = ()
+    kernel: Callable[..., Any],
+    pullback: Callable[..., Any],
+    output: Callable[[Any], Any] = attrgetter("value"),
+    nondiff_argnums: tuple[int, ...] = (),
 ) -> custom_vjp:
-    """The rule for `kernel(...).value`, whose pullback receives the kernel's whole result."""
+    """The rule for `output(kernel(...))`, whose pullback receives the kernel's whole result."""
 
     @wraps(kernel)
-    def value(*args: Any) -> Array:
-        return kernel(*args).value
+    def value(*args: Any) -> Any:
+        return output(kernel(*args))
 
-    def forward(*args: Any) -> tuple[Array, Any]:
+    def forward(*args: Any) -> tuple[Any, Any]:
         result = kernel(*args)
-        return result.value, result
+        return output(result), result
 
     rule = custom_vjp(value, nondiff_argnums, forward_mode=True)
     rule.defvjp(forward, pullback)

@@ -15,6 +15,7 @@ from tangents.core.errors import TangentError
 from tangents.core.trees import Packed
 from tangents.distributions.covariance import definite
 from tangents.distributions.kl_rules import (
+    KL,
     banded_kl,
     dense_kl,
     diagonal_kl,
@@ -24,7 +25,7 @@ from tangents.distributions.kl_rules import (
 )
 from tangents.distributions.like_pairs import BANDED, DENSE, alike
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import at_least, nan_unless, plus
+from tangents.kernels.arrays import at_least, nan_unless, plus, promote
 from tangents.matrices import AbstractMatrix, Inverse, Kronecker, LowRankPlusDiagonal
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.coupling import Cost, opened, own_cost, plan_trace, within
@@ -37,7 +38,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _user_rules: dict[tuple[type, type], Callable[..., Array]] = {}
 
-_CLOSED_FORMS: list[tuple[Any, str, Cost, Callable[..., Array]]] = [
+_CLOSED_FORMS: list[tuple[Any, str, Cost, Callable[..., KL]]] = [
     (DENSE, "dense", Cost.DENSE, dense_kl),
     (AbstractDiagonal, "diagonal", Cost.LINEAR, diagonal_kl),
     (LowRankPlusDiagonal, "low-rank", Cost.LINEAR, low_rank_kl),
@@ -78,7 +79,7 @@ class KLExplanation:
 class _Choice(NamedTuple):
     name: str
     cost: Cost | None
-    run: Callable[[Array], Array]  # of the difference of the means
+    run: Callable[[Array], KL]  # of the difference of the means
 
 
 def register_kl(P: type, Q: type) -> Callable[[F], F]:
@@ -156,11 +157,11 @@ def _choose_for_alike(P: Any, Q: Any) -> _Choice:
     return _Choice(f"{name} closed form", cost, partial(form, P=P, Q=Q))
 
 
-def _without_means(P: AbstractMatrix, Q: AbstractMatrix) -> Array:
+def _without_means(P: AbstractMatrix, Q: AbstractMatrix) -> KL:
     return _choose_for_alike(P, Q).run(jnp.zeros(P._size[0], P.dtype))
 
 
-def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> Array:
+def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> KL:
     p_mean, q_mean = means or (offset, jnp.zeros_like(offset))
     value = jnp.asarray(
         fn(MvNormal(p_mean, P, validate=False), MvNormal(q_mean, Q, validate=False))
@@ -169,20 +170,24 @@ def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> Array:
         raise TangentError(
             f"A KL rule must return a scalar, but {fn!r} returned shape {value.shape}."
         )
-    return value
+    return KL(value, jnp.full_like(value, jnp.nan))  # no Kronecker pair asks a user's rule
 
 
-def _by_blocks(choose: Callable[[Any, Any], _Choice], P: Any, Q: Any, offset: Array) -> Array:
-    total = P._total(lambda _, p, q, x: choose(p, q).run(x), P.blocks, Q.blocks, P._split(offset))
-    return nan_unless(~jnp.isnan(total), total)  # one bad block spoils every block's gradient
+def _by_blocks(choose: Callable[[Any, Any], _Choice], P: Any, Q: Any, offset: Array) -> KL:
+    found = P._each(lambda _, p, q, x: choose(p, q).run(x), P.blocks, Q.blocks, P._split(offset))
+    if not P._is_stacked:
+        found = [jnp.stack(promote(*column)) for column in zip(*found, strict=True)]
+    total, excess = map(jnp.sum, found)
+    # One bad block spoils every block's gradient.
+    return KL(nan_unless(~jnp.isnan(total), total), excess)
 
 
-def _by_precisions(swapped: _Choice, precision: Any, offset: Array) -> Array:
+def _by_precisions(swapped: _Choice, precision: Any, offset: Array) -> KL:
     """The covariance terms of KL(A⁻¹ ‖ B⁻¹) are those of KL(B ‖ A)."""
     balanced = Inverse(definite(precision))._balanced()
-    squares = quad_rule(balanced.matrix._inverted(), balanced.divided(offset))
-    total = swapped.run(jnp.zeros_like(offset)) + squares / 2
-    return nan_unless(~jnp.isnan(total), total)
+    value, excess = swapped.run(jnp.zeros_like(offset))
+    total = value + quad_rule(balanced.matrix._inverted(), balanced.divided(offset)) / 2
+    return KL(nan_unless(~jnp.isnan(total), total), excess)
 
 
 def check_pair(p: MvNormal, q: MvNormal) -> None:
@@ -200,7 +205,7 @@ def check_pair(p: MvNormal, q: MvNormal) -> None:
 
 
 def _one_pair(p: MvNormal, q: MvNormal) -> Array:
-    return _choose(p.cov, q.cov, (p.mean, q.mean)).run(p.mean - q.mean)
+    return _choose(p.cov, q.cov, (p.mean, q.mean)).run(p.mean - q.mean).value
 
 
 @operation

@@ -1,7 +1,7 @@
 """Closed forms of KL(N(offset, P) ‖ N(0, Q)), for one pair of valid covariances."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,11 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.kinds import Thunk
+from tangents.distributions.density import log_density
 from tangents.distributions.fused import fused_rule, half_outer
 from tangents.kernels import banded, gaussian, low_rank_divergence
 from tangents.kernels.arrays import matmul, nan_unless, symmetric_part, with_value
-from tangents.kernels.scalar import excess_over_log, variance_divergence
+from tangents.kernels.scalar import excess_over_log, relative_difference, variance_divergence
 from tangents.kernels.units import log_of_power, power_of_two
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse, Kronecker, LowRankPlusDiagonal
 from tangents.matrices.banded import BandedCholesky
@@ -21,9 +22,22 @@ from tangents.matrices.coupling import plan_trace
 from tangents.rules.linalg import invquad_rule, logdet_rule, rule
 
 
+class KL(NamedTuple):
+    value: Array
+    # tr(Q⁻¹ P) − n, as accurate as the value, for a Kronecker product of this pair with another.
+    # It has no derivative.
+    excess: Array
+
+
+def _as_kl(result: Any) -> KL:
+    return KL(result.value, lax.stop_gradient(result.excess))
+
+
 def _dense_pullback(
-    factors: tuple[bool, bool], kl: gaussian.Divergence, ct: Array
+    factors: tuple[bool, bool], kl: gaussian.Divergence, cts: KL
 ) -> tuple[Any, ...]:
+    ct = cts.value
+
     def in_q() -> Array:
         if factors[1]:
             return ct * kl.q_gradient - jnp.tril(
@@ -36,10 +50,10 @@ def _dense_pullback(
     return ct * kl.solved, in_p if factors[0] else symmetric_part(in_p), Thunk(in_q)
 
 
-dense_rule = fused_rule(gaussian.divergence, _dense_pullback, nondiff_argnums=(3,))
+dense_rule = fused_rule(gaussian.divergence, _dense_pullback, _as_kl, nondiff_argnums=(3,))
 
 
-def dense_kl(offset: Array, P: Any, Q: Any) -> Array:
+def dense_kl(offset: Array, P: Any, Q: Any) -> KL:
     """For `PDMat` and `Cholesky`, in any pairing."""
     factors = (isinstance(P, Cholesky), isinstance(Q, Cholesky))
     p, q = (A.cholesky().to_dense() if isinstance(A, Cholesky) else A.matrix for A in (P, Q))
@@ -67,11 +81,14 @@ def _diagonal_pullback(residuals: Any, ct: Array) -> tuple[Array, Array, Array]:
 diagonal_rule.defvjp(_diagonal_forward, _diagonal_pullback)
 
 
-def diagonal_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:
-    return diagonal_rule(offset, P.diagonal(), Q.diagonal())
+def diagonal_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> KL:
+    p, q = P.diagonal(), Q.diagonal()
+    excess = jnp.sum(relative_difference(*lax.stop_gradient((p, q, q))))
+    return KL(diagonal_rule(offset, p, q), excess)
 
 
-def _low_rank_pullback(kl: low_rank_divergence.Divergence, ct: Array) -> tuple[Array, ...]:
+def _low_rank_pullback(kl: low_rank_divergence.Divergence, cts: KL) -> tuple[Array, ...]:
+    ct = cts.value
     pull = ct * kl.solved
     in_q_factor = ct * kl.q_factor - matmul(pull[:, None], kl.coefficients[None])
     return (
@@ -83,10 +100,10 @@ def _low_rank_pullback(kl: low_rank_divergence.Divergence, ct: Array) -> tuple[A
     )
 
 
-low_rank_rule = fused_rule(low_rank_divergence.divergence, _low_rank_pullback)
+low_rank_rule = fused_rule(low_rank_divergence.divergence, _low_rank_pullback, _as_kl)
 
 
-def low_rank_kl(offset: Array, P: LowRankPlusDiagonal, Q: LowRankPlusDiagonal) -> Array:
+def low_rank_kl(offset: Array, P: LowRankPlusDiagonal, Q: LowRankPlusDiagonal) -> KL:
     rank = max(A.factor.shape[1] for A in (P, Q))
     u, v = (jnp.pad(A.factor, [(0, 0), (0, rank - A.factor.shape[1])]) for A in (P, Q))
     return low_rank_rule(offset, u, P.diag, v, Q.diag)
@@ -96,21 +113,17 @@ def _mean_term(offset: Array, Q: Balanced) -> Array:
     return invquad_rule(Q.matrix, Q.divided(offset)) / 2
 
 
-def _trace_of_ratio(P: Balanced, Q: Balanced) -> Array:
-    """tr(Q⁻¹ P)."""
-    return plan_trace(Inverse(Q.matrix), P.matrix, P.unit - Q.unit).run()
-
-
-def structured_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> Array:
+def structured_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> KL:
     """The textbook formula, in which only the trace involves both types."""
     p, q = P._balanced(), Q._balanced()
     of_units = log_of_power(2 * jnp.sum(q.unit - p.unit, dtype=offset.dtype), offset.dtype)
     log_ratio = (logdet_rule(q.matrix) - logdet_rule(p.matrix)) + of_units
-    value = ((_trace_of_ratio(p, q) - len(offset)) + log_ratio) / 2 + _mean_term(offset, q)
-    return nan_unless(jnp.isfinite(log_ratio), value)
+    excess = plan_trace(Inverse(q.matrix), p.matrix, p.unit - q.unit).run() - len(offset)
+    value = (excess + log_ratio) / 2 + _mean_term(offset, q)
+    return KL(nan_unless(jnp.isfinite(log_ratio), value), lax.stop_gradient(excess))
 
 
-def banded_kl(offset: Array, P: Any, Q: Any) -> Array:
+def banded_kl(offset: Array, P: Any, Q: Any) -> KL:
     """As for dense factors: ½‖Lq⁻¹ ΔL‖² + Σ (e − log r), where ΔL = Lp − Lq is banded.
 
     The first term is ½ tr(Q⁻¹ ΔL ΔLᵀ), which needs only the bands of Q⁻¹.
@@ -128,9 +141,10 @@ def banded_kl(offset: Array, P: Any, Q: Any) -> Array:
         change = with_value(jnp.where(jnp.all(jnp.abs(difference) < 0.25), exact, change), change)
     products = banded.inverse_bands(q_factor) * banded.gram(change)
     log_ratios = jnp.log(own_factor[0] / q_factor[0]) + log_of_power(p.unit - q.unit, offset.dtype)
-    by_row = products[0] / 2 + jnp.sum(products[1:], axis=0)
-    value = jnp.sum(by_row + excess_over_log(change[0] / q_factor[0], log_ratios))
-    return nan_unless(jnp.all(jnp.isfinite(log_ratios)), value + _mean_term(offset, q))
+    squares, e = products[0] + 2 * jnp.sum(products[1:], axis=0), change[0] / q_factor[0]
+    value = jnp.sum(squares / 2 + excess_over_log(e, log_ratios)) + _mean_term(offset, q)
+    excess = lax.stop_gradient(jnp.sum(squares + 2 * e))
+    return KL(nan_unless(jnp.all(jnp.isfinite(log_ratios)), value), excess)
 
 
 def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
@@ -163,25 +177,26 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
 
 
 def kronecker_kl(
-    offset: Array, P: Kronecker, Q: Kronecker, of_factors: Callable[[Any, Any], Array]
-) -> Array:
-    """n_b KL_a + n_a KL_b + ½ e_a e_b, where e = tr(Q⁻¹ (P − Q)) for each factor.
+    offset: Array, P: Kronecker, Q: Kronecker, of_factors: Callable[[Any, Any], KL]
+) -> KL:
+    """n_b KL_a + n_a KL_b + ½ e_a e_b, where e is each factor's `excess`.
 
     `of_factors(p, q)` is the KL between two factors, with no term for the means.
     """
 
-    def excess(p: AbstractMatrix, q: AbstractMatrix) -> Array:
-        # e is twice the slope of KL(c p ‖ q) at c = 1, which does not cancel, as KL does not.
-        fixed_p, fixed_q = lax.stop_gradient((p, q))
-        one = jnp.ones((), offset.dtype)
-        slope = jax.grad(lambda c: of_factors(fixed_p._scaled(c, jnp.sqrt(c)), fixed_q))(one)
-        return with_value(2 * slope, _trace_of_ratio(p._balanced(), q._balanced()))
+    def terms(p: AbstractMatrix, q: AbstractMatrix) -> tuple[Array, Array]:
+        value, excess = of_factors(p, q)
+        return value, with_value(excess, 2 * value + _logdet(p) - _logdet(q))
 
-    (p_a, p_b), (q_a, q_b) = _with_scale_moved(P, Q), Q._parts
-    value = (
-        q_b._size[0] * of_factors(p_a, q_a)
-        + q_a._size[0] * of_factors(p_b, q_b)
-        + excess(p_a, q_a) * excess(p_b, q_b) / 2
-        + _mean_term(offset, Q._balanced())
+    (a, e_a), (b, e_b) = map(terms, _with_scale_moved(P, Q), Q._parts)
+    n_a, n_b = (part._size[0] for part in Q._parts)
+    value = n_b * a + n_a * b + e_a * e_b / 2 + _mean_term(offset, Q._balanced())
+    return KL(
+        nan_unless(~jnp.isnan(value), value),  # one bad factor spoils the other's gradient
+        lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b),
     )
-    return nan_unless(~jnp.isnan(value), value)  # one bad factor spoils the other's gradient
+
+
+def _logdet(A: AbstractMatrix) -> Array:
+    """Up to a constant. The density shares its factorisation with the dense KL."""
+    return -2 * log_density(jnp.zeros(A._size[0], A.dtype), A)

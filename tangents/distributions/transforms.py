@@ -164,8 +164,8 @@ def _submatrix(A: AbstractMatrix, indices: Array) -> AbstractMatrix:
             return LowRankPlusDiagonal(inner.factor[indices], inner.diag[indices])
         case Inverse(operand=LowRankPlusDiagonal(factor=factor, diag=diag)):
             # The marginal's precision is a Schur complement, which has the same rank.
-            dropped = low_rank_root.root(factor.at[indices].set(0), diag.at[indices].set(1))
-            kept = matmul(factor[indices], dropped.latent_root)
+            dropped = factor.at[indices].set(0), diag.at[indices].set(1)
+            kept = matmul(factor[indices], low_rank_root.latent_root(*dropped))
             return Inverse(LowRankPlusDiagonal(kept, diag[indices]))
     require_formable((m, m), A)
     A = definite(A)

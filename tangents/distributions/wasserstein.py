@@ -53,7 +53,7 @@ def _bures(P: AbstractMatrix, Q: AbstractMatrix) -> Array:
         return pair[0]._total(_bures, pair[1].blocks)
     for A in (P, Q):
         require_formable(A._size, P, Q)
-    p_root, q_root = P.root().to_dense(), Q.root().to_dense()
+    p_root, q_root = P._smooth_root().to_dense(), Q._smooth_root().to_dense()
     cross = matmul(q_root.T, p_root)
     # LAPACK's SVD may not return on NaN. The roots still carry the NaN to the result.
     cross = jnp.where(jnp.all(jnp.isfinite(cross)), cross, jnp.eye(len(cross), dtype=cross.dtype))

@@ -63,9 +63,10 @@ def take_rows(x: Array, indices: Array) -> Array:
 
 
 def add_to_rows(x: Array, indices: Array, rows: Array) -> Array:
-    """`x` with `rows` added at `indices`, and its sharding unchanged."""
+    """`x` with `rows` added at those `indices` that lie within it, and its sharding unchanged."""
     sharding = jax.typeof(x).sharding
-    return x.at[indices].add(rows, out_sharding=None if sharding.spec[0] is None else sharding)
+    sharding = None if sharding.spec[0] is None else sharding
+    return x.at[indices].add(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
 
 
 @custom_vmap

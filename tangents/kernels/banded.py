@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import nan_unless, times
+from tangents.kernels.units import power_of_two, unit_of_deviation
 
 
 def shift(x: Array, by: int) -> Array:
@@ -148,6 +149,12 @@ def inverse_bands(factor: Array) -> Array:
 
     Z L = L⁻ᴴ is upper triangular, so each column of Z follows from the p after it.
     """
+    # Derivatives of the recursion hold fourth powers of the pivots, so those must be near 1.
+    scale = power_of_two(-unit_of_deviation(factor[0]), factor.dtype)
+    return scaled_on_both_sides(_takahashi(scaled_rows(factor, scale)), scale)
+
+
+def _takahashi(factor: Array) -> Array:
     if len(factor) == 1:
         return 1 / (factor * factor.conj())
 

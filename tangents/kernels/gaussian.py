@@ -30,6 +30,7 @@ from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation
 
 class Divergence(NamedTuple):
     value: Array
+    excess: Array  # tr(Σq⁻¹ Σp) − n
     whitened: Array  # z
     solved: Array  # Σq⁻¹ (μp − μq)
     p_gradient: Array  # for a matrix, the gradient is the symmetric part of this, as for q
@@ -164,7 +165,8 @@ def _divergence(
         to_p_units = _conversion(q_root, p_root)
         below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios, to_p_units)
     whitened, solved = _solve(q_root, offset)
-    value = below.squares_below_diagonal() / 2 + _total(
+    off_diagonal = below.squares_below_diagonal()
+    value = off_diagonal / 2 + _total(
         (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
         for e, r, z in zip(excess, ratios, whitened, strict=True)
     )
@@ -172,6 +174,7 @@ def _divergence(
     valid = _nan_unless_definite(p_root, q_root)
     return Divergence(
         value * valid,
+        off_diagonal + _total(e * (2 + e) for e in excess),
         jnp.hstack(whitened),
         solved * valid,
         _gradient_in_p(deviation, p_root, q_root, factors[0], valid).dense(),

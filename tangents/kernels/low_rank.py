@@ -39,6 +39,13 @@ from tangents.kernels.orthonormal import orthonormalise
 from tangents.kernels.units import inverse_root, sum_of_logs
 
 
+class Fit(NamedTuple):
+    in_basis: Array  # K⁻¹ z
+    solved_aside: Array
+    latent: Array  # z
+    squares: Array  # of z, and of ε in the rows set aside
+
+
 class Regression(NamedTuple):
     solved: Array  # Σ⁻¹ x, weighted
     latent: Array  # Uᴴ Σ⁻¹ x
@@ -57,8 +64,20 @@ class Split(NamedTuple):
     aside_rows: Array  # X
     aside_diag: Array
     aside_basis: Array  # Y
+    aside_factor: Array  # J⁻ᴴ
     aside_inverse: Array  # J
     weighted_logdet: Array
+
+    def by_rows(self) -> tuple[Array, ...]:
+        """The fields that have an entry for each row."""
+        return self.kept, self.pivots, self.weights, self.basis
+
+    def within(self, start: Array, rows: tuple[Array, ...]) -> "Split":
+        """The factorisation as seen from a chunk of `by_rows`, for methods that act row by row."""
+        kept, pivots, weights, basis = rows
+        return self._replace(
+            kept=kept, aside=self.aside - start, pivots=pivots, weights=weights, basis=basis
+        )
 
     def weighted(self, x: Array) -> Array:
         return times(self.weights[:, None], x)
@@ -67,30 +86,40 @@ class Split(NamedTuple):
         """log det Σ, without the weights."""
         return self.weighted_logdet + sum_of_logs(self.pivots)
 
+    def fit(self, from_kept: Array, x_aside: Array) -> Fit:
+        """The part of `regress` that is small, given Bᴴ x and the rows of x that are set aside."""
+        surprise = matmul(adjoint(self.aside_inverse), x_aside - matmul(self.aside_rows, from_kept))
+        from_all = from_kept + matmul(self.aside_basis, surprise)
+        aside, latent = matmul(self.aside_inverse, surprise), matmul(self.latent_root, from_all)
+        in_aside = self.aside_diag[:, None] * squared_magnitude(aside)
+        return Fit(
+            from_all, aside, latent, jnp.sum(in_aside, 0) + jnp.sum(squared_magnitude(latent), 0)
+        )
+
+    def solved(self, x: Array, fit: Fit) -> Array:
+        """Σ⁻¹ x. In the kept rows it is the residual, ε."""
+        residual = jnp.where(self.kept[:, None], x - matmul(self.basis, fit.in_basis), 0)
+        return add_to_rows(residual, self.aside, fit.solved_aside)
+
     def regress(self, x: Array) -> Regression:
         """The most likely z and ε for each column of `x`."""
-        from_kept = matmul(adjoint(self.basis), x)
-        surprise = take_rows(x, self.aside) - matmul(self.aside_rows, from_kept)
-        surprise = matmul(adjoint(self.aside_inverse), surprise)
-        from_all = from_kept + matmul(self.aside_basis, surprise)
-        residual = jnp.where(self.kept[:, None], x - matmul(self.basis, from_all), 0)
-        aside = matmul(self.aside_inverse, surprise)
-        latent = matmul(self.latent_root, from_all)
+        fit = self.fit(matmul(adjoint(self.basis), x), take_rows(x, self.aside))
+        solved = self.solved(x, fit)
         # Woodbury's difference cancels when U dwarfs d. This sum of squares is the same number.
-        squares = (
-            jnp.sum(squared_magnitude(residual), 0)
-            + jnp.sum(self.aside_diag[:, None] * squared_magnitude(aside), 0)
-            + jnp.sum(squared_magnitude(latent), 0)
-        )
-        return Regression(add_to_rows(residual, self.aside, aside), latent, squares)
+        in_kept = jnp.sum(jnp.where(self.kept[:, None], squared_magnitude(solved), 0), 0)
+        return Regression(solved, fit.latent, in_kept + fit.squares)
 
-    def gain(self, coefficients: Array | None = None) -> Array:
-        """Σ⁻¹ U, or its product with `coefficients`, with none of a solve's cancellation."""
+    def gain_terms(self, coefficients: Array | None = None) -> tuple[Array, Array]:
+        """What multiplies B in the kept rows of `gain`, and its other rows."""
         right = adjoint(self.latent_root)
         right = right if coefficients is None else matmul(right, coefficients)
         seen = matmul(adjoint(self.aside_basis), right)
-        in_kept = matmul(self.basis, right - matmul(self.aside_basis, seen))
-        return add_to_rows(in_kept, self.aside, matmul(self.aside_inverse, seen))
+        return right - matmul(self.aside_basis, seen), matmul(self.aside_inverse, seen)
+
+    def gain(self, coefficients: Array | None = None) -> Array:
+        """Σ⁻¹ U, or its product with `coefficients`, with none of a solve's cancellation."""
+        in_basis, aside = self.gain_terms(coefficients)
+        return add_to_rows(matmul(self.basis, in_basis), self.aside, aside)
 
     def added_factor(self) -> Array:
         """Z, of the inverse's term Z Zᴴ."""
@@ -146,6 +175,7 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
         aside_rows,
         aside_diag,
         second.basis,
+        second.factor,
         second.inverse,
         nan_unless(valid, logdet),
     )

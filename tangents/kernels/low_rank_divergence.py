@@ -12,7 +12,7 @@ whose letters are used here). Then
 The value and ∂/∂P cancel when P is near Q. There, `_near_value` and its gradient replace them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +28,15 @@ from tangents.kernels.arrays import (
     nan_unless,
     take_rows,
 )
-from tangents.kernels.low_rank import Split, split
+from tangents.kernels.low_rank import Fit, Split, split
+from tangents.kernels.row_chunks import over_rows
 from tangents.kernels.scalar import excess_over_log, log_of_ratio, relative_difference
 from tangents.kernels.triangular import cholesky, solve_triangular
 
 
 class Divergence(NamedTuple):
     value: Array
+    excess: Array  # tr(Q⁻¹ P) − n
     solved: Array  # a = Q⁻¹ (μp − μq)
     coefficients: Array  # Vᵀ a
     p_factor: Array
@@ -48,24 +50,29 @@ def _row_products(a: Array, b: Array) -> Array:
     return jnp.sum(a * b, axis=1)
 
 
-def _inverse_diagonal_excess(parts: Split, factor: Array, gain: Array) -> Array:
+def _inverse_diagonal_correction(parts: Split, factor: Array, gain: Array) -> Array:
     """The diagonal of the weighted inverse, less the 1 of each kept row."""
-    excess = jnp.where(parts.kept, -parts.weights * _row_products(factor, gain), 0)
-    return add_to_rows(excess, parts.aside, _row_products(*[parts.aside_inverse] * 2))
+    correction = jnp.where(parts.kept, -parts.weights * _row_products(factor, gain), 0)
+    return add_to_rows(correction, parts.aside, _row_products(*[parts.aside_inverse] * 2))
 
 
-def _sandwich_diagonal(parts: Split, e: Array, excess: Array) -> Array:
-    """The diagonal of Q⁻¹ diag(e) Q⁻¹, where Q⁻¹ = I_kept + [B E] M [B E]ᵀ for a small M."""
+def _sandwich_middle(parts: Split, e_in_basis: Array, e_aside: Array) -> Array:
+    """M [B E]ᵀ diag(e) [B E] M, for the small M with Q⁻¹ = I_kept + [B E] M [B E]ᵀ."""
     y, j = parts.aside_basis, parts.aside_inverse
     across = -matmul(y, j.T)
     of_kept = jnp.vstack([matmul(y, y.T) - jnp.eye(len(y), dtype=y.dtype), across.T])
     of_aside = jnp.vstack([across, matmul(j, j.T)])
-    in_basis = matmul(parts.basis.T, e[:, None] * parts.basis)
-    middle = matmul(matmul(of_kept, in_basis), of_kept.T)
-    middle += matmul(of_aside * take_rows(e, parts.aside)[None], of_aside.T)
-    thin = _row_products(matmul(parts.basis, middle[: len(y), : len(y)]), parts.basis)
-    in_kept = jnp.where(parts.kept, e * (1 + 2 * excess) + thin, 0)
-    return add_to_rows(in_kept, parts.aside, diagonal(middle)[len(y) :])
+    return matmul(matmul(of_kept, e_in_basis), of_kept.T) + matmul(
+        of_aside * e_aside[None], of_aside.T
+    )
+
+
+def _sandwich_diagonal(parts: Split, e: Array, correction: Array, middle: Array) -> Array:
+    """The diagonal of Q⁻¹ diag(e) Q⁻¹."""
+    rank = parts.basis.shape[1]
+    thin = _row_products(matmul(parts.basis, middle[:rank, :rank]), parts.basis)
+    in_kept = jnp.where(parts.kept, e * (1 + 2 * correction) + thin, 0)
+    return add_to_rows(in_kept, parts.aside, diagonal(middle)[rank:])
 
 
 def _trace_over_logdet(x: Array) -> tuple[Array, Array]:
@@ -112,59 +119,103 @@ def _near_value(delta: Array, e: Array, parts: Split) -> tuple[Array, Array]:
 
 
 def _refined_if_near(
-    far: tuple[Array, Array, Array], near: Array, delta: Array, e: Array, parts: Split
-) -> tuple[Array, ...]:
-    """The value and the gradients in U and p, of which `far` holds the forms that may cancel."""
+    far: Divergence, near: Array, u: Array, v: Array, e: Array, of_q: Split
+) -> Divergence:
+    """The value and the gradients in U and p, replaced by forms that do not cancel."""
 
-    def refined() -> tuple[Array, ...]:
+    def refined(*far: Array) -> tuple[Array, ...]:
         (value, small), (in_delta, in_e) = jax.value_and_grad(_near_value, (0, 1), has_aux=True)(
-            jnp.where(near, delta, 0), jnp.where(near, e, 0), parts
+            jnp.where(near, of_q.weighted(u - v), 0), jnp.where(near, e, 0), of_q
         )
-        results = value, parts.weighted(in_delta), in_e * parts.weights * parts.weights
+        results = value, of_q.weighted(in_delta), in_e * of_q.weights**2
         return tuple(jnp.where(near & small, *pair) for pair in zip(results, far, strict=True))
 
-    return lax.cond(in_any_member(near), refined, lambda: far)
-
-
-def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Divergence:
-    """KL(N(offset, P) ‖ N(0, Q)), for factors of one rank."""
-    of_p, of_q = split(u, p), split(v, q)
-    delta, e = of_q.weighted(u - v), relative_difference(p, q, of_q.pivots)
-    p_gain, q_gain = of_p.gain(), of_q.gain()
-    p_excess = _inverse_diagonal_excess(of_p, u, p_gain)
-    q_excess = _inverse_diagonal_excess(of_q, v, q_gain)
-    solved, latent, squares = of_q.regress(delta)
-    solved_u = solved + q_gain
-
-    # In a row that both keep, 1 / q and log(p / q) are taken together, as for two diagonals.
-    both = of_p.kept & of_q.kept
-    log_ratio = log_of_ratio(of_p.pivots, of_q.pivots)
-    by_row = jnp.where(both, excess_over_log(e, log_ratio), jnp.where(of_q.kept, e, 0) - log_ratio)
-    small_logdets = of_q.weighted_logdet - of_p.weighted_logdet
-    value = jnp.sum(by_row + e * q_excess) + jnp.sum(squares) + 2 * jnp.trace(latent)
-    p_weights, q_weights = of_p.weights**2, of_q.weights**2
-    leading = jnp.where(of_q.kept, q_weights, 0) - jnp.where(of_p.kept, p_weights, 0)
-    leading = jnp.where(both, e * p_weights, leading)
-    far = (
-        (value + small_logdets) / 2,
-        of_q.weighted(solved_u) - of_p.weighted(p_gain),
-        (leading + q_excess * q_weights - p_excess * p_weights) / 2,
+    value, in_u, in_p = lax.cond(
+        in_any_member(near), refined, lambda *far: far, far.value, far.p_factor, far.p_diag
     )
-    near = (jnp.sum(squares) < 1) & jnp.all(~of_q.kept | (jnp.abs(e) < 0.5))
-    value, in_u, in_p = _refined_if_near(far, near, delta, e, of_q)
+    return far._replace(value=value, p_factor=in_u, p_diag=in_p)
 
-    explained = matmul(of_q.weighted(v).T, q_gain)  # Vᵀ Q⁻¹ V
-    in_v = of_q.regress(e[:, None] * q_gain).solved
-    in_v += matmul(solved, explained) + matmul(solved_u, latent.T)
-    in_q = _sandwich_diagonal(of_q, e, q_excess) + _row_products(solved, q_gain + solved_u)
-    means = of_q.regress(of_q.weighted(offset[:, None]))
-    results = Divergence(
-        value + means.squares[0] / 2,
-        of_q.weighted(means.solved)[:, 0],
-        means.latent[:, 0],
-        in_u,
-        in_p,
+
+class _Small(NamedTuple):
+    """What every row needs of the others."""
+
+    of_delta: Fit
+    of_scaled_gain: Fit  # of diag(e) Q⁻¹ V
+    explained: Array  # Vᵀ Q⁻¹ V
+    middle: Array
+
+
+def _small(u: Array, v: Array, e: Array, of_q: Split) -> _Small:
+    def sums(start: Array, new: Array, chunk: Any) -> tuple[None, list[Array]]:
+        u, v, e, parts = *chunk[:3], of_q.within(start, chunk[3])
+        basis = jnp.where(new[:, None], parts.basis, 0).T
+        operands = parts.weighted(u - v), parts.weighted(v), e[:, None] * parts.basis
+        return None, [matmul(basis, x) for x in operands]
+
+    delta_in_basis, v_in_basis, e_in_basis = over_rows(sums, (u, v, e, of_q.by_rows()))[1]
+    u, v, e, weights = (take_rows(x, of_q.aside) for x in (u, v, e, of_q.weights))
+    gain_in_basis, gain_aside = of_q.gain_terms()
+    return _Small(
+        of_q.fit(delta_in_basis, weights[:, None] * (u - v)),
+        of_q.fit(matmul(e_in_basis, gain_in_basis), e[:, None] * gain_aside),
+        matmul(v_in_basis.T, gain_in_basis) + matmul((weights[:, None] * v).T, gain_aside),
+        _sandwich_middle(of_q, e_in_basis, e),
+    )
+
+
+def _by_rows(
+    u: Array, v: Array, e: Array, of_p: Split, of_q: Split, small: _Small
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    """The four gradients, and each row's share of tr(δᵀ Q⁻¹ δ) and of Σ eᵢ (Q⁻¹ᵢᵢ − kept)."""
+    p_gain, q_gain = of_p.gain(), of_q.gain()
+    p_correction = _inverse_diagonal_correction(of_p, u, p_gain)
+    q_correction = _inverse_diagonal_correction(of_q, v, q_gain)
+    solved = of_q.solved(of_q.weighted(u - v), small.of_delta)
+    solved_u = solved + q_gain
+    p_weights, q_weights = of_p.weights**2, of_q.weights**2
+    # In a row that both keep, 1 / q − 1 / p is taken as one term, as for two diagonals.
+    leading = jnp.where(of_q.kept, q_weights, 0) - jnp.where(of_p.kept, p_weights, 0)
+    leading = jnp.where(of_p.kept & of_q.kept, e * p_weights, leading)
+    in_v = of_q.solved(e[:, None] * q_gain, small.of_scaled_gain)
+    in_v += matmul(solved, small.explained) + matmul(solved_u, small.of_delta.latent.T)
+    in_q = _sandwich_diagonal(of_q, e, q_correction, small.middle)
+    in_q += _row_products(solved, q_gain + solved_u)
+    gradients = (
+        of_q.weighted(solved_u) - of_p.weighted(p_gain),
+        (leading + q_correction * q_weights - p_correction * p_weights) / 2,
         -of_q.weighted(in_v),
         -in_q * q_weights / 2,
     )
-    return Divergence(*(nan_unless(jnp.isfinite(small_logdets), x) for x in results))
+    return gradients, (jnp.where(of_q.kept, _row_products(solved, solved), 0), e * q_correction)
+
+
+@jax.jit  # so that it is traced once for each shape
+def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Divergence:
+    """KL(N(offset, P) ‖ N(0, Q)), for factors of one rank."""
+    of_p, of_q = split(u, p), split(v, q)
+    small_logdets = of_q.weighted_logdet - of_p.weighted_logdet
+    # Every result is multiplied by these weights, and so is NaN if either matrix is invalid.
+    of_q = of_q._replace(weights=nan_unless(jnp.isfinite(small_logdets), of_q.weights))
+    e = relative_difference(p, q, of_q.pivots)
+    small = _small(u, v, e, of_q)
+
+    def rows(start: Array, new: Array, chunk: Any) -> tuple[Any, list[Array]]:
+        parts = of_p.within(start, chunk[3]), of_q.within(start, chunk[4])
+        gradients, shares = _by_rows(chunk[0], chunk[1], chunk[2], *parts, small)
+        return gradients, [jnp.sum(jnp.where(new, share, 0)) for share in shares]
+
+    gradients, (squares, corrections) = over_rows(rows, (u, v, e, of_p.by_rows(), of_q.by_rows()))
+    squares += jnp.sum(small.of_delta.squares)
+    of_factors = squares + corrections + 2 * jnp.trace(small.of_delta.latent)
+    e_kept, log_ratio = jnp.where(of_q.kept, e, 0), log_of_ratio(of_p.pivots, of_q.pivots)
+    by_row = jnp.where(of_p.kept & of_q.kept, excess_over_log(e, log_ratio), e_kept - log_ratio)
+    means = of_q.regress(of_q.weighted(offset[:, None]))
+    far = Divergence(
+        (jnp.sum(by_row) + of_factors + small_logdets) / 2,
+        jnp.sum(e_kept) + of_factors,
+        of_q.weighted(means.solved)[:, 0],
+        means.latent[:, 0],
+        *gradients,
+    )
+    result = _refined_if_near(far, (squares < 1) & jnp.all(jnp.abs(e_kept) < 0.5), u, v, e, of_q)
+    return result._replace(value=result.value + means.squares[0] / 2)

@@ -61,10 +61,14 @@ def inverse_root(variance: Array) -> Array:
     return scale * lax.rsqrt(variance * (scale * scale))
 
 
+def quotient(x: Array | float, y: Array) -> Array:
+    """x / y, with the same care. JAX's own derivative passes through 1 / y²."""
+    scale = power_of_two(-unit_of_deviation(y), y.dtype)
+    return (x * scale) / (y * scale)
+
+
 def reciprocal(x: Array) -> Array:
-    """1 / x, with the same care for its derivative."""
-    scale = power_of_two(-unit_of_deviation(x), x.dtype)
-    return scale * (1 / (x * scale))
+    return quotient(1, x)
 
 
 def if_harmless(unit: Array, rescaled: Array) -> Array:

@@ -105,8 +105,9 @@ class AbstractSymmetricBanded(AbstractBanded):
         return bands, bands
 
     def cholesky(self) -> AbstractMatrix:
-        factor = banded.cholesky(banded.masked(self.bands.real))
-        return TriangularBanded(cast(factor, self.dtype))
+        unit = unit_of_variance(self.bands[0])
+        factor = cast(banded.cholesky(self._in_units(unit).real), self.dtype)
+        return TriangularBanded(banded.scaled_rows(factor, power_of_two(unit, self.dtype)))
 
     def transpose(self) -> AbstractMatrix:
         return self

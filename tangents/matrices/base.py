@@ -269,7 +269,16 @@ class AbstractMatrix(eqx.Module):
 
     def _definite(self) -> "AbstractMatrix":
         """The matrix read as a covariance: its `logdet` is finite only if it is a valid one."""
-        return matrices.PDMat(self._dense())
+        return matrices.PDMat(self._unmirrored())
+
+    def _unmirrored(self) -> Array:
+        """An array whose Hermitian part is this matrix's, with as little rounding as can be."""
+        return self._dense()
+
+    @per_matrix()
+    def _smooth_root(self) -> "AbstractMatrix":
+        """Some root with derivatives wherever A is definite, for results that do not reveal it."""
+        return self.root()
 
     @per_matrix()
     def _is_semidefinite(self) -> Array:

@@ -159,6 +159,9 @@ class BlockDiagonal(AbstractComposite):
     def root(self) -> AbstractMatrix:
         return BlockDiagonal(self._each(lambda block: block.root()))
 
+    def _smooth_root(self) -> AbstractMatrix:
+        return BlockDiagonal(self._each(lambda block: block._smooth_root()))
+
     @property
     def _has_dense_blocks(self) -> bool:
         return all(part._forms_dense("matmul_columns") for part in self._parts)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from tangents.core.errors import TangentError
 from tangents.kernels.arrays import cast, diagonal_matrix, nan_unless
-from tangents.kernels.units import power_of_two, reciprocal, sum_of_logs, unit_of_variance
+from tangents.kernels.units import power_of_two, quotient, reciprocal, sum_of_logs, unit_of_variance
 from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.inputs import as_field
 from tangents.matrices.linear import AbstractLinearMatrix
@@ -26,7 +26,7 @@ class AbstractDiagonal(AbstractLinearMatrix):
         return self.diagonal()[:, None] * x
 
     def solve_columns(self, x: Array) -> Array:
-        return x / self.diagonal()[:, None]
+        return quotient(x, self.diagonal()[:, None])
 
     def logdet(self) -> Array:
         return sum_of_logs(self.diagonal())

@@ -69,6 +69,9 @@ class Inverse(AbstractComposite):
     def root(self) -> AbstractMatrix:
         return Inverse(as_result(self._inner.root()._conj().transpose()))
 
+    def _smooth_root(self) -> AbstractMatrix:
+        return Inverse(as_result(self._inner._smooth_root()._conj().transpose()))
+
     @property
     def _stored(self) -> list[Any]:
         return [self.operand]

@@ -74,6 +74,9 @@ class Kronecker(AbstractComposite):
     def root(self) -> AbstractMatrix:
         return self._map_parts(lambda part: part.root())
 
+    def _smooth_root(self) -> AbstractMatrix:
+        return self._map_parts(lambda part: part._smooth_root())
+
     @property
     def _stored(self) -> list[Any]:
         return [self.a, self.b]

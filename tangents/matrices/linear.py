@@ -54,6 +54,9 @@ class AbstractDenseMatrix(AbstractLinearMatrix):
     def _stores_dense(self) -> bool:
         return True
 
+    def _unmirrored(self) -> Array:
+        return self.matrix if self._is_hermitian else self.to_dense()
+
     def _balanced(self) -> Balanced:
         unit = unit_of_matrix(self.to_dense())
         return Balanced.of(jax.tree.map(lambda a: in_units(a, unit), self), unit)

@@ -2,20 +2,21 @@
 
 from typing import Any, final
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import pad
-from tangents.core.errors import TangentError
+from tangents.core.errors import TangentError, require_formable
 from tangents.core.structural import Structural
 from tangents.kernels import low_rank, low_rank_root
-from tangents.kernels.arrays import adjoint, cast, matmul, squared_magnitude, times
+from tangents.kernels.arrays import adjoint, cast, matmul, nan_unless, squared_magnitude, times
+from tangents.kernels.orthonormal import orthonormalise
 from tangents.kernels.units import power_of_two, unit_of_variance
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced, per_matrix
 from tangents.matrices.inputs import as_field, common_dtype, with_precision
 from tangents.matrices.labels import require_one_order
-from tangents.matrices.thin import Thin
+from tangents.matrices.thin import Thin, ThinWithInverse
+from tangents.matrices.triangular import Triangular
 
 
 @final
@@ -90,8 +91,19 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
     def entries(self, rows: Array, columns: Array) -> Array:
         return self._thin().entries(rows, columns)
 
+    def cholesky(self) -> AbstractMatrix:
+        # From U itself: forming U Uᴴ would round a small diagonal away.
+        require_formable(self._size, self)
+        balanced: Any = self._balanced()
+        fields = adjoint(balanced.matrix.factor), balanced.matrix.diag.real
+        factor = power_of_two(balanced.unit, self.dtype)[:, None] * orthonormalise(*fields).factor
+        return Triangular(nan_unless(jnp.isfinite(self.logdet()), factor))
+
     def root(self) -> AbstractMatrix:
-        return LowRankRoot(self)
+        return _as_matrix(low_rank_root.sampling_root(self.factor, self.diag))
+
+    def _smooth_root(self) -> AbstractMatrix:
+        return _as_matrix(low_rank_root.smooth_root(self.factor, self.diag))
 
     @property
     def _size(self) -> tuple[int, int]:
@@ -125,44 +137,5 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
         return Structural(factor=factor, diag=diag)
 
 
-@final
-class LowRankRoot(AbstractMatrix):
-    """The root of `square`, or its transpose. Its solves stay accurate as the diagonal vanishes."""
-
-    square: LowRankPlusDiagonal
-    transposed: bool = eqx.field(static=True, default=False)
-
-    leaf_ranks = {"square": 2}
-    _is_builtin = True
-
-    def _root(self) -> low_rank_root.Root:
-        return low_rank_root.root(self.square.factor, self.square.diag)
-
-    def _thin(self) -> AbstractMatrix:
-        root = self._root()
-        deviations = cast(root.deviations / root.parts.weights, self.dtype)
-        thin = Thin(self.square.factor, root.mixer.conj(), deviations)
-        return thin.transpose() if self.transposed else thin
-
-    def to_dense(self) -> Array:
-        return self._thin().to_dense()
-
-    def matmul_columns(self, x: Array) -> Array:
-        return self._thin().matmul_columns(x)
-
-    def solve_columns(self, x: Array) -> Array:
-        root = self._root()
-        return root.solve_adjoint(x.conj()).conj() if self.transposed else root.solve(x)
-
-    def logdet(self) -> Array:
-        return self.square.logdet() / 2
-
-    def entries(self, rows: Array, columns: Array) -> Array:
-        return self._thin().entries(rows, columns)
-
-    def transpose(self) -> AbstractMatrix:
-        return LowRankRoot(self.square, not self.transposed)
-
-    @property
-    def _size(self) -> tuple[int, int]:
-        return self.square._size
+def _as_matrix(root: low_rank_root.Root) -> AbstractMatrix:
+    return ThinWithInverse(Thin(*root.matrix), Thin(*root.inverse), root.logdet)

@@ -1,4 +1,4 @@
-"""A diagonal plus a thin product: the form of `Outer`, and of low rank's inverse and root."""
+"""A diagonal plus a thin product: the form of `Outer`, and of low rank's roots."""
 
 from typing import final
 
@@ -70,3 +70,42 @@ class Thin(AbstractMatrix):
     def _capacitance(self, diag: Array) -> Array:
         identity = jnp.eye(self.left.shape[1], dtype=diag.dtype)
         return identity + matmul(self.right.T, self.left / diag[:, None])
+
+
+@final
+class ThinWithInverse(AbstractMatrix):
+    """A `Thin` whose maker knows its inverse better than Woodbury's identity would."""
+
+    matrix: AbstractMatrix
+    inverse: AbstractMatrix
+    log_determinant: Array
+
+    leaf_ranks = {"matrix": 2, "inverse": 2, "log_determinant": 0}
+    _is_builtin = True
+
+    def to_dense(self) -> Array:
+        return self.matrix.to_dense()
+
+    def matmul_columns(self, x: Array) -> Array:
+        return self.matrix.matmul_columns(x)
+
+    def solve_columns(self, x: Array) -> Array:
+        return self.inverse.matmul_columns(x)
+
+    def logdet(self) -> Array:
+        return self.log_determinant.real
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        return self.matrix.entries(rows, columns)
+
+    def transpose(self) -> AbstractMatrix:
+        return ThinWithInverse(
+            self.matrix.transpose(), self.inverse.transpose(), self.log_determinant
+        )
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        return self.matrix._size
+
+    def _inverted(self) -> AbstractMatrix:
+        return ThinWithInverse(self.inverse, self.matrix, -self.log_determinant)

@@ -67,12 +67,12 @@ def solve_rule(A: AbstractMatrix, b: Array) -> Array:
 
 def _solve_forward(A: AbstractMatrix, b: Array) -> tuple[Array, Any]:
     x = solve_rule(A, b)
-    return x, (A, x)
+    return x, (A, b, x)
 
 
 def _solve_pullback(residuals: Any, ct: Array) -> tuple[Any, Array]:
     """dx = A⁻¹ (db − dA x)."""
-    A, x = residuals
+    A, b, x = residuals
     transposed = A.transpose()
     # A user's solver may iterate. Declared as a linear solve, any solver can be transposed.
     back = lax.custom_linear_solve(
@@ -81,6 +81,8 @@ def _solve_pullback(residuals: Any, ct: Array) -> tuple[Any, Array]:
         solve=lambda _, b: transposed.solve_columns(b),
         transpose_solve=lambda _, b: A.solve_columns(b),
     )
+    if isinstance(A, Inverse):  # x is then a product, and need not pass through the inverse twice
+        return Structural(operand=Outer.from_factors(ct, b)), back
     return Outer.from_factors(-back, x), back
 
 
@@ -114,7 +116,10 @@ def _invquad_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
     """d(A⁻¹) = −A⁻¹ dA A⁻¹, so A's cotangent has rank one."""
     A, x = residuals
     image, coimage = _images(Inverse(A), x)
-    return -ct * Outer(coimage, image), plus(times(ct, coimage), times(ct, image).conj())
+    in_x = plus(times(ct, coimage), times(ct, image).conj())
+    if isinstance(A, Inverse):
+        return Structural(operand=ct * Outer(x.conj(), x)), in_x
+    return -ct * Outer(coimage, image), in_x
 
 
 invquad_rule.defvjp(lambda A, x: (invquad_rule(A, x), (A, x)), _invquad_pullback)

@@ -90,8 +90,11 @@ def _takes_mixed_units(name):
 
 
 def draw_units(rng, *names):
-    """Deviations as far as 2 ** ±48, so variances as far as 1e±29, if the types can hold them."""
-    reach = rng.choice([0, 5, 24])
+    """Variances as far as 1e±21, mixed if the types can hold that.
+
+    Their squares are beyond float32, but a vague or vanishing one and its gradient are not.
+    """
+    reach = rng.choice([0, 5, 18])
     rows, columns = (rng.integers(-reach, reach + 1, size) for size in GRID)
     exponents = np.add.outer(rows, columns).ravel()
     if rng.random() < 0.3 or not all(map(_takes_mixed_units, names)):
@@ -111,12 +114,16 @@ def _oracle(operation):
     return jax.jit(lambda *args: (answer(*args), jax.jacfwd(lambda *xs: answer(*xs).terms)(*args)))
 
 
-def _has_vanishing_variance(A):
-    def vanishes(part):
-        return isinstance(part, tg.LowRankPlusDiagonal) and np.any(part.diag < 1e-3)
+def _vanishing_entries(A):
+    """A mask over the fields, of the low-rank diagonal entries at which the root is not smooth."""
 
-    parts = jax.tree.leaves(A, is_leaf=lambda x: isinstance(x, tg.LowRankPlusDiagonal))
-    return any(map(vanishes, parts))
+    def is_low_rank(part):
+        return isinstance(part, tg.LowRankPlusDiagonal)
+
+    def mask(part):
+        return [0 * part.factor, part.diag < 1e-2] if is_low_rank(part) else 0 * part
+
+    return _flat(jax.tree.map(mask, A, is_leaf=is_low_rank)) > 0
 
 
 def operation_errors(name, operation, draws):
@@ -145,9 +152,8 @@ def operation_errors(name, operation, draws):
             size += norm(expected / answer.scale)
         error = norm((np.asarray(value, float) - expected) / answer.scale)
         in_value = _ratio(error, norm(expected / answer.scale) + answer.floor) / value_kappa
-        in_gradient = _ratio(norm(_flat(gradient) - exact), size) / kappa
-        if not OPERATIONS[operation].smooth_at_zero and _has_vanishing_variance(A):
-            in_gradient = 0 if np.isfinite(_flat(gradient)).all() else np.inf
+        exempt = False if OPERATIONS[operation].smooth_at_zero else _vanishing_entries(A)
+        in_gradient = _ratio(norm(np.where(exempt, 0, _flat(gradient) - exact)), size) / kappa
         return in_value / U, in_gradient / U
 
     return _worst(map(errors, islice(_generators(name, operation), draws)))

@@ -106,7 +106,7 @@ def kronecker(first, second):
 
 
 def stacked(draw, units):
-    return tg.BlockDiagonal(np.stack([dense(draw, part).matrix for part in units.reshape(GRID)]))
+    return tg.BlockDiagonal(tg.PDMat([dense(draw, part).matrix for part in units.reshape(GRID)]))
 
 
 def ragged(draw, units):
