@@ -121,28 +121,26 @@ def _deviation_of_matrices(
     return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
 
 
-def _gradient_in_p(
-    deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool, valid: Array
-) -> Grid:
+def _gradient_in_p(deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool) -> Grid:
     if not is_factor:
         difference = deviation.over(p_root.factor, p_root.inverse)  # Wq − Wp
         mean = q_root.inverse.scaled(columns=_conversion(p_root, q_root)) + difference * -0.5
-        return mean.T.product(difference).scaled(p_root.scale, [s * valid for s in p_root.scale])
+        return mean.T.product(difference).scaled(p_root.scale, p_root.scale)
     product = q_root.inverse.T.product(deviation, lower=True)
-    product = product.scaled([s * valid for s in q_root.scale])
+    product = product.scaled(q_root.scale)
     reciprocals = _products(p_root.inverse.diagonal(), p_root.scale)
     parts = zip(product.diagonal(), deviation.diagonal(), reciprocals, strict=True)
     return product.with_diagonal([g + e * w for g, e, w in parts])
 
 
-def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool, valid: Array) -> Grid:
+def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool) -> Grid:
     # M is this plus its transpose, and this has no upper tiles to multiply by.
     half_m = deviation + deviation.product(deviation.T, lower=True).halved()
     if is_factor:
         product = q_root.inverse.T.product(half_m.plus_transpose(), lower=True)
-        product = product.scaled([-s * valid for s in q_root.scale])
+        product = product.scaled([-s for s in q_root.scale])
         return product.with_diagonal(product.diagonal())
-    return q_root.inverse.T.product((half_m * -valid).product(q_root.inverse))
+    return q_root.inverse.T.product((half_m * -1).product(q_root.inverse))
 
 
 def _conversion(source: _Root, target: _Root) -> list[Array]:
@@ -170,15 +168,17 @@ def _divergence(
         (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
         for e, r, z in zip(excess, ratios, whitened, strict=True)
     )
-    deviation = below.with_diagonal(excess)
     valid = _nan_unless_definite(p_root, q_root)
+    # Every gradient is a multiple of Δ, and so takes on its NaN. A division also makes XLA store
+    # Δ, which it would otherwise compute again for each entry of each gradient.
+    deviation = below.with_diagonal(excess) / valid
     return Divergence(
         value * valid,
         off_diagonal + _total(e * (2 + e) for e in excess),
         jnp.hstack(whitened),
         solved * valid,
-        _gradient_in_p(deviation, p_root, q_root, factors[0], valid).dense(),
-        _gradient_in_q(deviation, q_root, factors[1], valid).dense(),
+        _gradient_in_p(deviation, p_root, q_root, factors[0]).dense(),
+        _gradient_in_q(deviation, q_root, factors[1]).dense(),
         jnp.hstack(q_root.scale),
     )
 

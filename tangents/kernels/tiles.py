@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import pairwise
-from operator import add
+from operator import add, mul
 from typing import Any
 
 import jax.numpy as jnp
@@ -108,15 +108,16 @@ class Grid:
     def __mul__(self, scalar: Array | float) -> "Grid":
         return Grid(self.layout, {at: tile * scalar for at, tile in self.tiles.items()})
 
+    def __truediv__(self, scalar: Array) -> "Grid":
+        return Grid(self.layout, {at: tile / scalar for at, tile in self.tiles.items()})
+
     def scaled(self, rows: list[Array] | None = None, columns: list[Array] | None = None) -> "Grid":
         """diag(rows) A diag(columns), for vectors that are cut as the layout is."""
 
         def scale(i: int, j: int, tile: Array) -> Array:
-            if rows is not None:
-                tile = tile * (rows[i][:, None] if tile.ndim else rows[i])
-            if columns is not None:
-                tile = tile * (columns[j][None] if tile.ndim else columns[j])
-            return tile
+            factors = [] if rows is None else [rows[i][:, None] if tile.ndim else rows[i]]
+            factors += [] if columns is None else [columns[j][None] if tile.ndim else columns[j]]
+            return tile * reduce(mul, factors)
 
         return Grid(self.layout, {at: scale(*at, tile) for at, tile in self.tiles.items()})
 

@@ -31,8 +31,8 @@ def power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
 
 
 def unit_of_variance(variance: Array) -> Array:
-    """The e for which variance / 4ᵉ lies in [½, 2), limited so that 4⁻ᵉ is a normal number."""
-    limit = jnp.finfo(variance.dtype).maxexp // 2 - 1
+    """The e for which variance / 4ᵉ lies in [½, 2), limited so that ½ 4⁻ᵉ is a normal number."""
+    limit = jnp.finfo(variance.dtype).maxexp // 2 - 2
     return jnp.clip((binary_exponent(variance) + 1) >> 1, -limit, limit)
 
 
@@ -77,7 +77,7 @@ def if_harmless(unit: Array, rescaled: Array) -> Array:
     That cannot happen to a definite matrix. An indefinite one may have a diagonal near zero that
     says nothing about its units.
     """
-    return jnp.where(jnp.all(jnp.abs(rescaled) <= 4), unit, 0)
+    return jnp.where(jnp.all(jnp.abs(rescaled) <= 32), unit, 0)
 
 
 def unit_of_matrix(a: Array) -> Array:

@@ -1,7 +1,8 @@
 """Each operation on a matrix type against the same operation on its dense twin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import equinox as eqx
@@ -13,10 +14,10 @@ from jaxtyping import Array, PRNGKeyArray
 from tangents.core.conversions import to_dense
 from tangents.core.trees import is_inexact, split
 from tangents.kernels.arrays import adjoint, cast, matmul
-from tangents.matrices import AbstractMatrix, Inverse
+from tangents.matrices import AbstractMatrix, AbstractPDMatrix, Inverse
 from tangents.matrices.algebra import add, congruence, scale
 from tangents.rules import linalg
-from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures
+from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures, floats
 from tangents.testing.projection import dense_gradient
 
 # For each name: the operation on the type, and on the dense twin.
@@ -106,10 +107,50 @@ def _pairs(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> dict[str, tu
     return pairs
 
 
+def _invalid_candidates(A: AbstractMatrix, seed: int) -> Iterator[AbstractMatrix]:
+    """Values of the type that may be indefinite: with fields negated, magnified, or both."""
+    leaves, rebuild = split(A, is_inexact)
+    rng = np.random.default_rng(seed)
+    choices = [range(len(leaves)), *([i] for i in range(len(leaves)))]
+    for chosen, factor in product(choices, (-1, -30, 30, *[None] * 5)):
+        yield rebuild(
+            [
+                x
+                * np.asarray(
+                    factor or rng.choice([-30, -1, 1, 30], np.shape(x)), jnp.result_type(x)
+                )
+                if i in chosen
+                else x
+                for i, x in enumerate(leaves)
+            ]
+        )
+
+
+def _check_invalid_values(A: AbstractMatrix, seed: int) -> None:
+    """Validation and `keep_positive` know an invalid covariance by its `logdet` alone."""
+    evaluate = eqx.filter_jit(lambda A: (to_dense(A), linalg.logdet(A)))
+    for candidate in _invalid_candidates(A, seed):
+        dense, logdet = map(np.asarray, evaluate(candidate))
+        if not np.isfinite(dense).all():
+            continue
+        spectrum = np.linalg.eigvalsh(dense)
+        indefinite = spectrum[..., 0] < -(coarsest_epsilon(A) ** 0.5) * np.abs(spectrum).max(-1)
+        if np.any(indefinite & np.isfinite(logdet)):
+            raise AssertionError(
+                f"The logdet of {type(A).__name__} is finite, {logdet}, for the fields "
+                f"{floats(candidate)}, whose matrix has the eigenvalue {spectrum.min():.3g}. It "
+                "must be NaN or infinite wherever the matrix is not positive definite, or an "
+                "invalid covariance will pass for a valid one."
+            )
+
+
 def check_matrix(
     A: AbstractMatrix, *, definite: bool | None = None, rtol: float | None = None, seed: int = 0
 ) -> None:
     """Check every operation on `A`, and the gradients of those with rules, against `to_dense(A)`.
+
+    For an `AbstractPDMatrix`, fields that make it indefinite are tried too. Its `logdet` must not
+    be finite there.
 
     Args:
         A: A small, well-conditioned matrix, or a batch of them.
@@ -133,3 +174,5 @@ def check_matrix(
             )
     for what, (actual, expected) in pairs:
         assert_close(f"{what} of {type(A).__name__}", actual, expected, rtol, floor=rtol)
+    if isinstance(A, AbstractPDMatrix):
+        _check_invalid_values(A, seed)
