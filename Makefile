@@ -23,6 +23,7 @@ bench: $(VENV)/.has-bench
 
 accuracy: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m tests.adversarial.sweep
 
 # Runs every notebook. ARGS=--inplace also saves their outputs.
 examples: $(VENV)/.has-examples

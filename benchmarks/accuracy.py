@@ -153,18 +153,6 @@ def absolute_error(P, Q):
     return abs(value - exact) / (np.finfo("float32").eps * (len(p) + exact)), value
 
 
-def structured_errors(count):
-    """The worst error and the least value, for well-conditioned pairs and for dwarfed diagonals."""
-    rng, found = np.random.default_rng(0), ([], [])
-    for _ in range(count):
-        (plain, dwarfed), (others, _) = (structured_covariances(rng, "float32") for _ in range(2))
-        found[0].extend(itertools.starmap(absolute_error, itertools.product(plain, others)))
-        found[0].extend(absolute_error(A, A) for A in plain)
-        pairs = [*itertools.product(dwarfed, dwarfed + plain), *itertools.product(plain, dwarfed)]
-        found[1].extend(itertools.starmap(absolute_error, pairs))
-    return [(np.max(rows, axis=0)[0], np.min(rows, axis=0)[1]) for rows in found]
-
-
 def describe(case):
     kind = "kernel" if case.kernel else "random" if case.scale == 1 else f"× {case.scale:.0e}"
     return case.form, case.n, case.dtype, f"{case.condition:.0e}", kind
@@ -189,10 +177,6 @@ def main(count=20):
             table = log_prob_errors(case, count)
             missed += not np.all(table[0] <= 10 * table[1])
             row(*describe(case), *map(cell, table))
-    header("Other pairs, in float32 at n = 12", "pairs", "error / u (n + KL)", "least value")
-    names = ("well conditioned", "low rank 10⁴ times the diagonal")
-    for name, (error, least) in zip(names, structured_errors(count), strict=True):
-        row(name, f"{error:.1f}", least)
     if missed:
         raise SystemExit(f"{missed} rows are outside their bounds.")
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -162,6 +163,21 @@ def test_explicitly_sharded_batch_stays_sharded(n, members, shared):
     )
     with jax.set_mesh(mesh(AxisType.Explicit)):
         assert_stays_sharded(total, shard(args, mesh(AxisType.Explicit), members), args)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+@pytest.mark.parametrize(("n", "columns"), [(16, 1), (16, 8), (70, 8)])
+def test_triangular_solve_is_as_accurate_on_a_mesh(n, columns, lower):
+    t = np.linspace(0, 1, n)
+    factor = np.linalg.cholesky(np.exp(-((t[:, None] - t[None]) ** 2)) + 1e-6 * np.eye(n))
+    a, b = np.float32(factor if lower else factor.T), np.ones((n, columns), "float32")
+    exact = np.linalg.solve(a.astype(float), b)
+    solve = jax.jit(lambda a, b: tg.solve(tg.Triangular(a, lower), b))
+    alone = np.linalg.norm(np.asarray(solve(a, b)) - exact)
+    for size in (None, 8):  # replicated, then with any columns sharded
+        compiled = solve.lower(*(args := shard((a, b), mesh(), size))).compile()
+        assert "all-gather" not in compiled.as_text()
+        assert np.linalg.norm(np.asarray(compiled(*args)) - exact) <= 4 * alone
 
 
 def start(program, *args):

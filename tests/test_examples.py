@@ -2,7 +2,7 @@
 
 import pytest
 
-from examples import diabetes, nile, wine
+from examples import diabetes, iris, nile, wine
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -11,6 +11,12 @@ def test_diabetes():
     evidence, full, diagonal = diabetes.main()
     assert evidence == pytest.approx(-487.5726709, abs=1e-6)
     assert (full, diagonal) == pytest.approx((evidence, evidence - 3.3857239), abs=1e-3)
+
+
+def test_iris():
+    loss, cov = iris.main()
+    assert cov.dtype == "float32"
+    assert (loss, cov.diag[2]) == pytest.approx((3.551488, 0), abs=1e-4)
 
 
 def test_wine():

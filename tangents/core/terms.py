@@ -25,7 +25,7 @@ from tangents.core.kinds import (
     weigh_matrices,
 )
 from tangents.core.registry import is_embedded, lookup, register
-from tangents.core.trees import Packed, describe, is_number, to_jax
+from tangents.core.trees import Packed, describe, is_inexact, is_number, to_jax
 from tangents.kernels.arrays import matmul, times
 
 # The embedding defines the Jacobian J, to which a constraint must not be applied.
@@ -136,4 +136,9 @@ def is_kind(x: Any) -> bool:
     return isinstance(x, AbstractTangent)
 
 
-register(Outer, embed=lambda x: matmul(x.left, x.right.mT), ranks={"left": 2, "right": 2})
+def _outer_product(x: Outer) -> Array:
+    has_floats = is_inexact(x.left) or is_inexact(x.right)  # a product of integers could wrap
+    return matmul(x.left if has_floats else x.left.astype(float), x.right.mT)
+
+
+register(Outer, embed=_outer_product, ranks={"left": 2, "right": 2})

@@ -50,13 +50,16 @@ def without_wrapping(x: Any) -> Any:
     if is_traced(x) or isinstance(x, jax.Array):
         return x
     values = np.asarray(x)
-    if not values.size or not (values.dtype.kind in "iu" or isinstance(x, int)):
-        return x
-    dtype = int if isinstance(x, int) else values.dtype
-    limits = np.iinfo(jax.dtypes.canonicalize_dtype(dtype))
-    if limits.min <= values.min() and values.max() <= limits.max:
-        return x
-    return float(x) if isinstance(x, int) else values.astype(float)
+    if values.dtype == object:  # as NumPy holds integers that are too large for it too
+        fits = not all(isinstance(value, int | float) for value in values.flat)
+    elif values.dtype.kind in "iu" and values.size:
+        limits = np.iinfo(
+            jax.dtypes.canonicalize_dtype(int if isinstance(x, int) else values.dtype)
+        )
+        fits = limits.min <= values.min() and values.max() <= limits.max
+    else:
+        fits = True
+    return x if fits else float(x) if isinstance(x, int) else values.astype(float)
 
 
 def to_jax(x: Any) -> Array:

@@ -109,7 +109,8 @@ def _is_singular(correlations: Array) -> Array:
     x = jnp.sin(jnp.arange(1, len(factor) + 1, dtype=factor.dtype) ** 1.5)[:, None]
     for _ in range(2):
         x = solve_cholesky(factor, x / jnp.linalg.norm(x))
-    return jnp.linalg.norm(x) * (SINGULAR_BELOW * epsilon(factor)) > 1
+    # Rounding can also make this factorisation fail where that of the covariance did not.
+    return ~(jnp.linalg.norm(x) * (SINGULAR_BELOW * epsilon(factor)) <= 1)
 
 
 def _findings_of_array(a: Array) -> Array:

@@ -100,7 +100,7 @@ def from_distrax(d: Any) -> MvNormal:
     if isinstance(d, distrax.MultivariateNormalFullCovariance):
         return MvNormal(d.loc, d.covariance_matrix)
     if isinstance(d, distrax.MultivariateNormalTri) and d.is_lower:
-        return MvNormal(d.loc, Cholesky(d.scale_tri))
+        return MvNormal(d.loc, Cholesky(d.scale_tri, lower=True))
     if isinstance(d, distrax.MultivariateNormalDiagPlusLowRank):
         fields = pad([d.scale_u_matrix, d.scale_v_matrix, d.scale_diag], [2, 2, 1])
         return MvNormal(d.loc, LowRankScale(*fields))

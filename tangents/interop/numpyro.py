@@ -81,7 +81,7 @@ def from_numpyro(d: Any) -> MvNormal:
         base = from_numpyro(d.base_dist)
         return MvNormal(jnp.broadcast_to(base.mean, d.shape()), base.cov, validate=False)
     if isinstance(d, dist.MultivariateNormal):
-        return MvNormal(d.mean, Cholesky(d.scale_tril))
+        return MvNormal(d.mean, Cholesky(d.scale_tril, lower=True))
     if isinstance(d, dist.LowRankMultivariateNormal):
         return MvNormal(d.mean, LowRankPlusDiagonal(d.cov_factor, d.cov_diag))
     if isinstance(d, dist.Independent) and len(d.event_shape) == 1:

@@ -2,6 +2,7 @@
 
 from typing import Any, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -58,7 +59,7 @@ class Cholesky(AbstractPDMatrix):
         with eagerly_if_known(factor):
             factor = as_field(factor, "Cholesky's factor", "n, n", square=True)
             if lower is None and not is_traced(factor):
-                _refuse_upper(np.asarray(factor))
+                _refuse_upper(factor)
         # For a batch, SciPy repeats its flag for each member.
         self.factor = factor if lower is None or np.all(lower) else jnp.tril(adjoint(factor))
 
@@ -104,14 +105,15 @@ class Cholesky(AbstractPDMatrix):
     def _definite(self) -> AbstractMatrix:
         finite = jnp.all(jnp.isfinite(jnp.tril(self.factor)), axis=(-2, -1))
         ok = finite & jnp.all(diagonal(self.factor) != 0, axis=-1)
-        return Cholesky(nan_unless(ok[..., None, None], self.factor))
+        return Cholesky(nan_unless(ok[..., None, None], self.factor), lower=True)
 
     def _is_semidefinite(self) -> Array:
         return jnp.all(jnp.isfinite(jnp.tril(self.factor)))
 
     def _balanced(self) -> Balanced:
         unit = unit_of_deviation(diagonal(self.factor))
-        return Balanced.of(Cholesky(power_of_two(-unit, self.dtype)[:, None] * self.factor), unit)
+        factor = power_of_two(-unit, self.dtype)[:, None] * self.factor
+        return Balanced.of(Cholesky(factor, lower=True), unit)
 
     def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
         return Cholesky(times(root[..., None, None], jnp.tril(self.factor)))
@@ -130,10 +132,15 @@ def _triangle_of(factor: AbstractMatrix, lower: bool | None) -> Array:
     return factor._dense()
 
 
-def _refuse_upper(factor: np.ndarray) -> None:
-    above = np.triu(factor, 1)
-    filled = np.any(np.isfinite(above) & (above != 0), axis=(-2, -1))
-    if np.any(filled & ~np.any(np.tril(factor, -1), axis=(-2, -1))):
+@jax.jit
+def _has_upper_member(factor: Array) -> Array:
+    above = jnp.triu(factor, 1)
+    filled = jnp.any(jnp.isfinite(above) & (above != 0), axis=(-2, -1))
+    return jnp.any(filled & jnp.all(jnp.tril(factor, -1) == 0, axis=(-2, -1)))
+
+
+def _refuse_upper(factor: Array) -> None:
+    if _has_upper_member(factor):
         raise TangentError(
             "Cholesky's factor is upper triangular, as SciPy's is by default, so its lower "
             "triangle is only a diagonal. Pass lower=False to read it as an upper factor, or "

@@ -142,7 +142,7 @@ register(
 )
 register(
     Cholesky,
-    mask=lambda g: Cholesky(jnp.tril(g.factor)),
+    mask=lambda g: Cholesky(jnp.tril(g.factor), lower=True),
     shortcuts=_shortcuts(project_tangent=_cholesky_fit),
 )
 register(

@@ -7,7 +7,6 @@ Unusual values can make that class the wrong one. Traced, its solves are then Na
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.staging import compiled
@@ -28,7 +27,7 @@ def _keeps_its_claims(A: Any) -> bool:
     """Whether each part that is of a definite class is definite."""
     if isinstance(A, AbstractComposite):
         return all(map(_keeps_its_claims, A._stored))
-    return not isinstance(A, AbstractPDMatrix) or bool(np.isfinite(_logdet(A)).all())
+    return not isinstance(A, AbstractPDMatrix) or bool(jnp.isfinite(_logdet(A)).all())
 
 
 def _has_negative_term(A: Any) -> bool:
@@ -56,7 +55,7 @@ def require_invertible_map(A: Any, B: Any, result: Any) -> None:
     """Refuse the infinite precision that a zero in a diagonal `B` gives to an `Inverse`."""
     if is_traced(result) or not _has_infinite_inverse(result) or _has_infinite_inverse(A):
         return
-    if np.any(np.asarray(as_matrix(B).diagonal()) == 0):
+    if jnp.any(_diagonal(as_matrix(B)) == 0):
         raise TangentError(
             "The map has a zero on its diagonal, so the result is singular, and an Inverse cannot "
             "hold it. To drop coordinates of a Gaussian, use `marginal`. To keep them at zero, "
@@ -66,5 +65,5 @@ def require_invertible_map(A: Any, B: Any, result: Any) -> None:
 
 def _has_infinite_inverse(A: Any) -> bool:
     if isinstance(A, Inverse):
-        return not np.all(np.isfinite(_diagonal(A._inner)))
+        return not jnp.all(jnp.isfinite(_diagonal(A._inner)))
     return isinstance(A, AbstractComposite) and any(map(_has_infinite_inverse, A._stored))

@@ -27,7 +27,7 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
 
     The root for whitening and sampling is D^(1/2) (I + W (I + M)⁻¹ Wᴴ), where D is the
     diagonal, W = D^(-1/2) U, and M is the Cholesky factor of I + Wᴴ W. Where an entry of `diag` is
-    zero, the root is the limit of that, and has no derivative in that entry.
+    zero, the root is a limit of that, and has no derivative in that entry.
     """
 
     factor: Array

@@ -88,7 +88,9 @@ def _step_definite(x: Any, t: Any) -> Any:
     if isinstance(x, Cholesky):
         return jax.tree.map(_step_factor, x, t)
     if isinstance(x, LowRankPlusDiagonal):
-        return LowRankPlusDiagonal(x.factor + t.factor, _step_entries(x.diag, t.diag))
+        # Zero is a valid variance here, and from it a step can only lead up.
+        step = jnp.where((x.diag == 0) & (t.diag.real < 0), 0, t.diag)
+        return LowRankPlusDiagonal(x.factor + t.factor, _step_entries(x.diag, step))
     # Any other type goes at most halfway to the cone's boundary.
     return keep_valid(x, _add(x, t), margin=2)
 

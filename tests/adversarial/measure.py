@@ -136,6 +136,7 @@ def operation_errors(name, operation, draws):
 
     def errors(rng):
         A, units = draw_matrix(rng, name), draw_units(rng, name)
+        units = units if OPERATIONS[operation].any_units else np.ones(SIZE)
         (a, jacobian), x = embedded(A), rng.normal(size=SIZE).astype("float32")
         answer, natural = _in(float, _oracle(operation)(a, x.astype(float), np.log(units).sum()))
         expected = answer.terms.sum(axis=0)
@@ -208,7 +209,7 @@ def kl_errors(first, second, draws):
         )
         by_term = [naturals[0], in_p, in_q]
         exact = [part.sum(axis=0) for part in by_term]
-        if distance == 0 or np.array_equal(p * vagueness**2, q) and not offset.any():
+        if np.array_equal(p * vagueness**2, q) and not offset.any():
             return _ratio(abs(value), 0), _ratio(norm(_flat(gradient)), 0)
         # The gradients in p and in q are judged apart, so that the larger cannot hide the other.
         found = [norm(_flat(g) - e) for g, e in zip(gradient, exact, strict=True)]

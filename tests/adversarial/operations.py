@@ -29,6 +29,7 @@ class Operation(NamedTuple):
     ours: Callable  # of the matrix, a vector in units near 1, and the units
     dense: Callable  # of the dense matrix, that vector, and the sum of the units' logarithms
     smooth_at_zero: bool = True  # whether it has derivatives in a variance that vanishes
+    any_units: bool = True  # false if it adds up entries of different coordinates
 
 
 def N(cov, mean=0.0):
@@ -60,6 +61,12 @@ def root_squared(A, units):
     return root @ root.T
 
 
+def bures(a, x, _):
+    root = jnp.sqrt(1 + x**2)
+    shared = jnp.sum(jnp.sqrt(jnp.linalg.eigvalsh(a * jnp.outer(root, root))))
+    return scalar(jnp.trace(a), jnp.sum(root**2), -2 * shared)
+
+
 def mixing(x, rows):
     """A fixed map with zeros and repeated rows, as designs have."""
     design = [[1, 0, 0, 0, 0, 0], [1, 1, 0, 0, -1, 0], [1, 1, 0, 0, -1, 0], [0, 0, 0, 1, 0, 0]]
@@ -87,7 +94,6 @@ def conditioning(rows, part):
         posterior = inv(inv(a) + H.T @ H / noise)
         if part == "covariance":
             return covariance(posterior)._replace(result=posterior)
-        # The two terms are the posterior's mean under a flat prior, and the prior's pull.
         mean = posterior @ (H.T @ y / noise)
         return Answer(mean[None], deviations(posterior), floor=1.0, result=posterior)
 
@@ -139,6 +145,17 @@ OPERATIONS = {
     "variance": Operation(
         lambda A, x, s: N(A).variance() / s / s,
         lambda a, x, _: Answer(jnp.diag(a)[None], deviations(a) ** 2),
+    ),
+    "inv": Operation(lambda A, x, s: without(1 / s, tg.inv(A)), lambda a, x, _: covariance(inv(a))),
+    "scale": Operation(
+        lambda A, x, s: without(s, tg.scale(A, x[0] ** 2)),
+        lambda a, x, _: covariance(x[0] ** 2 * a),
+    ),
+    "trace": Operation(
+        lambda A, x, s: tg.trace(A), lambda a, x, _: scalar(jnp.trace(a), floor=0), any_units=False
+    ),
+    "wasserstein2": Operation(
+        lambda A, x, s: tg.wasserstein2(N(A), N(tg.Diagonal(1 + x**2))), bures, any_units=False
     ),
     "add": Operation(
         lambda A, x, s: without(s, tg.add(A, tg.Diagonal((x * s) ** 2))),

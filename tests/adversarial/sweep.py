@@ -1,4 +1,4 @@
-"""The whole sweep: `python -m tests.adversarial.sweep [pattern]` runs the rows whose names match."""
+"""The whole sweep. Run as `python -m tests.adversarial.sweep [pattern for the rows' names]`."""
 
 import re
 import sys

@@ -110,7 +110,7 @@ def test_other_pairs_are_never_negative_and_keep_their_gradient():
     kl = jax.jit(jax.vmap(jax.value_and_grad(lambda p, q: tg.kl_divergence(p, q))))
     make = Maker(0, "float32", (200,))
     q = make.gaussian("banded", 6)
-    p = jax.tree.map(lambda x: x * np.float32(1.00001), q)
+    p = jax.tree.map(lambda x: x * np.float32(1.00001), tg.MvNormal(q.mean, tg.to_dense(q.cov)))
     values, gradients = kl(p, q)
     assert values.min() == 0
     assert np.all(np.any(gradients.mean != 0, axis=1))

@@ -62,7 +62,8 @@ def test_promised_pairs_are_near_linear():
             pair = {structure(first), structure(second)}
             thin = pair & {"scaled", "diagonal", "low_rank"}
             if thin or (len(pair) == 1 and (first, second) != ("inverse_banded", "banded")):
-                assert "n²" not in tg.explain_kl(p, q).time, (first, second)
+                allowed = ["O(n)"] + ["O(n m + m³) for factors of size m"] * ("kronecker" in pair)
+                assert tg.explain_kl(p, q).time in allowed, (first, second)
     assert "chunks" in tg.explain_kl(gaussians["inverse_banded"], gaussians["banded"]).rule
 
 

@@ -1,5 +1,6 @@
 import importlib
 import sys
+from contextlib import nullcontext
 
 import distrax
 import jax
@@ -9,7 +10,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import MCMC, NUTS, SVI, TraceMeanField_ELBO
+from numpyro.infer.util import log_density
 
 import tangents as tg
 from tangents.interop.distrax import from_distrax, to_distrax
@@ -193,3 +196,23 @@ def test_missing_extra_is_named(module, package, extra, monkeypatch):
     monkeypatch.delitem(sys.modules, f"tangents.{module}", raising=False)
     with pytest.raises(ModuleNotFoundError, match=f"`{extra}` extra"):
         importlib.import_module(f"tangents.{module}")
+
+
+@pytest.mark.parametrize("plate", [True, False])
+@pytest.mark.parametrize("steps", [3, 5])
+def test_numpyro_scan_gives_the_joint_density(steps, plate):
+    cov, data = Maker().spd(2), jnp.array(Maker(1).normal(steps, *[3] * plate, 2))
+
+    def model(normal):
+        def body(c, y):
+            with numpyro.plate("members", 3) if plate else nullcontext():
+                numpyro.sample("y", normal(c * jnp.ones(2), cov), obs=y)
+            return c + 1, None
+
+        scan(body, 0.0, data)
+
+    ours, theirs = (
+        log_density(model, (normal,), {}, {})[0]
+        for normal in (lambda *args: to_numpyro(tg.MvNormal(*args)), dist.MultivariateNormal)
+    )
+    assert_close(ours, theirs)

@@ -1,3 +1,5 @@
+from itertools import product
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,17 @@ from tests.zoo import STRUCTURES, Maker, S, assert_close, twin
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 N = tg.MvNormal
 dense = jax.jit(twin)
+
+
+def is_definite(cov):
+    """By NumPy's eigenvalues in float64, which the step was not chosen to satisfy."""
+    if isinstance(cov, tg.Cholesky):  # squaring a factor would lose its small eigenvalues
+        return bool(np.all(np.linalg.eigvals(np.tril(cov.factor)) != 0))
+    if isinstance(cov, tg.Kronecker):
+        return is_definite(cov.a) and is_definite(cov.b)
+    a = np.asarray(dense(jax.tree.map(lambda x: np.asarray(x, float), cov)))
+    deviations = np.sqrt(np.abs(np.diag(a)))
+    return np.linalg.eigvalsh(a / np.outer(deviations, deviations))[0] > 0
 
 
 def stepper(optimizer, loss):
@@ -42,8 +55,8 @@ def test_retract_is_addition_to_first_order_and_stays_definite(name):
     t = jax.jit(random_tangent)(jax.random.key(0), p)
     move = jax.jit(lambda h: retract(p, jax.tree.map(lambda x: h * x, t)))
     assert_close(jax.tree.map(lambda a, b: (a - b) / 1e-7, move(1e-7), p), t, 1e-5)
-    valid = jax.jit(lambda p: jnp.isfinite(p.entropy()).all())
-    assert all(valid(move(h)) for h in (-1e6, -30.0, -1.0, 1.0, 30.0, 1e6))
+    for h, member in product((-1e6, -30.0, -1.0, 1.0, 30.0, 1e6), (0, 1)):
+        assert is_definite(jax.tree.map(lambda x, i=member: x[i], move(h).cov)), h
 
 
 def test_users_retraction():
@@ -66,7 +79,14 @@ def test_positivity_survives_rounding_of_huge_steps(name):
     for seed in range(12):
         g = jax.tree.map(lambda x, s=seed: x * 10.0**s, random_tangent(jax.random.key(seed), p))
         p = step(p, g)
-        assert np.isfinite(p.entropy())
+        assert is_definite(p.cov), seed
+
+
+def test_variance_at_zero_stays_there_while_the_rest_moves():
+    A = tg.LowRankPlusDiagonal([[1], [1]], [0, 1])
+    down, up = (one_step(keep_positive(optax.sgd(s)), tg.trace, A) for s in (0.1, -0.1))
+    assert_close(down, tg.LowRankPlusDiagonal([[0.8], [0.8]], [0, 1 / 1.2 * 1.1]))
+    assert_close(up.diag, [0.1, 1.1])
 
 
 class Model(eqx.Module):

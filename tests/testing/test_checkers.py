@@ -93,6 +93,14 @@ def test_check_matrix_catches(method, wrong, words):
         check_matrix(type("Wrong", (Toeplitz,), {method: wrong})(jnp.array([2.0, 1])))
 
 
+def test_check_matrix_catches_a_logdet_that_ignores_the_sign():
+    unsigned = type(
+        "Unsigned", (Toeplitz,), {"logdet": lambda A: jnp.linalg.slogdet(A.to_dense())[1]}
+    )
+    with pytest.raises(AssertionError, match="must be NaN or infinite"):
+        check_matrix(unsigned(jnp.array([2.0, 1])))
+
+
 def test_random_tangent_is_valid_for_each_type():
     t = random_tangent(
         jax.random.key(0), {"a": tg.PDMat(S), "b": tg.Cholesky(S), "n": np.arange(2)}

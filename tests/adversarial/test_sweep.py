@@ -1,0 +1,52 @@
+"""A part of the sweep in which every type and every operation appears. `make accuracy` runs all."""
+
+from itertools import cycle
+
+import pytest
+
+import tangents as tg
+from tests.adversarial import measure
+from tests.adversarial.measure import kl_errors, operation_errors
+from tests.adversarial.operations import OPERATIONS, Operation
+from tests.adversarial.structures import TYPES
+
+DRAWS = 15
+NAMES = list(TYPES)
+ROWS = {*zip(cycle(NAMES), OPERATIONS), *zip(NAMES, cycle(OPERATIONS))}
+ROWS |= {
+    (name, operation)
+    for name in ("low_rank", "inverse_low_rank")
+    for operation in ("solve", "log_prob", "variance", "unwhiten", "marginal")
+}
+ROWS |= {
+    (name, f"condition on few rows: {part}")
+    for name in ("diagonal", "dense")
+    for part in ("mean", "covariance")
+}
+UNLIKE = list(zip(NAMES[::2], NAMES[5::2] + NAMES[1:5:2], strict=False))
+LIKE = [name for name in NAMES if not name.startswith("inverse_")] + ["inverse_banded"]
+
+
+@pytest.mark.parametrize(("name", "operation"), sorted(ROWS))
+def test_operation_is_within_the_bound(name, operation):
+    worst = operation_errors(name, operation, DRAWS)
+    assert worst.passes, worst
+
+
+@pytest.mark.parametrize(("first", "second"), UNLIKE + [(name, name) for name in LIKE])
+def test_kl_is_within_the_bound(first, second):
+    worst = kl_errors(first, second, DRAWS)
+    assert worst.passes, worst
+
+
+def test_sweep_catches_woodburys_formula(monkeypatch):
+    def woodbury(A, x, units):
+        weighted = A.factor / A.diag[:, None]
+        capacitance = tg.add(A.factor.T @ weighted, tg.ScaledIdentity(1, 2))
+        b = x * units
+        return (b / A.diag - weighted @ tg.solve(capacitance, weighted.T @ b)) * units
+
+    monkeypatch.setitem(
+        measure.OPERATIONS, "woodbury", Operation(woodbury, OPERATIONS["solve"].dense)
+    )
+    assert not operation_errors("low_rank", "woodbury", DRAWS).passes
