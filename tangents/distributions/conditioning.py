@@ -4,7 +4,9 @@ No covariance is ever subtracted from another, and none is formed from its root.
 stays positive definite and accurate however vague the prior or precise the observations.
 
 Below, H and the surprise y − H μ are whitened by the noise, so that the mean's shift x minimises
-‖H x − surprise‖² + xᵀ Σ⁻¹ x.
+‖H x − surprise‖² + xᵀ Σ⁻¹ x. A QR factorisation solves that, but under a vague prior the
+surprise is huge, and its rounding leaks into the directions that were not observed. So each
+solution is refined once, from its residual, which is small.
 """
 
 from typing import Any
@@ -117,7 +119,9 @@ def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
     def shift(surprise: Array) -> Array:
         parts = low_rank.split_for_entries(factor, diag)
         coefficients = jnp.pad(surprise, [(factor.shape[1] - len(H), 0), (0, 0)])
-        return parts.weighted(parts.gain(coefficients))
+        x = parts.weighted(parts.gain(coefficients))
+        pull = parts.regress(parts.weighted(diag[:, None]) * x).solved
+        return x + parts.weighted(parts.gain(coefficients - matmul(factor.T, x)) - pull)
 
     return Inverse(LowRankPlusDiagonal(factor, diag)), shift
 
@@ -130,14 +134,23 @@ def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
     basis, factor, inverse = orthonormalise(stacked, jnp.zeros_like(scale))
 
     def shift(surprise: Array) -> Array:
-        return scale[:, None] * matmul(inverse, matmul(basis[: len(H)].T, surprise))
+        target = jnp.pad(surprise, [(0, len(scale)), (0, 0)])
+        x = matmul(inverse, matmul(basis.T, target))
+        x += matmul(inverse, matmul(basis.T, target - matmul(stacked, x)))
+        return scale[:, None] * x
 
     return Inverse(Cholesky(power_of_two(balanced.unit, H.dtype)[:, None] * factor)), shift
 
 
 def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
-    factor, seen, _ = _updated_factor(cov.cholesky().to_dense(), H)
-    return Cholesky(factor), lambda surprise: matmul(factor, matmul(seen.T, surprise))
+    factor, seen, shrinkage = _updated_factor(cov.cholesky().to_dense(), H)
+
+    def shift(surprise: Array) -> Array:
+        whitened = matmul(seen.T, surprise)
+        x, pull = matmul(factor, whitened), matmul(shrinkage.T, matmul(shrinkage, whitened))
+        return x + matmul(factor, matmul(seen.T, surprise - matmul(H, x)) - pull)
+
+    return Cholesky(factor), shift
 
 
 @jax.custom_jvp
@@ -156,7 +169,7 @@ def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
 @_updated_factor.defjvp
 def _updated_factor_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
     """From the precision L⁻ᵀ L⁻¹ + Hᵀ H, whose two terms, unlike those of L K, do not cancel."""
     (prior, H), (d_prior, dH) = primals, tangents
     factor, seen, shrinkage = result = _updated_factor(prior, H)

@@ -171,7 +171,7 @@ def _warn_if_singular(singular: np.ndarray, name: str) -> None:
             "of rounding. Drop the redundant coordinates, add a larger multiple of the identity, "
             "or use float64.",
             SingularCovarianceWarning,
-            stacklevel=5,  # past the constructor, to its caller
+            stacklevel=6,  # past the constructor, to its caller
         )
 
 

@@ -59,17 +59,16 @@ def _by_parts(P: AbstractComposite, Q: AbstractComposite) -> Pair | None:
 def _as_built_in(P: AbstractMatrix, Q: AbstractMatrix) -> Pair:
     """Each user's type through its factor, or as a dense matrix where that costs no more."""
     p, q = (A if A._is_builtin else _through_factor(A) for A in (P, Q))
-    is_dense = [A._forms_dense("logdet") and not isinstance(A, Inverse) for A in (p, q)]
+    can_be_dense = all(isinstance(A, DENSE) or not A._is_builtin for A in (P, Q))
+    one_is_dense = any(A._forms_dense("logdet") and not isinstance(A, Inverse) for A in (p, q))
     both_small = not (p._is_builtin or q._is_builtin) and P._size[0] <= FORMED_UP_TO
-    if any(is_dense) or both_small:
-        return _formed(P, p), _formed(Q, q)
-    return p, q
+    return (_formed(p), _formed(q)) if can_be_dense and (one_is_dense or both_small) else (p, q)
 
 
-def _formed(original: AbstractMatrix, read: AbstractMatrix) -> AbstractMatrix:
-    if original._is_builtin or isinstance(read, DENSE):
-        return read
-    return Cholesky(read.cholesky()._dense()) if read._is_builtin else PDMat(original._dense())
+def _formed(A: AbstractMatrix) -> AbstractMatrix:
+    if isinstance(A, DENSE):
+        return A
+    return Cholesky(A.cholesky()._dense()) if A._is_builtin else PDMat(A._dense())
 
 
 def _through_factor(A: AbstractMatrix) -> AbstractMatrix:

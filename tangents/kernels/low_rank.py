@@ -140,7 +140,9 @@ def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
     places = jnp.arange(len(scores), dtype=jnp.int32)
 
     def pick(scores: Array, _: None) -> tuple[Array, Array]:
-        place = jnp.min(jnp.where(scores == jnp.min(scores), places, len(scores)))
+        place = jnp.min(
+            places, where=scores == jnp.min(scores, initial=jnp.inf), initial=len(scores)
+        )
         return jnp.where(places == place, jnp.inf, scores), place
 
     remaining, indices = lax.scan(pick, scores, length=count)
@@ -159,11 +161,11 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
     aside_rows = matmul(times(aside_weights[:, None], take_rows(factor, aside)), first.inverse)
     aside_diag = take_rows(diag, aside) * aside_weights * aside_weights
     second = orthonormalise(adjoint(aside_rows), aside_diag)
-    # A pivot that is no larger than the rounding in its row means that Σ is singular.
+    # In a row with no variance of its own, a pivot made of rounding means that Σ is singular.
     first_pivots, second_pivots = (diagonal(step.factor).real for step in (first, second))
     rounding = 4 * epsilon(diag) * jnp.sqrt(jnp.sum(squared_magnitude(aside_rows), 1))
     logdet = 2 * (jnp.sum(jnp.log(first_pivots)) + jnp.sum(jnp.log(second_pivots)))
-    valid = jnp.all(second_pivots > rounding) & jnp.isfinite(logdet)
+    valid = jnp.all((aside_diag > 0) | (second_pivots > rounding)) & jnp.isfinite(logdet)
     valid &= jnp.all((diag >= 0) & (pivots > 0) & jnp.isfinite(variances))
     return Split(
         kept,

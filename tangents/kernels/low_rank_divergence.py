@@ -147,7 +147,8 @@ class _Small(NamedTuple):
 
 def _small(u: Array, v: Array, e: Array, of_q: Split) -> _Small:
     def sums(start: Array, new: Array, chunk: Any) -> tuple[None, list[Array]]:
-        u, v, e, parts = *chunk[:3], of_q.within(start, chunk[3])
+        u, v, e, rows = chunk
+        parts = of_q.within(start, rows)
         basis = jnp.where(new[:, None], parts.basis, 0).T
         operands = parts.weighted(u - v), parts.weighted(v), e[:, None] * parts.basis
         return None, [matmul(basis, x) for x in operands]
@@ -200,8 +201,9 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
     small = _small(u, v, e, of_q)
 
     def rows(start: Array, new: Array, chunk: Any) -> tuple[Any, list[Array]]:
-        parts = of_p.within(start, chunk[3]), of_q.within(start, chunk[4])
-        gradients, shares = _by_rows(chunk[0], chunk[1], chunk[2], *parts, small)
+        u, v, e, p_rows, q_rows = chunk
+        parts = of_p.within(start, p_rows), of_q.within(start, q_rows)
+        gradients, shares = _by_rows(u, v, e, *parts, small)
         return gradients, [jnp.sum(jnp.where(new, share, 0)) for share in shares]
 
     gradients, (squares, corrections) = over_rows(rows, (u, v, e, of_p.by_rows(), of_q.by_rows()))

@@ -20,6 +20,10 @@ def in_float64(tree):
     return jax.tree.map(lambda x: np.asarray(x, float), tree)
 
 
+def dense_precision(A):
+    return tg.Inverse(tg.to_dense(tg.inv(A)))
+
+
 def exact_kl(P, Q):
     """Between zero-mean Gaussians, for float64 matrices, to 50 digits."""
     with mpmath.workdps(50):
@@ -116,7 +120,7 @@ def test_tall_low_rank_pair_runs_in_chunks_to_the_same_result():
 
 @pytest.mark.parametrize(
     "wrap",
-    [lambda A: A, tg.to_dense, lambda A: tg.Inverse(tg.inv(A) @ jnp.eye(A.n, dtype=f32))],
+    [lambda A: A, tg.to_dense, dense_precision],
     ids=["scaled", "dense", "precision"],
 )
 @pytest.mark.parametrize(
@@ -138,6 +142,17 @@ def test_vague_prior(H, y, mean, cov, wrap):
     assert_allclose(posterior.mean, mean, atol=2e-6)
     assert_allclose(posterior.variance(), np.diag(cov), rtol=10 * U)
     assert_allclose(np.asarray(tg.to_dense(posterior.cov)) / scale, cov / scale, atol=10 * U)
+
+
+@pytest.mark.parametrize("wrap", [lambda A: A, tg.to_dense, dense_precision])
+@pytest.mark.parametrize("variance", [1e2, 1e6, 1e10])
+def test_unobserved_directions_stay_put_under_a_vague_prior(variance, wrap):
+    H, y = Maker(0, "float32").normal(3, 4), f32([1, 2, 3])
+    prior = N(0, wrap(tg.ScaledIdentity(f32(variance), 4)))
+    posterior = prior.condition(H, y, tg.ScaledIdentity(f32(1e-6), 3))
+    inverse = np.linalg.pinv(H.astype(float))
+    assert_close(np.asarray(posterior.mean), inverse @ y, 2e-5)
+    assert_close(np.asarray(posterior.variance()) / variance, 1 - np.diag(inverse @ H), 1e-5)
 
 
 def test_one_well_measured_coordinate_among_vague_ones():
