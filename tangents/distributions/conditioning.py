@@ -9,6 +9,8 @@ surprise is huge, and its rounding leaks into the directions that were not obser
 solution is refined once, from its residual, which is small.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -67,7 +69,7 @@ def _condition(mean: Array, cov: Any, H: Any, y: Array, noise: Any) -> tuple[Arr
 
 
 # The posterior covariance, and the function from a surprise to the shift of the mean.
-Posterior = tuple[AbstractMatrix, Any]
+Posterior = tuple[AbstractMatrix, Callable[[Array], Array]]
 
 
 def _precision(cov: AbstractMatrix) -> AbstractMatrix:
@@ -83,21 +85,18 @@ def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) ->
     entry_by_entry = all(isinstance(opened(A), AbstractDiagonal) for A in (H, noise))
     if entry_by_entry and (thin or isinstance(precision, SymmetricBanded)):
         posterior, shift = _with_diagonal_added(precision, opened(H), noise)
+        return spoiled_unless(valid, posterior), lambda x: nan_unless(valid, shift(x))
+    if thin and m <= n:
+        update = partial(_with_columns_added, precision)
     else:
-        if not (thin and m <= n):
-            require_formable(cov._size, cov)
-        whiten = noise._smooth_root().solve_columns
-        if thin and m <= n:
-            posterior, gain = _with_columns_added(precision, whiten(H._dense()))
-        elif isinstance(cov, Inverse):
-            posterior, gain = _from_precision_root(definite(cov.operand), whiten(H._dense()))
+        require_formable(cov._size, cov)
+        if isinstance(cov, Inverse):
+            update = partial(_from_precision_root, definite(cov.operand))
         else:
-            posterior, gain = _from_covariance_root(definite(cov), whiten(H._dense()))
-
-        def shift(surprise: Array) -> Array:
-            return gain(whiten(surprise))
-
-    return spoiled_unless(valid, posterior), lambda surprise: nan_unless(valid, shift(surprise))
+            update = partial(_from_covariance_root, definite(cov))
+    whiten = noise._smooth_root().solve_columns
+    posterior, shift = update(whiten(H._dense()))
+    return spoiled_unless(valid, posterior), lambda x: nan_unless(valid, shift(whiten(x)))
 
 
 def _with_diagonal_added(

@@ -14,12 +14,12 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.trees import Packed
 from tangents.distributions.covariance import definite
+from tangents.distributions.kl_kronecker import kronecker_kl
 from tangents.distributions.kl_rules import (
     KL,
     banded_kl,
     dense_kl,
     diagonal_kl,
-    kronecker_kl,
     low_rank_kl,
     structured_kl,
 )

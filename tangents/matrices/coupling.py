@@ -108,7 +108,7 @@ def _by_thin_factors(A: AbstractMatrix, B: AbstractMatrix) -> Array:
         return plus(jnp.sum(B.quad_columns(A.factor)), _dot(A.diag.real, B.diagonal()))
     if isinstance(A, Inverse):
         diag, removed, added = promote(A.operand)[0]._inverse_terms()
-        thin = jnp.sum(B.quad_columns(added) - B.quad_columns(removed))
+        thin = jnp.sum(B.quad_columns(added)) - jnp.sum(B.quad_columns(removed))
         return plus(thin, _dot(diag, B.diagonal()))
     assert isinstance(A, Thin)
     outer = _dot(A.right, B.matmul_columns(A.left))

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
 
@@ -36,10 +35,11 @@ def main(pattern=""):
     groups, missed = {}, 0
     header(f"Rows over {BOUND} uκ", "row", "value", "gradient")
     # Compiled programs pile up in a process, so each is replaced after a few rows.
-    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=60) as pool:
-        found = pool.map(measure, [arguments for _, _, arguments in chosen])
+    with get_context("spawn").Pool(2, maxtasksperchild=60) as pool:
+        found = pool.imap(measure, [arguments for _, _, arguments in chosen])
         for (group, name, _), worst in zip(chosen, found, strict=True):
             groups.setdefault(group, []).append(worst)
+            print(f"{sum(map(len, groups.values()))} of {len(chosen)}", end="\r", file=sys.stderr)
             if not worst.passes:
                 missed += 1
                 row(name, f"{worst.value:.3g}", f"{worst.gradient:.3g}")

@@ -24,6 +24,7 @@ ROWS |= {
     for part in ("mean", "covariance")
 }
 UNLIKE = list(zip(NAMES[::2], NAMES[5::2] + NAMES[1:5:2], strict=False))
+UNLIKE += [("dense", "rank_above_n")]
 LIKE = [name for name in NAMES if not name.startswith("inverse_")] + ["inverse_banded"]
 
 
