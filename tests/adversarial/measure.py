@@ -22,6 +22,7 @@ from tests.zoo import twin
 
 BOUND = 20
 U = np.finfo("float32").eps
+LARGEST = np.finfo("float32").max / 16
 WORST_CONDITION = 1e5  # beyond this the bound says nothing
 norm = np.linalg.norm
 
@@ -200,8 +201,6 @@ def kl_errors(first, second, draws):
             P = _nudged(rng, Q, distance)
         offset = (distance * rng.choice([0, 1]) * rng.normal(size=SIZE)).astype("float32")
         (p, p_jacobian), (q, q_jacobian) = embedded(P), embedded(Q)
-        fields = field_units(first, units * vagueness), field_units(second, units), units
-        value, gradient = run((offset, P, Q), *_in("float32", fields))
         expected, naturals = _in(float, _dense_kl(offset.astype(float), p * vagueness**2, q))
         in_p, in_q = (
             np.tensordot(naturals[1] * vagueness**2, p_jacobian),
@@ -209,6 +208,10 @@ def kl_errors(first, second, draws):
         )
         by_term = [naturals[0], in_p, in_q]
         exact = [part.sum(axis=0) for part in by_term]
+        if np.max(np.abs(exact[1]) / _flat(field_units(first, units * vagueness))) > LARGEST:
+            units = np.ones(SIZE)  # in the drawn ones, float32 could not hold the gradient
+        fields = field_units(first, units * vagueness), field_units(second, units), units
+        value, gradient = run((offset, P, Q), *_in("float32", fields))
         if np.array_equal(p * vagueness**2, q) and not offset.any():
             return _ratio(abs(value), 0), _ratio(norm(_flat(gradient)), 0)
         # The gradients in p and in q are judged apart, so that the larger cannot hide the other.
