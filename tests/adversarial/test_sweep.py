@@ -10,6 +10,8 @@ from tests.adversarial.measure import kl_errors, operation_errors
 from tests.adversarial.operations import OPERATIONS, Operation
 from tests.adversarial.structures import TYPES
 
+pytestmark = pytest.mark.usefixtures("standard_promotion")  # the oracle is in float64
+
 DRAWS = 15
 NAMES = list(TYPES)
 ROWS = {*zip(cycle(NAMES), OPERATIONS), *zip(NAMES, cycle(OPERATIONS))}
