@@ -1,8 +1,9 @@
 """Natural and structural tangents for JAX, and the structured Gaussians that stand on them.
 
-This is the whole public surface, with `tangents.testing`, `tangents.optim` and `tangents.interop`.
+This is the whole public surface, with the modules `protocol`, `testing`, `optim` and `interop`.
 """
 
+from tangents.core import registry as _registry
 from tangents.core.checks import check_tangent
 from tangents.core.conversions import project_tangent, pushforward, to_dense, to_natural
 from tangents.core.custom_jvp import custom_jvp
@@ -38,7 +39,10 @@ from tangents.matrices import (
     Triangular,
     TriangularBanded,
 )
-from tangents.matrices.algebra import add, congruence, inv, scale
+from tangents.matrices.algebra import add, congruence, inv, matmul, scale, trace_product
+from tangents.matrices.costs import Cost
+from tangents.matrices.table import register_pair
+from tangents.matrices.traits import Traits
 from tangents.rules.eigen import eig, eigh
 from tangents.rules.functions import expmh, funmh, logmh, powmh, sqrtmh
 from tangents.rules.inner import dot, vdot
@@ -53,6 +57,12 @@ from tangents.rules.linalg import (
     unwhiten,
     whiten,
 )
+
+# isort: split
+# It is written on the names above, as a type of your own would be.
+from tangents.sum_of_kroneckers import SumOfKroneckers
+
+_registry.seal()
 
 __all__ = [  # noqa: RUF022 (grouped by topic)
     # Tangent kinds
@@ -79,6 +89,9 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "Shortcuts",
     "AbstractMatrix",
     "AbstractPDMatrix",
+    "Traits",
+    "Cost",
+    "register_pair",
     # Errors
     "TangentError",
     "TangentMismatchError",
@@ -95,14 +108,17 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "Inverse",
     "LowRankPlusDiagonal",
     "Kronecker",
+    "SumOfKroneckers",
     "BlockDiagonal",
     "SymmetricBanded",
     "TriangularBanded",
     # Operations
     "to_dense",
+    "matmul",
     "solve",
     "logdet",
     "trace",
+    "trace_product",
     "diag",
     "quad",
     "invquad",

@@ -80,8 +80,18 @@ def shares_leaves(x: PyTree) -> bool:
     return any((batch or ()) != _broadcast(batches) for batch in batches)
 
 
-def pad(args: Sequence[PyTree], ranks: Sequence[int]) -> list[PyTree]:
-    """Give all leaves one batch rank, so that an axis added by `vmap` lines up across them."""
+def align_batches(args: Sequence[PyTree], ranks: Sequence[int]) -> list[PyTree]:
+    """Give all leaves one batch rank, so that an axis added by `vmap` lines up across them.
+
+    A constructor passes its fields through this. `ranks` are their numbers of axes in one value,
+    where a matrix type counts as 2. Batch shapes that do not broadcast are refused.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tangents.protocol import align_batches
+        >>> [x.shape for x in align_batches([jnp.ones((5, 3, 2)), jnp.ones(3)], [2, 1])]
+        [(5, 3, 2), (1, 3)]
+    """
     batches = leaf_batches(args, ranks)
     depth = len(_broadcast(batches))
     leaves, structure = flatten(list(args))

@@ -53,6 +53,11 @@ def check_tangent(primal: PyTree, tangent: PyTree) -> None:
     Raises:
         TangentMismatchError: With `kind` set to what differs: the `"tree"`, a `"field"` name,
             a `"shape"`, a `"dtype"`, the `"device"` or sharding, or the dense or sparse `"layout"`.
+
+    Example:
+        >>> import tangents as tg
+        >>> A = tg.Diagonal([1, 2])
+        >>> tg.check_tangent(A, tg.project(A, [[1, 0], [0, 1]]))
     """
     _check(primal, tangent, Site())
 

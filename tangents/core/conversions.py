@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from tangents.core.batching import MATRIX, batch_shape, shares_leaves, vectorize
 from tangents.core.custom_vjp import constrained
 from tangents.core.errors import Site, TangentError, require_formable
-from tangents.core.kinds import Natural
+from tangents.core.kinds import Natural, Tangent
 from tangents.core.projection import project
 from tangents.core.registry import is_embedded, is_registered, lookup
 from tangents.core.resolve import FIELDS, Reading, resolve
@@ -33,10 +33,15 @@ from tangents.kernels.arrays import cast, epsilon, matmul, plus
 JACOBIAN_LIMIT = 2**26
 
 
-def to_dense(x: Any) -> Array:
+def to_dense(x: Tangent) -> Array:
     """The array that a matrix, a natural tangent or a registered value stands for.
 
     Unlike other operations, this has no size limit.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.to_dense(tg.ScaledIdentity(3, 2)).tolist()
+        [[3.0, 0.0], [0.0, 3.0]]
     """
     site = Site()
     terms = [as_natural(term, "a matrix", site) for term in expand(Term(x), site)]
@@ -117,7 +122,7 @@ def field_tangent(primal: PyTree, tangent: Any) -> PyTree:
     return resolve(primal, [Term(tangent)], FIELDS, Site())
 
 
-def project_tangent(primal: PyTree, tangent: Any) -> PyTree:
+def project_tangent(primal: PyTree, tangent: Tangent) -> PyTree:
     """A tangent of any kind as the primal's own pytree, ready for `jax.jvp`.
 
     A matrix direction `V` becomes the smallest field tangent whose image is nearest to it, J⁺V.
@@ -151,10 +156,16 @@ def _image(primal: Any, tangent: PyTree) -> Any:
     return push_forward(embed, primal, tangent)
 
 
-def pushforward(primal: PyTree, tangent: Any) -> Any:
+def pushforward(primal: PyTree, tangent: Tangent) -> Tangent:
     """How each matrix in `primal` moves along a field tangent: J t, as a `Natural`.
 
     Containers keep their structure, and an `MvNormal` gives a `Structural`.
+
+    Example:
+        >>> import tangents as tg
+        >>> moved = tg.pushforward(tg.Cholesky([[3]]), tg.Structural(factor=[[1]]))
+        >>> tg.to_dense(moved).tolist()  # L² moves by 2 L dL
+        [[6.0]]
     """
     return _map_embedded(_image, primal, field_tangent(primal, tangent))
 
@@ -169,7 +180,7 @@ def _least_norm(primal: Any, gradient: PyTree) -> Any:
     return transpose(list(map(jnp.asarray, split(gradient, is_inexact)[0])))[0]
 
 
-def to_natural(primal: PyTree, cotangent: Any) -> Any:
+def to_natural(primal: PyTree, cotangent: Tangent) -> Tangent:
     """A gradient as matrices: for each, the `Natural` of least norm that projects onto it.
 
     Containers keep their structure, and an `MvNormal` gives a `Structural`.

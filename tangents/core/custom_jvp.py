@@ -1,18 +1,21 @@
 """Forward rules whose tangents may be of any kind."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+from jaxtyping import PyTree
 
 from tangents.core.conversions import TANGENT, field_tangent
 from tangents.core.custom import Rule, instantiate, keep_symbolic_zeros
 from tangents.core.custom_vjp import constrained
 from tangents.core.errors import Site, TangentError
-from tangents.core.kinds import Sum
+from tangents.core.kinds import Sum, Tangent
 from tangents.core.resolve import resolve
 from tangents.core.terms import Term
 from tangents.core.trees import Packed, describe
+
+F = TypeVar("F", bound=Callable[..., tuple[PyTree, Tangent]])
 
 
 class custom_jvp(Rule):
@@ -20,16 +23,25 @@ class custom_jvp(Rule):
 
     The rule receives field tangents, which `pushforward` turns into matrices. What it returns
     goes through `project_tangent`.
+
+    Example:
+        >>> import jax, tangents as tg
+        >>> factorise = tg.custom_jvp(tg.Cholesky.from_matrix)
+        >>> @factorise.defjvp
+        ... def _(primals, tangents):  # as a matrix, the output moves as the input does
+        ...     return factorise(*primals), tg.pushforward(*primals, *tangents)
+        >>> jax.jvp(factorise, [tg.Diagonal([4])], [tg.Diagonal([1])])[1].factor.tolist()
+        [[0.25]]
     """
 
     jvp: Any = None
 
-    def defjvp(self, jvp: Callable[..., Any], symbolic_zeros: bool = False) -> Callable[..., Any]:
+    def defjvp(self, jvp: F, symbolic_zeros: bool = False) -> F:
         """Set `jvp(primals, tangents) -> (out, tangent)`, and return it."""
         self.jvp, self.symbolic_zeros = jvp, symbolic_zeros
         return jvp
 
-    def defjvps(self, *jvps: Callable[..., Any] | None) -> None:
+    def defjvps(self, *jvps: Callable[..., Tangent] | None) -> None:
         """Set one `jvp(tangent, out, *primals)` for each argument; `None` stands for zero."""
         if self.nondiff_argnums:
             raise TangentError("defjvps cannot be used with nondiff_argnums. Use defjvp.")
@@ -41,7 +53,7 @@ class custom_jvp(Rule):
 
         self.defjvp(jvp)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if self.jvp is None:
             raise TangentError(f"`{self.name}` has no rule yet. Call `{self.name}.defjvp` first.")
         call = self._bind(
@@ -58,7 +70,7 @@ class custom_jvp(Rule):
             fields = field_tangent(args, raw)
             if self.symbolic_zeros:
                 fields = keep_symbolic_zeros(call.layout, fields, dots)
-            result = self.jvp(*call.fixed.values(), args, fields)
+            result = self.jvp(*call.fixed_arguments(arrays), args, fields)
             if not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TangentError(
                     f"The rule of `{self.name}` must return (output, tangent), but returned "

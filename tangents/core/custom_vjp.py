@@ -1,6 +1,7 @@
 """Reverse rules whose cotangents are made canonical before JAX adds them to anything."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +11,17 @@ from jaxtyping import PyTree
 
 from tangents.core.custom import Call, Rule, instantiate, keep_symbolic_zeros
 from tangents.core.errors import Site, TangentError
+from tangents.core.kinds import Tangent
 from tangents.core.projection import COTANGENT
 from tangents.core.registry import is_constrained
 from tangents.core.resolve import resolve
 from tangents.core.staging import pullbacks_run_directly
 from tangents.core.structural import declare
 from tangents.core.terms import Canonical, Term, is_embedding
-from tangents.core.trees import Packed, describe, is_inexact, is_traced, split
+from tangents.core.trees import Packed, describe, is_inexact, is_number, is_ref, is_traced, split
+
+# JAX has no one error for a function that it cannot transpose.
+_TRANSPOSITION_ERRORS = (AssertionError, AttributeError, NotImplementedError, TypeError, ValueError)
 
 
 class custom_vjp(Rule):
@@ -45,7 +50,7 @@ class custom_vjp(Rule):
 
     def __init__(
         self,
-        fun: Callable[..., Any],
+        fun: Callable[..., PyTree],
         nondiff_argnums: Sequence[int] = (),
         nondiff_argnames: Sequence[str] = (),
         *,
@@ -58,8 +63,8 @@ class custom_vjp(Rule):
 
     def defvjp(
         self,
-        fwd: Callable[..., tuple[Any, Any]],
-        bwd: Callable[..., tuple[Any, ...]],
+        fwd: Callable[..., tuple[PyTree, PyTree]],
+        bwd: Callable[..., tuple[Tangent, ...]],
         symbolic_zeros: bool = False,
         optimize_remat: bool = False,
     ) -> None:
@@ -69,7 +74,7 @@ class custom_vjp(Rule):
         """
         self.fwd, self.bwd, self.symbolic_zeros = fwd, bwd, symbolic_zeros
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if self.fwd is None:
             raise TangentError(f"`{self.name}` has no rule yet. Call `{self.name}.defvjp` first.")
         call = self._bind(args, kwargs)
@@ -83,9 +88,14 @@ class custom_vjp(Rule):
         return wrapped(call.release()).unpack()
 
     def _forward(self, call: Call, arrays: list[Any], needed: Sequence[bool]) -> tuple[Packed, Any]:
+        free = call.layout.unpack(arrays)
         if self.symbolic_zeros:
-            arrays = list(map(CustomVJPPrimal, arrays, needed))
-        result = self.fwd(*call.all_arguments(arrays))
+            free = jax.tree.map(
+                lambda x, wanted: CustomVJPPrimal(x, wanted) if is_number(x) or is_ref(x) else x,
+                free,
+                call.layout.unpack(needed, fill=False),
+            )
+        result = self.fwd(*call.all_arguments(arrays, free))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TangentError(
                 f"The forward function of `{self.name}` must return (output, residuals), but "
@@ -107,7 +117,7 @@ class custom_vjp(Rule):
         ct = resolve(out.unpack(), [raw], COTANGENT, Site("the output", self.name))
         if self.symbolic_zeros:
             ct = keep_symbolic_zeros(out, ct, cts)
-        results = self.bwd(*call.fixed.values(), residuals, declare(ct))
+        results = self.bwd(*call.fixed_arguments(arrays), residuals, declare(ct))
         if not isinstance(results, tuple | list) or len(results) != len(call.names):
             received = f"{len(results)}" if isinstance(results, tuple | list) else describe(results)
             expected = f"a tuple of {len(call.names)} cotangents, for {call.names}"
@@ -118,12 +128,17 @@ class custom_vjp(Rule):
             resolve(x, [Term(g)], COTANGENT, Site(name, self.name), jax.tree.leaves(wanted))
             for x, g, name, wanted in zip(args, results, call.names, flags, strict=True)
         ]
-        return call.layout.select(tuple(canonical))
+        return call.layout.select(tuple(canonical)) + [None] * (len(arrays) - call.count)
 
     def _reverse_only(self, primal: Callable[..., Packed], call: Call) -> Callable[..., Packed]:
-        def forward(primals: list[CustomVJPPrimal]) -> tuple[Packed, Packed]:
+        # JAX cannot pass a Ref on to the pullback while it reports which inputs are perturbed.
+        # So in a call with a Ref, every input counts as perturbed.
+        reports = not call.has_refs
+
+        def forward(primals: list[Any]) -> tuple[Packed, Packed]:
+            primals = primals if reports else [CustomVJPPrimal(x, True) for x in primals]
             arrays = [x.value for x in primals]
-            needed = [x.perturbed and is_inexact(x.value) for x in primals]
+            needed = call.needed(arrays, [x.perturbed for x in primals])
             out, residuals = self._forward(call, arrays, needed)
             return out, Packed.of((arrays, needed, out, residuals))
 
@@ -133,16 +148,13 @@ class custom_vjp(Rule):
             return ([g if wanted else None for g, wanted in zip(pulled, needed, strict=True)],)
 
         wrapped = jax.custom_vjp(primal)
-        wrapped.defvjp(forward, backward, symbolic_zeros=True)
+        wrapped.defvjp(forward, backward, symbolic_zeros=reports)
         return wrapped
 
     def _by_transposition(self, primal: Callable[..., Packed], call: Call) -> Callable[..., Packed]:
         def jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Packed, Packed]:
             (arrays,), (dots,) = primals, tangents
-            needed = [
-                is_inexact(x) and not isinstance(t, SymbolicZero)
-                for x, t in zip(arrays, dots, strict=True)
-            ]
+            needed = call.needed(arrays, [not isinstance(t, SymbolicZero) for t in dots])
             out, residuals = self._forward(call, arrays, needed)
             zeros = [zero_from_primal(x, symbolic_zeros=True) for x in out.arrays]
             floats, _ = split(out.arrays, is_inexact)
@@ -161,12 +173,12 @@ class custom_vjp(Rule):
             transpose = jax.linear_transpose(pullback, *map(jnp.asarray, floats))
             try:
                 moved = transpose([t for t, wanted in zip(dots, needed, strict=True) if wanted])
-            except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+            except _TRANSPOSITION_ERRORS as error:
                 raise TangentError(
                     f"The pullback of `{self.name}` cannot be transposed, as forward_mode=True "
                     "requires. Its cotangent must pass only through linear operations, and through "
-                    "no while_loop, iterative solver, callback, `.at[].set` or `jax.custom_vjp`. "
-                    "Rewrite it, or drop the flag and use reverse mode alone."
+                    "no while_loop, iterative solver, callback, `.at[].set` or `jax.custom_vjp`, "
+                    "and it must write no Ref. Rewrite it, or drop the flag to use reverse mode."
                 ) from error
             return out, Packed(among_zeros(moved), out.static)
 
@@ -175,12 +187,16 @@ class custom_vjp(Rule):
         return wrapped
 
 
+# The library's own rules all have both modes.
+rule = partial(custom_vjp, forward_mode=True)
+
+
 def _identity(x: PyTree) -> PyTree:
     return x
 
 
 # A rule's cotangent arrives canonical, and so already projected.
-_projected = custom_vjp(_identity, forward_mode=True)
+_projected = rule(_identity)
 _projected.defvjp(lambda x: (x, None), lambda _, ct: (Canonical(ct),))
 
 
@@ -189,6 +205,12 @@ def projected(x: PyTree) -> PyTree:
 
     Use it to make `jax.grad` apply a constraint, or to clean a gradient that came through raw
     fields.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> corner = lambda A: tg.projected(A).matrix[0, 1]
+        >>> jax.grad(corner)(tg.Symmetric(jnp.eye(2))).matrix.tolist()
+        [[0.0, 0.5], [0.5, 0.0]]
     """
     return _projected(x)
 

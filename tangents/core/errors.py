@@ -9,7 +9,16 @@ DENSE_LIMIT = 2**30
 
 
 class TangentError(ValueError):
-    """The base of every error that `tangents` raises about its input."""
+    """The base of every error that `tangents` raises about its input.
+
+    Example:
+        >>> import tangents as tg
+        >>> try:
+        ...     tg.solve(tg.Diagonal([1, 2]), [1, 2, 3])
+        ... except tg.TangentError as error:
+        ...     print(isinstance(error, ValueError))
+        True
+    """
 
 
 class TangentMismatchError(TangentError):
@@ -19,6 +28,14 @@ class TangentMismatchError(TangentError):
         kind: `"tree"`, `"field"`, `"shape"`, `"dtype"`, `"device"` or `"layout"`.
         path: Where in the primal, such as `['q'].cov.factor`.
         rule: The name of the rule that produced it, if one did.
+
+    Example:
+        >>> import jax.numpy as jnp, tangents as tg
+        >>> try:
+        ...     tg.project({"w": jnp.ones(2)}, {"w": jnp.ones(3)})
+        ... except tg.TangentMismatchError as error:
+        ...     print(error.kind, error.path)
+        shape ['w']
     """
 
     kind: Mismatch
@@ -27,13 +44,29 @@ class TangentMismatchError(TangentError):
 
 
 class NotPositiveDefiniteError(TangentError):
-    """A covariance is indefinite, not finite or not symmetric."""
+    """A covariance is indefinite, not finite or not symmetric.
+
+    Example:
+        >>> import tangents as tg
+        >>> try:
+        ...     tg.MvNormal(0, [[1, 2], [2, 1]])
+        ... except tg.NotPositiveDefiniteError as error:
+        ...     print(str(error)[:39])
+        The covariance is not positive definite
+    """
 
 
 class SingularCovarianceWarning(UserWarning):
     """A dense covariance has a Cholesky factor only by the luck of rounding.
 
     It can be sampled, but its density, entropy and KL divergence have no correct digit.
+
+    Example:
+        >>> import jax.numpy as jnp, warnings, tangents as tg
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = tg.MvNormal(0, jnp.array([[1, 1], [1, 1 + 2**-22]], "float32"))
+        >>> caught[0].category is tg.SingularCovarianceWarning
+        True
     """
 
 
@@ -60,9 +93,20 @@ class Site(NamedTuple):
         return error
 
 
+def is_formable(shape: tuple[int, ...]) -> bool:
+    """Whether the library will form a dense matrix of this shape from structured input.
+
+    Example:
+        >>> from tangents.protocol import is_formable
+        >>> is_formable((1000, 1000)), is_formable((40_000, 40_000))
+        (True, False)
+    """
+    return prod(shape[-2:]) <= DENSE_LIMIT
+
+
 def require_formable(shape: tuple[int, ...], *sources: object) -> None:
     """Refuse, while tracing, to form a dense matrix that is unlikely to fit in memory."""
-    if prod(shape[-2:]) > DENSE_LIMIT:
+    if not is_formable(shape):
         names = " and ".join(type(source).__name__ for source in sources)
         raise TangentError(
             f"This would form a dense matrix of shape {shape[-2:]} from {names}, which is over the "

@@ -5,12 +5,12 @@ guesses: what cannot be combined now is kept as a `Sum` or a `Scaled` until a pr
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, Union
 
 import equinox as eqx
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from tangents.core.errors import TangentError
 from tangents.core.trees import describe, is_array, is_float0, is_number, to_jax, without_wrapping
@@ -53,22 +53,47 @@ class AbstractTangent(eqx.Module):
         return Sum((self, other))
 
 
+# A tangent or cotangent as users may give it: a named kind, a matrix, or a pytree of those.
+Tangent: TypeAlias = Union[AbstractTangent, PyTree]  # noqa: UP007 (PyTree has no `|`)
+
+
 class ZeroTangent(AbstractTangent):
-    """Zero, for any primal, at no cost. `None` means the same."""
+    """Zero, for any primal, at no cost. `None` means the same.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.project(tg.Diagonal([1, 2]), tg.ZeroTangent()).diag.tolist()
+        [0.0, 0.0]
+    """
 
     def _scale(self, weight: Any) -> Any:
         return self
 
 
 class NoTangent(AbstractTangent):
-    """Stands for a primal that has no derivative. A `float0` array means the same."""
+    """Stands for a primal that has no derivative. A `float0` array means the same.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> tg.project(jnp.arange(2), tg.NoTangent()).dtype == jax.dtypes.float0
+        True
+    """
 
     def _scale(self, weight: Any) -> Any:
         return self
 
 
 class NotImplementedTangent(AbstractTangent):
-    """A derivative that the rule does not provide. It raises only if it is needed."""
+    """A derivative that the rule does not provide. It raises only if it is needed.
+
+    Example:
+        >>> import jax, tangents as tg
+        >>> f = tg.custom_vjp(lambda x, y: x * y)
+        >>> missing = tg.NotImplementedTangent("y is always data")
+        >>> f.defvjp(lambda x, y: (x * y, y), lambda y, ct: (ct * y, missing))
+        >>> float(jax.grad(f)(2.0, 3.0))
+        3.0
+    """
 
     reason: str = eqx.field(static=True)
 
@@ -77,20 +102,32 @@ class NotImplementedTangent(AbstractTangent):
 
 
 class Thunk(AbstractTangent):
-    """`fn()`, of any kind, computed only if that derivative is needed."""
+    """`fn()`, of any kind, computed only if that derivative is needed.
 
-    fn: Callable[[], Any] = eqx.field(static=True)
+    Example:
+        >>> import jax.numpy as jnp, tangents as tg
+        >>> tg.project(jnp.ones(2), tg.Thunk(lambda: jnp.arange(2))).tolist()
+        [0.0, 1.0]
+    """
+
+    fn: Callable[[], Tangent] = eqx.field(static=True)
 
 
 class Natural(AbstractTangent):
     """Marks a matrix as natural, whatever its class. `to_dense` gives it as an array.
 
     A factor of shape `(...)` scales each matrix of a batch `(..., m, n)`.
+
+    Example:
+        >>> import tangents as tg
+        >>> A = tg.ScaledIdentity(1, 3)
+        >>> float(tg.project(A, tg.Natural(A)).scale), float(tg.project(A, A).scale)
+        (3.0, 1.0)
     """
 
     value: Any
 
-    def __init__(self, value: Any):
+    def __init__(self, value: Tangent):
         self.value = value.value if isinstance(value, Natural) else value
 
     def _scale(self, weight: Any) -> Any:
@@ -104,6 +141,11 @@ class Outer(AbstractTangent):
     """The natural u vᵀ, never formed, for vectors `(..., m)` and `(..., n)`. No conjugate is taken.
 
     A factor of shape `(...)` scales each matrix of a batch.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.project(tg.Diagonal([1, 1]), tg.Outer([1, 2], [3, 4])).diag.tolist()
+        [3.0, 8.0]
     """
 
     left: Array

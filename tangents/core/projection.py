@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 
 from tangents.core.batching import MATRIX, batch_shape, reduce_shared, vectorize
 from tangents.core.errors import Site
+from tangents.core.kinds import Tangent
 from tangents.core.registry import is_embedded, lookup
 from tangents.core.resolve import Reading, resolve
 from tangents.core.terms import Term, densify, embed, embedded_type
@@ -44,7 +45,7 @@ def project_naturals(primal: Any, terms: list[Term]) -> list[PyTree]:
 COTANGENT = Reading(project_naturals, is_cotangent=True)
 
 
-def project(primal: PyTree, cotangent: Any) -> PyTree:
+def project(primal: PyTree, cotangent: Tangent) -> PyTree:
     """A cotangent of any kind in canonical form: what `jax.grad` would return for `primal`.
 
     For a natural `G` this is the gradient of `jnp.sum(G * to_dense(primal)).real`. The result
@@ -62,9 +63,15 @@ def project(primal: PyTree, cotangent: Any) -> PyTree:
     return accumulate(primal, cotangent)
 
 
-def accumulate(primal: PyTree, *cotangents: Any) -> PyTree:
+def accumulate(primal: PyTree, *cotangents: Tangent) -> PyTree:
     """The canonical sum of cotangents of any kinds, in any order.
 
     Contributions to one view are added first, so that its pullback runs once.
+
+    Example:
+        >>> import tangents as tg
+        >>> A = tg.ScaledIdentity(1, 2)
+        >>> float(tg.accumulate(A, [[1, 7], [7, 4]], tg.Structural(scale=10)).scale)
+        15.0
     """
     return resolve(primal, [Term(cotangent) for cotangent in cotangents], COTANGENT, Site())

@@ -1,16 +1,17 @@
 """What the library knows about each registered class."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, TypeVar
 
 import jax
+from jaxtyping import PyTree
 
 from tangents.core.errors import TangentError
 
 T = TypeVar("T", bound=type)
-Hook = Callable[..., Any] | None
+Hook = Callable[..., PyTree] | None
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Shortcuts:
     """Ways around the dense embedding, for types whose matrices are too large to form.
 
     Each hook sees a whole batch, obeys the same law as the function it serves, and may return
-    `NotImplemented` to get the default.
+    `NotImplemented` to get the default. A hook that is not given stays as the type already has it.
 
     Attributes:
         project: `(x, G, weight) -> fields`, for `weight * G`, where `G` is an `Outer` or a
@@ -30,6 +31,17 @@ class Shortcuts:
             and as a matrix, so that rules may return it bare.
         has_pattern: `x -> bool`, for sparse types: true if `x` brings its own pattern, and so
             is natural even for a primal of its class.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> class Constant(tg.AbstractMatrix):
+        ...     value: jax.Array
+        ...     def to_dense(self):
+        ...         return jnp.full((2, 2), self.value)
+        >>> _ = tg.register(Constant, shortcuts=tg.Shortcuts(pushforward=lambda x, t: t))
+        >>> x = Constant(jnp.ones(()))
+        >>> type(tg.pushforward(x, x).value).__name__
+        'Constant'
     """
 
     project: Hook = None
@@ -38,6 +50,22 @@ class Shortcuts:
     pushforward: Hook = None
     fields_are_entries: Hook = None
     has_pattern: Hook = None
+
+
+def _merge_shortcuts(old: Shortcuts, new: Shortcuts) -> Shortcuts:
+    """The hooks of both. Where both have one, the old runs if the new one declines."""
+
+    def merged(first: Hook, second: Hook) -> Hook:
+        if first is None or second is None:
+            return first or second
+
+        def either(*args: Any) -> Any:
+            result = first(*args)
+            return second(*args) if result is NotImplemented else result
+
+        return either
+
+    return Shortcuts(*(merged(getattr(new, f.name), getattr(old, f.name)) for f in fields(new)))
 
 
 @dataclass(frozen=True)
@@ -51,6 +79,8 @@ class Registration:
     shortcuts: Shortcuts = Shortcuts()
 
 
+# What the library registered as it was imported, and what has been registered since.
+_built_in: dict[type, dict[str, Any]] = {}
 _declared: dict[type, dict[str, Any]] = {}
 _UNREGISTERED = Registration()
 
@@ -64,20 +94,28 @@ def invalidate() -> None:
     _merged.cache_clear()
 
 
+def seal() -> None:
+    """Make the registrations so far permanent: later ones build on them, and cannot undo them."""
+    _built_in.update(_declared)
+    _declared.clear()
+
+
 def register(
     cls: T,
     *,
     embed: Hook = None,
     project: Hook = None,
     constrain: Hook = None,
-    views: Mapping[str, Callable[..., Any]] | None = None,
+    views: Mapping[str, Callable[[PyTree], PyTree]] | None = None,
     mask: Hook = None,
-    ranks: Mapping[str, int] | Callable[[Any], Mapping[str, int] | None] | None = None,
+    ranks: Mapping[str, int] | Callable[[PyTree], Mapping[str, int] | None] | None = None,
     shortcuts: Shortcuts | None = None,
 ) -> T:
     """Teach the library a pytree class, yours or a third party's, and return the class.
 
-    Subclasses inherit whatever they do not register themselves. Registering again replaces.
+    Subclasses inherit whatever they do not register themselves, and a built-in type keeps what
+    the library gave it. Registering again replaces your earlier registration. Views and
+    shortcuts are added to those that the type has, unless a new `embed` makes shortcuts wrong.
 
     Args:
         cls: Any pytree class.
@@ -92,12 +130,22 @@ def register(
             Further leading axes are then a batch, and the functions above still see one value.
             A field that holds a matrix type counts as 2.
         shortcuts: Hooks that avoid the dense embedding.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, equinox as eqx, tangents as tg
+        >>> class Constant(eqx.Module):
+        ...     value: jax.Array
+        >>> _ = tg.register(Constant, embed=lambda x: jnp.full((2, 2), x.value))
+        >>> float(tg.project(Constant(jnp.ones(())), [[1, 2], [3, 4]]).value)
+        10.0
     """
     if not (isinstance(cls, type) and jax.tree_util.is_tree_node(cls)):
         raise TangentError(
             f"register takes a pytree class, but got {cls!r}. Subclass `equinox.Module`, or use "
             "`jax.tree_util.register_dataclass` first."
         )
+    if shortcuts and embed is None and "shortcuts" in _declared.get(cls, {}):
+        shortcuts = _merge_shortcuts(_declared[cls]["shortcuts"], shortcuts)
     given = (embed, project, constrain, mask, views, ranks, shortcuts)
     names = (f.name for f in fields(Registration))
     _declared[cls] = {k: v for k, v in zip(names, given, strict=True) if v is not None}
@@ -107,13 +155,17 @@ def register(
 
 @cache
 def _merged(cls: type) -> Registration:
-    inherited = [_declared[base] for base in reversed(cls.__mro__) if base in _declared]
-    merged: dict[str, Any] = {}
-    for own in inherited:
+    layers = [
+        t[base] for base in reversed(cls.__mro__) for t in (_built_in, _declared) if base in t
+    ]
+    merged = Registration()
+    for own in layers:
         if "embed" in own:  # fast paths for another embedding would break the law
-            merged = {k: v for k, v in merged.items() if k not in ("project", "mask", "shortcuts")}
-        merged |= own
-    return Registration(**merged) if inherited else _UNREGISTERED
+            merged = replace(merged, project=None, mask=None, shortcuts=Shortcuts())
+        views = {**merged.views, **own.get("views", {})}
+        shortcuts = _merge_shortcuts(merged.shortcuts, own.get("shortcuts", Shortcuts()))
+        merged = replace(replace(merged, **own), views=views, shortcuts=shortcuts)
+    return merged if layers else _UNREGISTERED
 
 
 def lookup(x: object) -> Registration:

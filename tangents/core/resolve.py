@@ -43,7 +43,13 @@ class Reading:
 
 
 def zero_tangent(primal: PyTree) -> PyTree:
-    """The canonical zero: zeros for floats, `float0` for integers, `None` for other leaves."""
+    """The canonical zero: zeros for floats, `float0` for integers, `None` for other leaves.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.zero_tangent(tg.Diagonal([1, 2])).diag.tolist()
+        [0.0, 0.0]
+    """
 
     def zero(leaf: Any) -> Any:
         if is_inexact(leaf):

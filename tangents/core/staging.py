@@ -1,12 +1,13 @@
 """Compilation of the library's own operations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, TypeVar
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from tangents.core import registry
 from tangents.core.trees import Packed, is_traced
@@ -45,3 +46,16 @@ def compiled(function: F) -> F:
         return jitted((registry.revision, pullbacks_run_directly.get()), Packed.of(args)).unpack()
 
     return wrapper  # type: ignore[return-value]
+
+
+def traced_steps(jaxpr: Any, opaque: Collection[str] = ()) -> Iterator[tuple[Any, int]]:
+    """Each equation of a program at any depth, and how many times the `scan`s around it run it.
+
+    The bodies of the primitives that `opaque` names are not entered.
+    """
+    for step in jaxpr.eqns:
+        yield step, 1
+        if step.primitive.name not in opaque:
+            length = step.params["length"] if step.primitive.name == "scan" else 1
+            for body in jaxprs_in_params(step.params):
+                yield from ((inner, length * runs) for inner, runs in traced_steps(body, opaque))

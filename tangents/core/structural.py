@@ -6,7 +6,14 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from tangents.core.kinds import AbstractTangent, Sum, add_tangents, require_scalar, scale_tangent
+from tangents.core.kinds import (
+    AbstractTangent,
+    Sum,
+    Tangent,
+    add_tangents,
+    require_scalar,
+    scale_tangent,
+)
 from tangents.core.registry import is_guarded
 from tangents.core.trees import is_leaf, open_node
 
@@ -16,18 +23,25 @@ class Structural(AbstractTangent):
 
     Omitted fields are zero, and each value may be of any kind. In a cotangent, a view that the
     primal's type declares may stand as a field. Fields read as attributes.
+
+    Example:
+        >>> import tangents as tg
+        >>> A = tg.LowRankPlusDiagonal([[1], [2]], [1, 1])
+        >>> gradient = tg.project(A, tg.Structural(diag=[3, 4]))
+        >>> gradient.factor.tolist(), gradient.diag.tolist()
+        ([[0.0], [0.0]], [3.0, 4.0])
     """
 
     _fields: dict[str, Any]
     # The node that `of` read, so that a value of another class or size is not taken for this one.
     _source: Any = eqx.field(static=True, repr=False)
 
-    def __init__(self, /, **fields: Any):
+    def __init__(self, /, **fields: Tangent):
         self._fields = fields
         self._source = None
 
     @classmethod
-    def of(cls, value: PyTree) -> Any:
+    def of(cls, value: PyTree) -> Tangent:
         """Declare that a value with the primal's own tree structure holds field tangents."""
         if is_leaf(value) or isinstance(value, AbstractTangent):
             return value

@@ -17,6 +17,11 @@ def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
+def is_ref(x: Any) -> bool:
+    """Whether a leaf is one of JAX's mutable arrays, traced or not."""
+    return isinstance(x, jax.Ref)
+
+
 def is_number(x: Any) -> bool:
     """Whether a leaf is something that JAX can hold: a numeric array or a Python scalar."""
     if isinstance(x, np.ndarray | np.generic):
@@ -146,7 +151,7 @@ class Packed:
     def of(cls, tree: PyTree) -> "Packed":
         leaves, structure = flatten(tree)
         # Python integers stay static, because they are usually sizes.
-        dynamic = [is_number(x) and not isinstance(x, int) for x in leaves]
+        dynamic = [is_ref(x) or (is_number(x) and not isinstance(x, int)) for x in leaves]
         rest = tuple(None if d else x for d, x in zip(dynamic, leaves, strict=True))
         return cls([x for d, x in zip(dynamic, leaves, strict=True) if d], (structure, rest))
 

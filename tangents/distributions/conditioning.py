@@ -10,8 +10,7 @@ solution is refined once, from its residual, which is small.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.staging import eagerly_if_known
-from tangents.distributions.covariance import as_covariance, definite, spoiled_unless, validated
+from tangents.distributions.covariance import as_covariance, spoiled_unless, validated
 from tangents.distributions.transforms import as_linear_map
 from tangents.kernels import low_rank
 from tangents.kernels.arrays import matmul, nan_unless, plus
@@ -32,23 +31,23 @@ from tangents.matrices import (
     Cholesky,
     Inverse,
     LowRankPlusDiagonal,
-    SymmetricBanded,
 )
-from tangents.matrices.algebra import congruent, sum_of
-from tangents.matrices.coupling import opened
-from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.definite import definite
 from tangents.matrices.inputs import promote
+from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_vectors, operation
+from tangents.matrices.pairs import congruent, sum_of
+from tangents.matrices.table import BY_DIAGONAL, BY_THIN_FACTORS, CONDITION, LAST_RESORT, built_in
 
 
 def condition(mean: Array, cov: Any, H: Any, y: Any, noise: Any) -> tuple[Array, Any]:
     require_one_order({"H's rows": (H, 0), "y": (y, -1)} | both_axes("the noise", noise))
     H = as_linear_map(H, "H", mean.shape[-1])
-    m = as_matrix(H)._size[0]
+    m = as_matrix(H).matrix_shape[0]
     with eagerly_if_known(noise):
         noise = validated(as_covariance(noise, "The noise"), None, "The noise")
-    if as_matrix(noise)._size[0] != m:
+    if as_matrix(noise).matrix_shape[0] != m:
         raise TangentError(
             f"The noise must be {m} × {m}, as H has {m} rows, but has shape "
             f"{as_matrix(noise).shape}."
@@ -63,49 +62,97 @@ def _condition(mean: Array, cov: Any, H: Any, y: Array, noise: Any) -> tuple[Arr
         lambda mean, H, y: y[:, None] - H.matmul_columns(mean[:, None]), 1, MATRIX, 1
     )(mean, H, y)
     # Apart, so that a batch of observations shares one posterior covariance.
-    posterior = vectorize(lambda *model: _posterior(*model)[0], MATRIX, MATRIX, MATRIX)
-    shift = vectorize(lambda x, *model: _posterior(*model)[1](x), 2, MATRIX, MATRIX, MATRIX)
+    posterior = vectorize(lambda *model: _posterior(*model).cov, MATRIX, MATRIX, MATRIX)
+    shift = vectorize(lambda x, *model: _posterior(*model).shift(x), 2, MATRIX, MATRIX, MATRIX)
     return plus(mean, shift(surprise, cov, H, noise)[..., 0]), posterior(cov, H, noise)
 
 
-# The posterior covariance, and the function from a surprise to the shift of the mean.
-Posterior = tuple[AbstractMatrix, Callable[[Array], Array]]
+class Posterior(NamedTuple):
+    """What a rule for `"condition"` returns, for one prior and observations y = H x + ε.
 
+    Attributes:
+        cov: The covariance of x given y.
+        shift: From columns `(m, k)` of the surprise y − H μ, to those `(n, k)` by which μ moves.
 
-def _precision(cov: AbstractMatrix) -> AbstractMatrix:
-    return opened(Inverse(cov))
+    Example:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> from tangents.protocol import Posterior
+        >>> class Variance(tg.AbstractPDMatrix):
+        ...     value: jax.Array
+        ...     def to_dense(self):
+        ...         return self.value[None, None]
+        >>> @tg.register_pair("condition", Variance, tg.AbstractMatrix)
+        ... def _(cov, H, noise):
+        ...     gain = noise.solve_columns(H.to_dense())
+        ...     value = 1 / (1 / cov.value + jnp.sum(gain * H.to_dense()))
+        ...     return Posterior(Variance(value), lambda surprise: value * gain.T @ surprise)
+        >>> p = tg.MvNormal(0, Variance(jnp.ones(()))).condition([[1]], [4], [[1]])
+        >>> p.mean.tolist(), float(p.cov.value)
+        ([2.0], 0.5)
+    """
+
+    cov: AbstractMatrix
+    shift: Callable[[Array], Array]
 
 
 def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    precision, noise = _precision(cov), definite(noise)
+    noise = definite(noise)
     # Observations can outweigh a negative precision, so the result would not show that fault.
     valid = jnp.isfinite(definite(cov).logdet() + noise.logdet())
-    m, n = H._size
-    thin = isinstance(precision, AbstractDiagonal | LowRankPlusDiagonal)
-    entry_by_entry = all(isinstance(opened(A), AbstractDiagonal) for A in (H, noise))
-    if entry_by_entry and (thin or isinstance(precision, SymmetricBanded)):
-        posterior, shift = _with_diagonal_added(precision, opened(H), noise)
-        return spoiled_unless(valid, posterior), lambda x: nan_unless(valid, shift(x))
-    if thin and m <= n:
-        update = partial(_with_columns_added, precision)
-    else:
-        require_formable(cov._size, cov)
-        if isinstance(cov, Inverse):
-            update = partial(_from_precision_root, definite(cov.operand))
-        else:
-            update = partial(_from_covariance_root, definite(cov))
-    whiten = noise._smooth_root().solve_columns
-    posterior, shift = update(whiten(H._dense()))
-    return spoiled_unless(valid, posterior), lambda x: nan_unless(valid, shift(whiten(x)))
+    posterior, shift = CONDITION(cov, H, noise)
+    return Posterior(spoiled_unless(valid, posterior), lambda x: nan_unless(valid, shift(x)))
 
 
-def _with_diagonal_added(
-    precision: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix
-) -> Posterior:
-    """Each observation is of one coordinate. Here alone, H and the surprise are not whitened."""
+def _precision(cov: AbstractMatrix) -> AbstractMatrix:
+    return opened(inverted(cov))
+
+
+def _is_thin(precision: AbstractMatrix) -> bool:
+    return precision.matrix_traits.diagonal or isinstance(precision, LowRankPlusDiagonal)
+
+
+@built_in("condition", AbstractMatrix, AbstractMatrix, BY_DIAGONAL)
+def _entry_by_entry(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
+    """Each observation is of one coordinate, so a diagonal is added to the precision."""
+    precision, H = _precision(cov), opened(H)
+    keeps_structure = _is_thin(precision) or precision.matrix_traits.half_bandwidth is not None
+    if not (keeps_structure and all(A.matrix_traits.diagonal for A in (H, opened(noise)))):
+        return NotImplemented
     posterior = _precision(sum_of(precision, congruent(_precision(noise), H)))
     solve = definite(posterior).matmul_columns
-    return posterior, lambda surprise: solve(H.matmul_columns(noise.solve_columns(surprise)))
+    return Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
+
+
+def _whitened(
+    update: Callable[[AbstractMatrix, Array], Posterior],
+    prior: AbstractMatrix,
+    H: AbstractMatrix,
+    noise: AbstractMatrix,
+) -> Posterior:
+    """An `update` that is written for standard normal noise, applied to any."""
+    whiten = noise.smooth_root().solve_columns
+    posterior, shift = update(prior, whiten(H.checked_dense()))
+    return Posterior(posterior, lambda surprise: shift(whiten(surprise)))
+
+
+@built_in("condition", AbstractMatrix, AbstractMatrix, BY_THIN_FACTORS)
+def _on_few_rows(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
+    precision, (m, n) = _precision(cov), H.matrix_shape
+    if m > n or not _is_thin(precision):
+        return NotImplemented
+    return _whitened(_with_columns_added, precision, H, noise)
+
+
+@built_in("condition", Inverse, AbstractMatrix, LAST_RESORT)
+def _in_precision_form(cov: Inverse, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    require_formable(cov.matrix_shape, cov)
+    return _whitened(_from_precision_root, definite(cov.operand), H, noise)
+
+
+@built_in("condition", AbstractMatrix, AbstractMatrix, LAST_RESORT)
+def _in_covariance_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    require_formable(cov.matrix_shape, cov)
+    return _whitened(_from_covariance_root, definite(cov), H, noise)
 
 
 def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
@@ -122,14 +169,14 @@ def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
         pull = parts.regress(parts.weighted(diag[:, None]) * x).solved
         return x + parts.weighted(parts.gain(coefficients - matmul(factor.T, x)) - pull)
 
-    return Inverse(LowRankPlusDiagonal(factor, diag)), shift
+    return Posterior(Inverse(LowRankPlusDiagonal(factor, diag)), shift)
 
 
 def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
     """The new precision is the Gram matrix of H stacked on the old one's root."""
-    balanced = precision._balanced()
+    balanced = precision.balanced_form()
     scale = power_of_two(-balanced.unit, H.dtype)
-    stacked = jnp.vstack([H * scale[None], balanced.matrix._smooth_root().to_dense().T])
+    stacked = jnp.vstack([H * scale[None], balanced.matrix.smooth_root().to_dense().T])
     basis, factor, inverse = orthonormalise(stacked, jnp.zeros_like(scale))
 
     def shift(surprise: Array) -> Array:
@@ -138,7 +185,8 @@ def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
         x += matmul(inverse, matmul(basis.T, target - matmul(stacked, x)))
         return scale[:, None] * x
 
-    return Inverse(Cholesky(power_of_two(balanced.unit, H.dtype)[:, None] * factor)), shift
+    unbalanced = power_of_two(balanced.unit, H.dtype)[:, None] * factor
+    return Posterior(Inverse(Cholesky(unbalanced)), shift)
 
 
 def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
@@ -149,7 +197,7 @@ def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
         x, pull = matmul(factor, whitened), matmul(shrinkage.T, matmul(shrinkage, whitened))
         return x + matmul(factor, matmul(seen.T, surprise - matmul(H, x)) - pull)
 
-    return Cholesky(factor), shift
+    return Posterior(Cholesky(factor), shift)
 
 
 @jax.custom_jvp

@@ -23,15 +23,12 @@ from tangents.kernels.triangular import cholesky, solve_cholesky
 from tangents.kernels.units import inverse_root
 from tangents.matrices import (
     AbstractMatrix,
-    BlockDiagonal,
     General,
-    Hermitian,
     PDMat,
-    Symmetric,
-    Triangular,
-    TriangularBanded,
 )
+from tangents.matrices.base import has_dense_logdet
 from tangents.matrices.composite import AbstractComposite
+from tangents.matrices.definite import definite
 from tangents.matrices.inputs import as_array
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, require_square
@@ -69,18 +66,13 @@ def as_covariance(cov: Any, name: str) -> Any:
 
 
 def _with_arrays_definite(cov: Any, name: str) -> Any:
-    if isinstance(cov, Triangular | TriangularBanded):
+    if isinstance(cov, AbstractMatrix) and cov.matrix_traits.triangle:
         refuse_factor(cov)
     if isinstance(cov, AbstractComposite):
-        return cov._rebuilt([_with_arrays_definite(part, name) for part in cov._stored])
-    if 0 in require_square(as_matrix(cov), name)._size:
+        return cov.with_parts([_with_arrays_definite(part, name) for part in cov.stored_parts])
+    if 0 in require_square(as_matrix(cov), name).matrix_shape:
         raise TangentError(f"{name} has size 0. A Gaussian needs at least one dimension.")
     return PDMat(cov) if is_array(cov) else cov
-
-
-def definite(cov: Any) -> AbstractMatrix:
-    """A stored covariance, in the form whose `logdet` is finite only if it is a valid one."""
-    return as_matrix(cov)._definite()
 
 
 def spoiled_unless(valid: Array, x: Any, rank: int = MATRIX) -> Any:
@@ -125,15 +117,15 @@ def _findings_of_array(a: Array) -> Array:
 
 def _dense_findings(A: AbstractMatrix) -> Array:
     """Whether a dense part is triangular, asymmetric or singular, on a last axis of each member."""
-    if isinstance(A, AbstractComposite):
-        found = [_dense_findings(part) for part in A._parts]
-        if isinstance(A, BlockDiagonal) and A._is_stacked:
-            return jnp.any(found[0], axis=-2)
-        return reduce(or_, align(*found))
-    if isinstance(A, PDMat | General):
+    if parts := A.stored_parts:
+        found = [_dense_findings(as_matrix(part)) for part in parts]
+        # A part may have axes beyond the batch, as stacked blocks do.
+        depth = len(batch_shape(A))
+        return reduce(or_, align(*(jnp.any(x, range(depth, x.ndim - 1)) for x in found)))
+    if isinstance(A, PDMat | General):  # asymmetry shows only in the array as it is stored
         return vectorize(_findings_of_array, 2)(A.matrix)
-    if isinstance(A, Symmetric | Hermitian) or (not A._is_builtin and A._forms_dense("logdet")):
-        return vectorize(_findings_of_array, 2)(A._dense())
+    if has_dense_logdet(A) and not A.implements("root", "cholesky"):
+        return vectorize(_findings_of_array, 2)(A.checked_dense())
     return jnp.zeros((*batch_shape(A), 3), bool)
 
 

@@ -23,7 +23,7 @@ dense_density_rule = fused_rule(gaussian.log_density, _pullback)
 def _at_finite_point(offset: Array, cov: AbstractMatrix) -> Array:
     if isinstance(cov, PDMat):
         return dense_density_rule(offset, cov.matrix)
-    balanced = cov._balanced()
+    balanced = cov.balanced_form()
     logdet = logdet_rule(balanced.matrix) + balanced.logdet_of_units()
     squares = invquad_rule(balanced.matrix, balanced.divided(offset))
     return nan_unless(jnp.isfinite(logdet), -(squares + logdet + len(offset) * log(2 * pi)) / 2)

@@ -1,49 +1,23 @@
-"""The KL divergence: which rule serves a pair of covariances, and what it costs."""
+"""The KL divergence, and the way to ask which rule serves a pair or to add one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from functools import wraps
+from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
-from tangents.core import registry
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
-from tangents.core.trees import Packed
-from tangents.distributions.covariance import definite
-from tangents.distributions.kl_kronecker import kronecker_kl
-from tangents.distributions.kl_rules import (
-    KL,
-    banded_kl,
-    dense_kl,
-    diagonal_kl,
-    low_rank_kl,
-    structured_kl,
-)
-from tangents.distributions.like_pairs import BANDED, DENSE, alike
+from tangents.distributions.kl_rules import describe
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import at_least, nan_unless, plus, promote
-from tangents.matrices import AbstractMatrix, Inverse, Kronecker, LowRankPlusDiagonal
-from tangents.matrices.block_diagonal import same_blocks
-from tangents.matrices.coupling import Cost, opened, own_cost, plan_trace, within
-from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.kernels.arrays import at_least, plus
+from tangents.matrices.costs import Cost
 from tangents.matrices.inputs import in_common_precision
 from tangents.matrices.operands import operation
-from tangents.rules.linalg import quad_rule
+from tangents.matrices.table import KL, register_pair
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-_user_rules: dict[tuple[type, type], Callable[..., Array]] = {}
-
-_CLOSED_FORMS: list[tuple[Any, str, Cost, Callable[..., KL]]] = [
-    (DENSE, "dense", Cost.DENSE, dense_kl),
-    (AbstractDiagonal, "diagonal", Cost.LINEAR, diagonal_kl),
-    (LowRankPlusDiagonal, "low-rank", Cost.LINEAR, low_rank_kl),
-    (BANDED, "banded", Cost.LINEAR, banded_kl),
-]
+F = TypeVar("F", bound=Callable[..., object])
 
 _ORDERS = {
     Cost.LINEAR: ("O(n)", "O(n)"),
@@ -76,17 +50,22 @@ class KLExplanation:
         return f"rule:   {self.rule}\ntime:   {self.time}\nmemory: {self.memory}"
 
 
-class _Choice(NamedTuple):
-    name: str
-    cost: Cost | None
-    run: Callable[[Array], KL]  # of the difference of the means
-
-
 def register_kl(P: type, Q: type) -> Callable[[F], F]:
     """Decorate `fn(p, q)` as the KL divergence for covariances of classes `P` and `Q`.
 
-    `fn` receives two single `MvNormal`s, and is mapped over batches. Of the rules that match a
-    pair, the most specific wins, and a tie raises. Registering again replaces.
+    This is `register_pair("kl", P, Q)`, for a function of two single `MvNormal`s. It comes before
+    the library's own rules, and may decline by returning `NotImplemented`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> class Unit(tg.AbstractPDMatrix):
+        ...     def to_dense(self):
+        ...         return jnp.eye(2)
+        >>> @tg.register_kl(Unit, Unit)
+        ... def half_squared_distance(p, q):
+        ...     return jnp.sum((p.mean - q.mean) ** 2) / 2
+        >>> float(tg.kl_divergence(tg.MvNormal([2, 0], Unit()), tg.MvNormal(0, Unit())))
+        2.0
     """
     if not (isinstance(P, type) and isinstance(Q, type)) or MvNormal in (P, Q):
         raise TangentError(
@@ -94,100 +73,15 @@ def register_kl(P: type, Q: type) -> Callable[[F], F]:
         )
 
     def decorate(fn: F) -> F:
-        _user_rules[P, Q] = fn
-        registry.invalidate()
+        @register_pair("kl", P, Q)
+        @wraps(fn)
+        def _(p_cov: Any, q_cov: Any, p_mean: Array, q_mean: Array) -> object:
+            p, q = MvNormal(p_mean, p_cov, validate=False), MvNormal(q_mean, q_cov, validate=False)
+            return fn(p, q)
+
         return fn
 
     return decorate
-
-
-def _user_rule(P: Any, Q: Any) -> Callable[..., Array] | None:
-    matches = [key for key in _user_rules if isinstance(P, key[0]) and isinstance(Q, key[1])]
-    best = [a for a in matches if not any(a != b and all(map(issubclass, b, a)) for b in matches)]
-    if len(best) > 1:
-        tied = " and ".join(f"({a.__name__}, {b.__name__})" for a, b in best)
-        raise TangentError(
-            f"The KL rules for {tied} match equally well. Break the tie with "
-            f"register_kl({type(P).__name__}, {type(Q).__name__})."
-        )
-    return _user_rules[best[0]] if best else None
-
-
-def _choose(P: Any, Q: Any, means: tuple[Array, Array] | None = None) -> _Choice:
-    if fn := _user_rule(P, Q):
-        name = getattr(fn, "__name__", repr(fn))
-        return _Choice(f"{name} (registered)", None, partial(_run_user_rule, fn, P, Q, means))
-    if choice := _choose_by_parts(P, Q, _choose):
-        return choice
-    P, Q = definite(P), definite(Q)
-    if pair := alike(P, Q):
-        return _choose_for_alike(*pair)
-    if choice := _choose_by_parts(opened(P), opened(Q), _choose):
-        return choice
-    trace = plan_trace(Inverse(Q), P)
-    cost = max(
-        trace.cost, own_cost(P, "logdet"), own_cost(Q, "logdet", "solve_columns", "matmul_columns")
-    )
-    return _Choice(f"closed form, trace by {trace.method}", cost, partial(structured_kl, P=P, Q=Q))
-
-
-def _choose_by_parts(P: Any, Q: Any, choose: Callable[[Any, Any], _Choice]) -> _Choice | None:
-    """For the pairs whose KL is that of their parts, whatever those are."""
-    if pair := same_blocks(P, Q):
-        p, q = pair
-        costs = [choose(x, y).cost for x, y in zip(p._stored, q._stored, strict=True)]
-        cost = None if None in costs else within(p, costs)  # type: ignore[arg-type]
-        return _Choice("block by block", cost, partial(_by_blocks, choose, p, q))
-    if isinstance(P, Inverse) and isinstance(Q, Inverse):
-        swapped = choose(Q.operand, P.operand)
-        run = partial(_by_precisions, swapped, Q.operand)
-        return _Choice(f"precisions, swapped: {swapped.name}", swapped.cost, run)
-    return None
-
-
-def _choose_for_alike(P: Any, Q: Any) -> _Choice:
-    """The form that does not cancel, for a pair that `alike` returned."""
-    if choice := _choose_by_parts(P, Q, _choose_for_alike):
-        return choice
-    if isinstance(P, Kronecker):
-        costs: Any = [choice.cost for choice in map(_choose_for_alike, P._parts, Q._parts)]
-        run = partial(kronecker_kl, P=P, Q=Q, of_factors=_without_means)
-        return _Choice("factor by factor", within(P, costs), run)
-    name, cost, form = next(row[1:] for row in _CLOSED_FORMS if isinstance(P, row[0]))
-    return _Choice(f"{name} closed form", cost, partial(form, P=P, Q=Q))
-
-
-def _without_means(P: AbstractMatrix, Q: AbstractMatrix) -> KL:
-    return _choose_for_alike(P, Q).run(jnp.zeros(P._size[0], P.dtype))
-
-
-def _run_user_rule(fn: Any, P: Any, Q: Any, means: Any, offset: Array) -> KL:
-    p_mean, q_mean = means or (offset, jnp.zeros_like(offset))
-    value = jnp.asarray(
-        fn(MvNormal(p_mean, P, validate=False), MvNormal(q_mean, Q, validate=False))
-    )
-    if value.shape:
-        raise TangentError(
-            f"A KL rule must return a scalar, but {fn!r} returned shape {value.shape}."
-        )
-    return KL(value, jnp.full_like(value, jnp.nan))  # no Kronecker pair asks a user's rule
-
-
-def _by_blocks(choose: Callable[[Any, Any], _Choice], P: Any, Q: Any, offset: Array) -> KL:
-    found = P._each(lambda _, p, q, x: choose(p, q).run(x), P.blocks, Q.blocks, P._split(offset))
-    if not P._is_stacked:
-        found = [jnp.stack(promote(*column)) for column in zip(*found, strict=True)]
-    total, excess = map(jnp.sum, found)
-    # One bad block spoils every block's gradient.
-    return KL(nan_unless(~jnp.isnan(total), total), excess)
-
-
-def _by_precisions(swapped: _Choice, precision: Any, offset: Array) -> KL:
-    """The covariance terms of KL(A⁻¹ ‖ B⁻¹) are those of KL(B ‖ A)."""
-    balanced = Inverse(definite(precision))._balanced()
-    value, excess = swapped.run(jnp.zeros_like(offset))
-    total = value + quad_rule(balanced.matrix._inverted(), balanced.divided(offset)) / 2
-    return KL(nan_unless(~jnp.isnan(total), total), excess)
 
 
 def check_pair(p: MvNormal, q: MvNormal) -> None:
@@ -205,7 +99,7 @@ def check_pair(p: MvNormal, q: MvNormal) -> None:
 
 
 def _one_pair(p: MvNormal, q: MvNormal) -> Array:
-    return _choose(p.cov, q.cov, (p.mean, q.mean)).run(p.mean - q.mean).value
+    return KL(p.cov, q.cov, p.mean, q.mean).run()
 
 
 @operation
@@ -229,7 +123,14 @@ def kl_divergence(p: MvNormal, q: MvNormal) -> Array:
 
 
 def cross_entropy(p: MvNormal, q: MvNormal) -> Array:
-    """−E[log q(x)] for x drawn from p: KL(p ‖ q) plus the entropy of p."""
+    """−E[log q(x)] for x drawn from p: KL(p ‖ q) plus the entropy of p.
+
+    Example:
+        >>> import tangents as tg
+        >>> p = tg.MvNormal(0, [[1]])
+        >>> round(float(tg.cross_entropy(p, p)), 4)
+        1.4189
+    """
     return plus(kl_divergence(p, q), p.entropy())
 
 
@@ -237,11 +138,15 @@ def explain_kl(p: MvNormal, q: MvNormal) -> KLExplanation:
     """Which rule `kl_divergence(p, q)` runs, and its order of time and memory.
 
     Nothing is computed, so this is safe at any size.
+
+    Example:
+        >>> import tangents as tg
+        >>> p, q = tg.MvNormal(0, tg.Diagonal([1, 2])), tg.MvNormal(0, tg.ScaledIdentity(1, 2))
+        >>> print(tg.explain_kl(p, q))
+        rule:   diagonal closed form
+        time:   O(n)
+        memory: O(n)
     """
     check_pair(p, q)
-    found = []
-    jax.eval_shape(
-        lambda pair: found.append(_choose(*pair.unpack())[:2]), Packed.of((p.cov, q.cov))
-    )
-    name, cost = found[0]
+    name, cost = describe(*in_common_precision(p.cov, q.cov))
     return KLExplanation(name, *_ORDERS[cost], None if cost is None else cost is Cost.DENSE)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.distributions.density import log_density
-from tangents.distributions.kl_rules import KL, mean_term
+from tangents.distributions.kl_forms import Divergence, mean_term
 from tangents.kernels.arrays import nan_unless, with_value
 from tangents.kernels.units import power_of_two
 from tangents.matrices import AbstractMatrix, Kronecker
@@ -25,7 +25,7 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
         ratios = jnp.log2(p.diagonal()) - jnp.log2(q.diagonal())
         return jnp.max(ratios) + jnp.log2(jnp.mean(jnp.exp2(ratios - jnp.max(ratios))))
 
-    a, b = map(log_size, *lax.stop_gradient((P._parts, Q._parts)))
+    a, b = map(log_size, *lax.stop_gradient((P.matrix_parts, Q.matrix_parts)))
     shared = jnp.where(a * b < 0, jnp.sign(a) * jnp.minimum(jnp.abs(a), jnp.abs(b)), 0)
     whole = jnp.round(shared / 2)
     rest = shared - 2 * whole
@@ -37,15 +37,15 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
         for exponent, fraction in ((first, 0 * rest), (whole - first, rest / 2)):
             root = power_of_two(sign * exponent.astype(jnp.int32), a.dtype)
             root *= jnp.exp2(sign * fraction)
-            A = A._scaled(root * root, root)
+            A = A.positive_multiple(root * root, root)
         return A
 
-    return [moved(P._parts[0], -1), moved(P._parts[1], 1)]
+    return [moved(P.matrix_parts[0], -1), moved(P.matrix_parts[1], 1)]
 
 
 def kronecker_kl(
-    offset: Array, P: Kronecker, Q: Kronecker, of_factors: Callable[[Any, Any], KL]
-) -> KL:
+    offset: Array, P: Kronecker, Q: Kronecker, of_factors: Callable[[Any, Any], Divergence]
+) -> Divergence:
     """n_b KL_a + n_a KL_b + ½ e_a e_b, where e is each factor's `excess`.
 
     `of_factors(p, q)` is the KL between two factors, with no term for the means.
@@ -55,10 +55,10 @@ def kronecker_kl(
         value, excess = of_factors(p, q)
         return value, with_value(excess, 2 * value + _logdet(p) - _logdet(q))
 
-    (a, e_a), (b, e_b) = map(terms, _with_scale_moved(P, Q), Q._parts)
-    n_a, n_b = (part._size[0] for part in Q._parts)
-    value = n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q._balanced())
-    return KL(
+    (a, e_a), (b, e_b) = map(terms, _with_scale_moved(P, Q), Q.matrix_parts)
+    n_a, n_b = (part.matrix_shape[0] for part in Q.matrix_parts)
+    value = n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form())
+    return Divergence(
         nan_unless(~jnp.isnan(value), value),  # one bad factor spoils the other's gradient
         lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b),
     )
@@ -66,4 +66,4 @@ def kronecker_kl(
 
 def _logdet(A: AbstractMatrix) -> Array:
     """Up to a constant. The density shares its factorisation with the dense KL."""
-    return -2 * log_density(jnp.zeros(A._size[0], A.dtype), A)
+    return -2 * log_density(jnp.zeros(A.matrix_shape[0], A.dtype), A)

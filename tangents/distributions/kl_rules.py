@@ -1,146 +1,144 @@
-"""Closed forms of KL(N(offset, P) ‖ N(0, Q)), for one pair of valid covariances."""
+"""The library's own rules for KL, in the order in which they are tried."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
-from tangents.core.kinds import Thunk
-from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels import banded, gaussian, low_rank_divergence
-from tangents.kernels.arrays import matmul, nan_unless, symmetric_part, with_value
-from tangents.kernels.scalar import excess_over_log, relative_difference, variance_divergence
-from tangents.kernels.units import log_of_power, power_of_two
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal
-from tangents.matrices.banded import BandedCholesky
-from tangents.matrices.base import Balanced
+from tangents.distributions import kl_forms
+from tangents.distributions.kl_forms import Divergence
+from tangents.distributions.kl_kronecker import kronecker_kl
+from tangents.distributions.like_pairs import alike, family
+from tangents.kernels.arrays import nan_unless, promote
+from tangents.matrices import BlockDiagonal, Inverse, Kronecker
+from tangents.matrices.block_diagonal import same_blocks
+from tangents.matrices.costs import Cost, cost_of_parts, trace_member
 from tangents.matrices.coupling import plan_trace
-from tangents.rules.linalg import invquad_rule, logdet_rule, rule
+from tangents.matrices.definite import definite
+from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.operands import as_matrix
+from tangents.matrices.table import BUILT_IN, BY_CLASS, BY_PARTS, KL, LAST_RESORT, Plan, built_in
+from tangents.rules.linalg import quad_rule
+
+_CLOSED_FORMS: dict[str | None, tuple[Cost, Callable[..., Divergence]]] = {
+    "dense": (Cost.DENSE, kl_forms.dense_kl),
+    "diagonal": (Cost.LINEAR, kl_forms.diagonal_kl),
+    "low-rank": (Cost.LINEAR, kl_forms.low_rank_kl),
+    "banded": (Cost.LINEAR, kl_forms.banded_kl),
+}
 
 
-class KL(NamedTuple):
-    value: Array
-    # tr(Q⁻¹ P) − n, as accurate as the value, for a Kronecker product of this pair with another.
-    # It has no derivative.
-    excess: Array
+class _Route(NamedTuple):
+    """A `Plan` that has yet to be given the difference of the means."""
+
+    method: str
+    cost: Cost | None
+    run: Callable[[Array], Divergence]
+
+    def plan(self, p_mean: Array, q_mean: Array) -> Plan:
+        return Plan(self.method, self.cost, lambda: self.run(p_mean - q_mean).value)
 
 
-def _as_kl(result: Any) -> KL:
-    return KL(result.value, lax.stop_gradient(result.excess))
+def _route_by_table(P: Any, Q: Any) -> _Route:
+    """For the parts of a pair, which may have rules of their own."""
+
+    def run(offset: Array) -> Divergence:
+        value = KL(P, Q, offset, jnp.zeros_like(offset)).run()
+        return Divergence(value, jnp.zeros_like(value))  # only like pairs are asked for the excess
+
+    return _Route(*describe(P, Q), run)
 
 
-def _dense_pullback(
-    factors: tuple[bool, bool], kl: gaussian.Divergence, cts: KL
-) -> tuple[Any, ...]:
-    ct = cts.value
+def describe(P: Any, Q: Any) -> tuple[str, Cost | None]:
+    """The method and the cost of the rule for two covariances, of which nothing is computed."""
+    found = []
 
-    def in_q() -> Array:
-        if factors[1]:
-            return ct * kl.q_gradient - jnp.tril(
-                matmul((ct * kl.solved)[:, None], kl.whitened[None])
-            )
-        in_units = ct * kl.q_gradient - half_outer(ct, kl.solved / kl.q_scale)
-        return symmetric_part(in_units * (kl.q_scale[:, None] * kl.q_scale[None]))
+    def ask(P: Any, Q: Any) -> None:
+        A = as_matrix(P)
+        mean = jnp.zeros(A.matrix_shape[0], A.dtype)
+        found.append(KL(P, Q, mean, mean))
 
-    in_p = ct * kl.p_gradient
-    return ct * kl.solved, in_p if factors[0] else symmetric_part(in_p), Thunk(in_q)
+    trace_member(lambda pair: ask(*pair), (P, Q))
+    return found[0].method, found[0].cost
 
 
-dense_rule = fused_rule(gaussian.divergence, _dense_pullback, _as_kl, nondiff_argnums=(3,))
+def _route_by_parts(P: Any, Q: Any, route: Callable[[Any, Any], _Route]) -> _Route | None:
+    """For the pairs whose KL is that of their parts, whatever those are."""
+    if pair := same_blocks(P, Q):
+        p, q = pair
+        costs = [x.cost for x in map(route, p.stored_parts, q.stored_parts)]
+        run = partial(_by_blocks, route, p, q)
+        return _Route("block by block", cost_of_parts(costs, Cost.LINEAR), run)
+    if isinstance(P, Inverse) and isinstance(Q, Inverse):
+        swapped = route(Q.operand, P.operand)
+        run = partial(_by_precisions, swapped, Q.operand)
+        return _Route(f"precisions, swapped: {swapped.method}", swapped.cost, run)
+    return None
 
 
-def dense_kl(offset: Array, P: Any, Q: Any) -> KL:
-    """For `PDMat` and `Cholesky`, in any pairing."""
-    factors = (isinstance(P, Cholesky), isinstance(Q, Cholesky))
-    p, q = (A.cholesky().to_dense() if isinstance(A, Cholesky) else A.matrix for A in (P, Q))
-    return dense_rule(offset, p, q, factors)
+def _route_for_alike(P: Any, Q: Any) -> _Route:
+    """The form that does not cancel, for a pair that `alike` returned."""
+    if route := _route_by_parts(P, Q, _route_for_alike):
+        return route
+    if isinstance(P, Kronecker):
+        costs = [x.cost for x in map(_route_for_alike, P.matrix_parts, Q.matrix_parts)]
+        run = partial(kronecker_kl, P=P, Q=Q, of_factors=_without_means)
+        return _Route("factor by factor", cost_of_parts(costs, Cost.FACTORS), run)
+    cost, form = _CLOSED_FORMS[family(P)]
+    return _Route(f"{family(P)} closed form", cost, partial(form, P=P, Q=Q))
 
 
-@rule
-def diagonal_rule(offset: Array, p: Array, q: Array) -> Array:
-    return _diagonal_forward(offset, p, q)[0]
+def _without_means(P: Any, Q: Any) -> Divergence:
+    return _route_for_alike(P, Q).run(jnp.zeros(P.matrix_shape[0], P.dtype))
 
 
-def _diagonal_forward(offset: Array, p: Array, q: Array) -> tuple[Array, Any]:
-    terms, difference = variance_divergence(p, q)
-    solved = offset / q
-    return jnp.sum(terms + solved * offset / 2), (offset, solved, difference, p, q)
+def _by_blocks(
+    route: Callable[[Any, Any], _Route], P: BlockDiagonal, Q: BlockDiagonal, offset: Array
+) -> Divergence:
+    offsets = P.split_by_block(offset)
+    found = P.map_blocks(lambda _, p, q, x: route(p, q).run(x), P.blocks, Q.blocks, offsets)
+    if not P.is_stacked:
+        found = [jnp.stack(promote(*column)) for column in zip(*found, strict=True)]
+    total, excess = map(jnp.sum, found)
+    # One bad block spoils every block's gradient.
+    return Divergence(nan_unless(~jnp.isnan(total), total), excess)
 
 
-def _diagonal_pullback(residuals: Any, ct: Array) -> tuple[Array, Array, Array]:
-    """Written with (p − q) / q, so that the gradients do not cancel near p = q."""
-    offset, solved, difference, p, q = residuals
-    in_q = -(difference + solved * offset) / q / 2
-    return ct * solved, ct * (difference / p / 2), ct * in_q
+def _by_precisions(swapped: _Route, precision: Any, offset: Array) -> Divergence:
+    """The covariance terms of KL(A⁻¹ ‖ B⁻¹) are those of KL(B ‖ A)."""
+    balanced = Inverse(definite(precision)).balanced_form()
+    value, excess = swapped.run(jnp.zeros_like(offset))
+    total = value + quad_rule(inverted(balanced.matrix), balanced.divided(offset)) / 2
+    return Divergence(nan_unless(~jnp.isnan(total), total), excess)
 
 
-diagonal_rule.defvjp(_diagonal_forward, _diagonal_pullback)
+@built_in("kl", object, object, BUILT_IN)
+def _as_stored_parts(P: Any, Q: Any, *means: Array) -> Any:
+    """This comes first, so that users' rules see the parts in the classes that they were given."""
+    route = _route_by_parts(P, Q, _route_by_table)
+    return route.plan(*means) if route else NotImplemented
 
 
-def diagonal_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> KL:
-    p, q = P.diagonal(), Q.diagonal()
-    excess = jnp.sum(relative_difference(*lax.stop_gradient((p, q, q))))
-    return KL(diagonal_rule(offset, p, q), excess)
+@built_in("kl", object, object, BY_CLASS)
+def _as_like_pair(P: Any, Q: Any, *means: Array) -> Any:
+    pair = alike(definite(P), definite(Q))
+    return _route_for_alike(*pair).plan(*means) if pair else NotImplemented
 
 
-def _low_rank_pullback(kl: low_rank_divergence.Divergence, cts: KL) -> tuple[Array, ...]:
-    ct = cts.value
-    pull = ct * kl.solved
-    in_q_factor = ct * kl.q_factor - matmul(pull[:, None], kl.coefficients[None])
-    return (
-        pull,
-        ct * kl.p_factor,
-        ct * kl.p_diag,
-        in_q_factor,
-        ct * kl.q_diag - pull * kl.solved / 2,
+@built_in("kl", object, object, BY_PARTS)
+def _as_opened_parts(P: Any, Q: Any, *means: Array) -> Any:
+    return _as_stored_parts(opened(definite(P)), opened(definite(Q)), *means)
+
+
+@built_in("kl", object, object, LAST_RESORT)
+def _by_trace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Plan:
+    P, Q = definite(P), definite(Q)
+    trace = plan_trace(Inverse(Q), P)
+    costs = [P.cost_of("logdet"), *map(Q.cost_of, ("logdet", "solve_columns", "matmul_columns"))]
+    return Plan(
+        f"closed form, trace by {trace.method}",
+        None if trace.cost is None else max(trace.cost, *costs),
+        lambda: kl_forms.structured_kl(p_mean - q_mean, P, Q, trace),
     )
-
-
-low_rank_rule = fused_rule(low_rank_divergence.divergence, _low_rank_pullback, _as_kl)
-
-
-def low_rank_kl(offset: Array, P: LowRankPlusDiagonal, Q: LowRankPlusDiagonal) -> KL:
-    rank = max(A.factor.shape[1] for A in (P, Q))
-    u, v = (jnp.pad(A.factor, [(0, 0), (0, rank - A.factor.shape[1])]) for A in (P, Q))
-    return low_rank_rule(offset, u, P.diag, v, Q.diag)
-
-
-def mean_term(offset: Array, Q: Balanced) -> Array:
-    """½ offsetᵀ Q⁻¹ offset."""
-    return invquad_rule(Q.matrix, Q.divided(offset)) / 2
-
-
-def structured_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix) -> KL:
-    """The textbook formula, in which only the trace involves both types."""
-    p, q = P._balanced(), Q._balanced()
-    of_units = log_of_power(2 * jnp.sum(q.unit - p.unit, dtype=offset.dtype), offset.dtype)
-    log_ratio = (logdet_rule(q.matrix) - logdet_rule(p.matrix)) + of_units
-    excess = plan_trace(Inverse(q.matrix), p.matrix, p.unit - q.unit).run() - len(offset)
-    value = (excess + log_ratio) / 2 + mean_term(offset, q)
-    return KL(nan_unless(jnp.isfinite(log_ratio), value), lax.stop_gradient(excess))
-
-
-def banded_kl(offset: Array, P: Any, Q: Any) -> KL:
-    """As for dense factors: ½‖Lq⁻¹ ΔL‖² + Σ (e − log r), where ΔL = Lp − Lq is banded.
-
-    The first term is ½ tr(Q⁻¹ ΔL ΔLᵀ), which needs only the bands of Q⁻¹.
-    """
-    p, q = P._balanced(), Q._balanced()
-    width = max(len(jax.tree.leaves(A)[0]) for A in (P, Q)) - 1
-    own_factor, q_factor = (A.matrix.cholesky().lower_bands(width) for A in (p, q))
-    to_q_units = power_of_two(p.unit - q.unit, offset.dtype)
-    p_factor = banded.scaled_rows(own_factor, to_q_units)
-    change = p_factor - q_factor
-    if not any(isinstance(A, BandedCholesky) for A in (P, Q)):
-        difference = banded.scaled_on_both_sides(p.matrix.lower_bands(width), to_q_units)
-        difference -= q.matrix.lower_bands(width)
-        exact = banded.factor_difference(*lax.stop_gradient((difference, p_factor, q_factor)))
-        change = with_value(jnp.where(jnp.all(jnp.abs(difference) < 0.25), exact, change), change)
-    products = banded.inverse_bands(q_factor) * banded.gram(change)
-    log_ratios = jnp.log(own_factor[0] / q_factor[0]) + log_of_power(p.unit - q.unit, offset.dtype)
-    squares, e = products[0] + 2 * jnp.sum(products[1:], axis=0), change[0] / q_factor[0]
-    value = jnp.sum(squares / 2 + excess_over_log(e, log_ratios)) + mean_term(offset, q)
-    excess = lax.stop_gradient(jnp.sum(squares + 2 * e))
-    return KL(nan_unless(jnp.all(jnp.isfinite(log_ratios)), value), excess)

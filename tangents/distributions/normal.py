@@ -10,19 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from tangents.core.batching import MATRIX, batch_shape, pad, vectorize
+from tangents.core.batching import MATRIX, align_batches, batch_shape, vectorize
 from tangents.core.custom_vjp import projected
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.distributions import conditioning, transforms
-from tangents.distributions.covariance import as_covariance, definite, validated
+from tangents.distributions.covariance import as_covariance, validated
 from tangents.distributions.density import log_density
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import Inverse
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.inputs import as_array, common_dtype, in_common_precision, with_precision
+from tangents.matrices.base import MatrixLike
+from tangents.matrices.definite import definite
+from tangents.matrices.inputs import (
+    ArrayInput,
+    as_array,
+    common_dtype,
+    in_common_precision,
+    with_precision,
+)
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_vectors, operation
 from tangents.rules.linalg import balanced_logdet
@@ -55,24 +62,24 @@ class MvNormal(eqx.Module):
     mean: Array
     cov: Any
 
-    def __init__(self, mean: Any, cov: Any, *, validate: bool | None = None):
+    def __init__(self, mean: ArrayInput, cov: MatrixLike, *, validate: bool | None = None):
         require_one_order({"The mean": (mean, -1)} | both_axes("the covariance", cov))
         mean = as_array(mean, "The mean")
         with eagerly_if_known(cov):
             cov = as_covariance(cov, "The covariance")
             dtype = common_dtype((mean, cov))
             cov = validated(with_precision(cov, dtype), validate, "The covariance")
-        n = as_matrix(cov)._size[0]
+        n = as_matrix(cov).matrix_shape[0]
         if jnp.iscomplexobj(mean):
             raise TangentError("The mean is complex, but MvNormal is real. Pass `mean.real`.")
         mean = as_vectors(mean, "The mean", n, "the covariance") if mean.ndim else jnp.full(n, mean)
-        fields = pad([jnp.asarray(mean, dtype), cov], [1, MATRIX])
+        fields = align_batches([jnp.asarray(mean, dtype), cov], [1, MATRIX])
         # Whatever later uses of the fields produce, the caller gets the canonical gradient.
         self.mean, self.cov = projected(fields) if is_traced(fields) else fields
 
     @classmethod
     def from_precision(
-        cls, mean: Any, precision: Any, *, validate: bool | None = None
+        cls, mean: ArrayInput, precision: MatrixLike, *, validate: bool | None = None
     ) -> "MvNormal":
         """The Gaussian whose covariance is `Inverse(precision)`."""
         require_one_order({"The mean": (mean, -1)} | both_axes("the precision", precision))
@@ -82,13 +89,15 @@ class MvNormal(eqx.Module):
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """That of the mean and of the covariance, broadcast together."""
         return batch_shape(self)
 
     @property
     def event_size(self) -> int:
+        """The length n of one draw."""
         return self.mean.shape[-1]
 
-    def log_prob(self, x: Any) -> Array:
+    def log_prob(self, x: ArrayInput) -> Array:
         """The log-density at `x`, `(..., n)`, whose leading axes broadcast with the batch."""
         x = as_vectors(x, "x", self.event_size, "the mean")
         if jnp.iscomplexobj(x):
@@ -107,18 +116,18 @@ class MvNormal(eqx.Module):
         """The diagonal of the covariance, of shape `batch_shape + (n,)`."""
         return _variance(self)
 
-    def affine(self, A: Any, b: Any = None) -> "MvNormal":
+    def affine(self, A: MatrixLike, b: ArrayInput | None = None) -> "MvNormal":
         """The distribution of A x + b. Its covariance is `congruence(cov, A)`.
 
         If `A` has more rows than columns, it has a mean and variances, but no density.
         """
         return MvNormal(*transforms.affine(self.mean, self.cov, A, b), validate=False)
 
-    def marginal(self, indices: Any) -> "MvNormal":
+    def marginal(self, indices: slice | ArrayInput) -> "MvNormal":
         """The distribution of `x[indices]`, for a slice, distinct integers or a boolean mask."""
         return MvNormal(*transforms.marginal(self.mean, self.cov, indices), validate=False)
 
-    def condition(self, H: Any, y: Any, noise: Any) -> "MvNormal":
+    def condition(self, H: MatrixLike, y: ArrayInput, noise: MatrixLike) -> "MvNormal":
         """The posterior of x, given y = H x + ε.
 
         Args:
@@ -157,8 +166,8 @@ def _entropy(p: MvNormal) -> Array:
 @operation
 def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
-    if isinstance(cov, AbstractComposite):  # an inverse inside it needs a valid operand
-        cov = cov._definite()
+    if cov.stored_parts:  # an inverse inside it needs a valid operand
+        cov = definite(cov)
     variances = cov.diagonal()
     valid = jnp.all(jnp.isfinite(variances) & (variances >= 0), axis=-1, keepdims=True)
     return jnp.broadcast_to(nan_unless(valid, variances), (*p.batch_shape, p.event_size))

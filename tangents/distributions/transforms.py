@@ -2,31 +2,17 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
-from tangents.core.errors import TangentError, require_formable
-from tangents.core.trees import is_array, is_traced
-from tangents.distributions.covariance import definite, spoiled_unless
-from tangents.kernels import low_rank_root
-from tangents.kernels.arrays import matmul, nan_unless, plus
-from tangents.matrices import (
-    AbstractMatrix,
-    BlockDiagonal,
-    Cholesky,
-    Diagonal,
-    Inverse,
-    Kronecker,
-    LowRankPlusDiagonal,
-    PDMat,
-    ScaledIdentity,
-    SymmetricBanded,
-)
+from tangents.core.errors import TangentError
+from tangents.core.trees import is_traced
+from tangents.distributions.covariance import spoiled_unless
+from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices.algebra import unchecked_congruence
-from tangents.matrices.coupling import Cost, answer_cost, opened
+from tangents.matrices.definite import marginal_of
 from tangents.matrices.guards import require_invertible_map
 from tangents.matrices.inputs import as_array
 from tangents.matrices.labels import require_one_order
@@ -35,7 +21,7 @@ from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operat
 
 def as_linear_map(A: Any, name: str, n: int) -> Any:
     A = as_operand(A, name)
-    if as_matrix(A)._size[1] != n or jnp.issubdtype(as_matrix(A).dtype, jnp.complexfloating):
+    if as_matrix(A).matrix_shape[1] != n or jnp.issubdtype(as_matrix(A).dtype, jnp.complexfloating):
         raise TangentError(
             f"{name} must be real, of shape (..., m, {n}) to match the Gaussian, but is "
             f"{as_matrix(A).dtype} of shape {as_matrix(A).shape}."
@@ -59,7 +45,7 @@ def _if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
 
     A singular `source`, such as a projection leaves, has no density but does have an image.
     """
-    valid = as_matrix(source)._is_semidefinite()
+    valid = as_matrix(source).semidefiniteness()
     return spoiled_unless(valid, mean, 1), spoiled_unless(valid, cov)
 
 
@@ -104,74 +90,13 @@ def _check_indices(indices: np.ndarray, n: int) -> None:
 def _marginal(mean: Array, cov: Any, indices: range | Array) -> tuple[Array, Any]:
     n = mean.shape[-1]
     if isinstance(indices, range):
-        part = vectorize(lambda A: _run_of(A, indices), MATRIX)(as_matrix(cov))
+        part = vectorize(lambda A: marginal_of(A, indices), MATRIX)(as_matrix(cov))
         return _if_valid(cov, mean[..., indices.start : indices.stop], part)
     if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TangentError("Traced indices must be a vector of integers, whose length is known.")
     # Traced indices cannot be refused. A repeated one leaves the mean right, but no density.
     inside = jnp.all((indices >= -n) & (indices < n))
     distinct = jnp.all(jnp.diff(jnp.sort(indices % n)) > 0)
-    part = vectorize(lambda A: _submatrix(A, indices % n), MATRIX)(as_matrix(cov))
+    part = vectorize(lambda A: marginal_of(A, indices % n), MATRIX)(as_matrix(cov))
     part = spoiled_unless(inside & distinct, part)
     return _if_valid(cov, nan_unless(inside, mean[..., indices]), part)
-
-
-def _run_of(A: AbstractMatrix, run: range) -> AbstractMatrix:
-    """The submatrix on consecutive indices."""
-    if len(run) == A._size[0]:
-        return A
-    match inner := opened(A):
-        case SymmetricBanded():
-            return SymmetricBanded(inner.bands[: len(run), run.start : run.stop])
-        case Cholesky() if run.start == 0:
-            return Cholesky(inner.factor[: run.stop, : run.stop])
-        case Kronecker() if not any(
-            end % inner._parts[1]._size[0] for end in (run.start, run.stop)
-        ):
-            a, b = inner._parts
-            return Kronecker(
-                _run_of(a, range(run.start // b._size[0], run.stop // b._size[0])), inner.b
-            )
-        case BlockDiagonal():
-            return _run_of_blocks(inner, run)
-    return _submatrix(A, jnp.arange(run.start, run.stop))
-
-
-def _run_of_blocks(A: BlockDiagonal, run: range) -> AbstractMatrix:
-    sizes = A._block_sizes[:, 0]
-    if A._is_stacked and not any(end % sizes[0] for end in (run.start, run.stop)):
-        whole = A._each(lambda block: block)  # every leaf now has the block axis
-        kept = slice(run.start // sizes[0], run.stop // sizes[0])
-        return BlockDiagonal(jax.tree.map(lambda x: x[kept] if is_array(x) else x, whole))
-    starts = (np.cumsum(sizes) - sizes).tolist()
-    runs = [
-        range(max(run.start - s, 0), min(run.stop - s, m))
-        for s, m in zip(starts, sizes.tolist(), strict=True)
-    ]
-    return BlockDiagonal(
-        [_run_of(b, r) for b, r in zip(A._listed()._parts, runs, strict=True) if r]
-    )
-
-
-def _submatrix(A: AbstractMatrix, indices: Array) -> AbstractMatrix:
-    n, m = A._size[0], len(indices)
-    match inner := opened(A):
-        case ScaledIdentity():
-            return ScaledIdentity(inner.scale, m)
-        case Diagonal():
-            return Diagonal(inner.diag[indices])
-        case LowRankPlusDiagonal():
-            return LowRankPlusDiagonal(inner.factor[indices], inner.diag[indices])
-        case Inverse(operand=LowRankPlusDiagonal(factor=factor, diag=diag)):
-            # The marginal's precision is a Schur complement, which has the same rank.
-            dropped = factor.at[indices].set(0), diag.at[indices].set(1)
-            kept = matmul(factor[indices], low_rank_root.latent_root(*dropped))
-            return Inverse(LowRankPlusDiagonal(kept, diag[indices]))
-    require_formable((m, m), A)
-    A = definite(A)
-    if answer_cost(A, "entries") is not Cost.CHUNKED:
-        return PDMat(A.entries(*jnp.meshgrid(indices, indices, indexing="ij")))
-    require_formable((n, m), A)
-    return PDMat(
-        A.matmul_columns((jnp.arange(n)[:, None] == indices[None]).astype(A.dtype))[indices]
-    )

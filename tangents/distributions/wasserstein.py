@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
+from tangents.core.custom_vjp import rule
 from tangents.core.errors import require_formable
-from tangents.distributions.covariance import definite
 from tangents.distributions.kl import check_pair
 from tangents.distributions.normal import MvNormal
 from tangents.kernels import lapack
@@ -15,10 +15,9 @@ from tangents.kernels.arrays import matmul, nan_unless
 from tangents.kernels.spectral import solve_lyapunov
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.block_diagonal import same_blocks
-from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.definite import definite
 from tangents.matrices.inputs import in_common_precision
 from tangents.matrices.operands import operation
-from tangents.rules.linalg import rule
 
 
 @rule
@@ -46,14 +45,14 @@ polar_rule.defvjp(_polar_forward, _polar_pullback)
 
 def _bures(P: AbstractMatrix, Q: AbstractMatrix) -> Array:
     """The least ‖Rp − Rq U‖² over rotations U: a sum of squares, which cannot cancel."""
-    if isinstance(P, AbstractDiagonal) and isinstance(Q, AbstractDiagonal):
+    if P.matrix_traits.diagonal and Q.matrix_traits.diagonal:
         p, q = P.diagonal(), Q.diagonal()
         return jnp.sum(((p - q) / (jnp.sqrt(p) + jnp.sqrt(q))) ** 2)
     if pair := same_blocks(P, Q):
-        return pair[0]._total(_bures, pair[1].blocks)
+        return pair[0].sum_over_blocks(_bures, pair[1].blocks)
     for A in (P, Q):
-        require_formable(A._size, P, Q)
-    p_root, q_root = P._smooth_root().to_dense(), Q._smooth_root().to_dense()
+        require_formable(A.matrix_shape, P, Q)
+    p_root, q_root = P.smooth_root().to_dense(), Q.smooth_root().to_dense()
     cross = matmul(q_root.T, p_root)
     # LAPACK's SVD may not return on NaN. The roots still carry the NaN to the result.
     cross = jnp.where(jnp.all(jnp.isfinite(cross)), cross, jnp.eye(len(cross), dtype=cross.dtype))
@@ -76,6 +75,12 @@ def wasserstein2(p: MvNormal, q: MvNormal) -> Array:
 
     Its derivatives are right at the identity and at p = q. Diagonal and scaled pairs cost O(n),
     matching blocks are taken one by one, and other pairs are formed densely.
+
+    Example:
+        >>> import tangents as tg
+        >>> p, q = tg.MvNormal(0, tg.Diagonal([1, 1])), tg.MvNormal([1, 0], tg.Diagonal([1, 9]))
+        >>> float(tg.wasserstein2(p, q))
+        5.0
     """
     check_pair(p, q)
     return _wasserstein2(p, q)

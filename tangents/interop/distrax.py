@@ -6,12 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tangents._extras import require
-from tangents.core.batching import pad
+from tangents.core.batching import align_batches
 from tangents.core.errors import TangentError
 from tangents.distributions.kl import kl_divergence
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import matmul
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix, Cholesky, Diagonal, PDMat
+from tangents.matrices.costs import Cost
+from tangents.matrices.inverse import inverted
 from tangents.matrices.thin import Thin
 
 require("distrax", extra="distrax")
@@ -61,6 +63,7 @@ class LowRankScale(AbstractPDMatrix):
     diag: Array
 
     leaf_ranks = {"u": 2, "v": 2, "diag": 1}
+    method_costs = {"*": Cost.LINEAR}
 
     def root(self) -> AbstractMatrix:
         return Thin(self.u, self.v, self.diag)
@@ -76,7 +79,7 @@ class LowRankScale(AbstractPDMatrix):
         return _squared_row_norms(self.root())
 
     def inverse_diagonal(self) -> Array:
-        return _squared_row_norms(self.root()._inverted().transpose())
+        return _squared_row_norms(inverted(self.root()).transpose())
 
 
 def _squared_row_norms(R: Any) -> Array:
@@ -84,15 +87,30 @@ def _squared_row_norms(R: Any) -> Array:
     return R.diag**2 + jnp.sum(R.left * crossed, axis=1)
 
 
-def to_distrax(p: MvNormal) -> Any:
-    """A Distrax distribution that keeps the structure of `p`, and uses our KL."""
+def to_distrax(p: MvNormal) -> distrax.Distribution:
+    """A Distrax distribution that keeps the structure of `p`, and uses our KL.
+
+    Example:
+        >>> import tangents as tg
+        >>> from tangents.interop.distrax import to_distrax
+        >>> to_distrax(tg.MvNormal(0, tg.Diagonal([1, 4]))).stddev().tolist()
+        [1.0, 2.0]
+    """
     if not isinstance(p, MvNormal):
         raise TangentError(f"to_distrax takes an MvNormal, but got a {type(p).__name__}.")
     return StructuredNormal(p)
 
 
-def from_distrax(d: Any) -> MvNormal:
-    """The `MvNormal` for a Distrax Gaussian over vectors, with its structure."""
+def from_distrax(d: distrax.Distribution) -> MvNormal:
+    """The `MvNormal` for a Distrax Gaussian over vectors, with its structure.
+
+    Example:
+        >>> import jax.numpy as jnp, distrax
+        >>> from tangents.interop.distrax import from_distrax
+        >>> d = distrax.MultivariateNormalDiag(scale_diag=jnp.array([1.0, 2.0]))
+        >>> from_distrax(d).cov.diag.tolist()
+        [1.0, 4.0]
+    """
     if isinstance(d, StructuredNormal):
         return d.gaussian
     if isinstance(d, distrax.MultivariateNormalDiag):
@@ -102,7 +120,7 @@ def from_distrax(d: Any) -> MvNormal:
     if isinstance(d, distrax.MultivariateNormalTri) and d.is_lower:
         return MvNormal(d.loc, Cholesky(d.scale_tri, lower=True))
     if isinstance(d, distrax.MultivariateNormalDiagPlusLowRank):
-        fields = pad([d.scale_u_matrix, d.scale_v_matrix, d.scale_diag], [2, 2, 1])
+        fields = align_batches([d.scale_u_matrix, d.scale_v_matrix, d.scale_diag], [2, 2, 1])
         return MvNormal(d.loc, LowRankScale(*fields))
     if isinstance(d, distrax.MultivariateNormalFromBijector):
         return MvNormal(d.loc, PDMat(matmul(d.scale.matrix, d.scale.matrix.mT)))

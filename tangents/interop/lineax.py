@@ -10,7 +10,6 @@ from tangents._extras import require
 from tangents.core.errors import TangentError
 from tangents.matrices import (
     AbstractMatrix,
-    AbstractPDMatrix,
     Diagonal,
     PDMat,
     ScaledIdentity,
@@ -19,9 +18,8 @@ from tangents.matrices import (
     Triangular,
 )
 from tangents.matrices.algebra import add
-from tangents.matrices.banded import AbstractBanded
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.base import MatrixLike, MatrixOrArray
+from tangents.matrices.linear import is_real
 from tangents.matrices.operands import as_matrix, as_operand, as_result
 from tangents.rules.linalg import diag, solve
 
@@ -39,20 +37,28 @@ class StructuredOperator(lx.AbstractLinearOperator):
         return self.matrix @ vector
 
     def as_matrix(self) -> Array:
-        return self.matrix._dense()
+        return self.matrix.checked_dense()
 
     def transpose(self) -> "StructuredOperator":
         return StructuredOperator(self.matrix.transpose())
 
     def in_structure(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.matrix._size[1:], self.matrix.dtype)
+        return jax.ShapeDtypeStruct(self.matrix.matrix_shape[1:], self.matrix.dtype)
 
     def out_structure(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.matrix._size[:1], self.matrix.dtype)
+        return jax.ShapeDtypeStruct(self.matrix.matrix_shape[:1], self.matrix.dtype)
 
 
 class StructuredSolver(lx.AbstractLinearSolver):
-    """A Lineax solver that calls `tangents.solve`. Lineax's own direct solvers form the matrix."""
+    """A Lineax solver that calls `tangents.solve`. Lineax's own direct solvers form the matrix.
+
+    Example:
+        >>> import jax.numpy as jnp, lineax as lx, tangents as tg
+        >>> from tangents.interop.lineax import StructuredSolver, to_lineax
+        >>> operator = to_lineax(tg.Diagonal([2, 4]))
+        >>> lx.linear_solve(operator, jnp.ones(2), StructuredSolver()).value.tolist()
+        [0.5, 0.25]
+    """
 
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> AbstractMatrix:
         return as_matrix(from_lineax(operator))
@@ -64,14 +70,21 @@ class StructuredSolver(lx.AbstractLinearSolver):
         return state.transpose(), options
 
     def conj(self, state: AbstractMatrix, options: dict[str, Any]) -> Any:
-        return state._conj(), options
+        return state.conjugate_form(), options
 
     def assume_full_rank(self) -> bool:
         return True
 
 
-def to_lineax(A: Any) -> lx.AbstractLinearOperator:
-    """One matrix as a Lineax operator, whose products and tags come from its type."""
+def to_lineax(A: MatrixLike) -> lx.AbstractLinearOperator:
+    """One matrix as a Lineax operator, whose products and tags come from its type.
+
+    Example:
+        >>> import lineax as lx, tangents as tg
+        >>> from tangents.interop.lineax import to_lineax
+        >>> lx.is_diagonal(to_lineax(tg.Diagonal([1, 2])))
+        True
+    """
     matrix = as_matrix(as_operand(A, "A"))
     if len(matrix.shape) != 2:
         raise TangentError(
@@ -80,8 +93,15 @@ def to_lineax(A: Any) -> lx.AbstractLinearOperator:
     return StructuredOperator(matrix)
 
 
-def from_lineax(operator: lx.AbstractLinearOperator) -> Any:
-    """The matrix type that a Lineax operator's class and tags imply, or else its dense array."""
+def from_lineax(operator: lx.AbstractLinearOperator) -> MatrixOrArray:
+    """The matrix type that a Lineax operator's class and tags imply, or else its dense array.
+
+    Example:
+        >>> import jax.numpy as jnp, lineax as lx
+        >>> from tangents.interop.lineax import from_lineax
+        >>> from_lineax(lx.DiagonalLinearOperator(jnp.array([1.0, 2.0]))).diag.tolist()
+        [1.0, 2.0]
+    """
     if isinstance(operator, StructuredOperator):
         return as_result(operator.matrix)
     n, dtype = operator.in_size(), jax.tree.leaves(operator.in_structure())[0].dtype
@@ -104,17 +124,8 @@ def from_lineax(operator: lx.AbstractLinearOperator) -> Any:
     return Symmetric(dense) if lx.is_symmetric(operator) else dense
 
 
-def _is_always_definite(A: AbstractMatrix) -> bool:
-    if isinstance(A, AbstractComposite):
-        return all(map(_is_always_definite, A._parts))
-    return isinstance(A, AbstractPDMatrix)
-
-
 def _is_symmetric(A: AbstractMatrix) -> bool:
-    real = not jnp.issubdtype(A.dtype, jnp.complexfloating)
-    return isinstance(A, AbstractDiagonal | Symmetric | SymmetricBanded) or (
-        real and A._is_hermitian
-    )
+    return A.matrix_traits.symmetric or (is_real(A) and A.matrix_traits.hermitian)
 
 
 def _tridiagonal(A: AbstractMatrix) -> tuple[Array, Array, Array]:
@@ -124,16 +135,16 @@ def _tridiagonal(A: AbstractMatrix) -> tuple[Array, Array, Array]:
 _ANSWERS: dict[Any, Any] = {
     lx.linearise: StructuredOperator,
     lx.materialise: StructuredOperator,
-    lx.conj: lambda A: StructuredOperator(A._conj()),
+    lx.conj: lambda A: StructuredOperator(A.conjugate_form()),
     lx.diagonal: diag,
     lx.tridiagonal: _tridiagonal,
     lx.is_symmetric: _is_symmetric,
-    lx.is_diagonal: lambda A: isinstance(A, AbstractDiagonal),
-    lx.is_tridiagonal: lambda A: isinstance(A, AbstractBanded) and len(A.bands) == 2,
-    lx.has_unit_diagonal: lambda A: isinstance(A, Triangular) and A.unit_diagonal,
-    lx.is_lower_triangular: lambda A: isinstance(A, Triangular) and A.lower,
-    lx.is_upper_triangular: lambda A: isinstance(A, Triangular) and not A.lower,
-    lx.is_positive_semidefinite: _is_always_definite,
+    lx.is_diagonal: lambda A: A.matrix_traits.diagonal,
+    lx.is_tridiagonal: lambda A: A.matrix_traits.half_bandwidth == 1,
+    lx.has_unit_diagonal: lambda A: A.matrix_traits.unit_diagonal,
+    lx.is_lower_triangular: lambda A: A.matrix_traits.triangle == "lower",
+    lx.is_upper_triangular: lambda A: A.matrix_traits.triangle == "upper",
+    lx.is_positive_semidefinite: lambda A: A.matrix_traits.definite,
     lx.is_negative_semidefinite: lambda A: False,
 }
 for _question, _answer in _ANSWERS.items():

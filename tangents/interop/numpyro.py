@@ -58,22 +58,34 @@ def _with_stacked_axes(d: StructuredNormal) -> StructuredNormal:
     return StructuredNormal(d.gaussian)
 
 
-def to_numpyro(p: MvNormal) -> Any:
+def to_numpyro(p: MvNormal) -> dist.Distribution:
     """A NumPyro distribution that keeps the structure of `p`, for use as a prior or a guide.
 
     NumPyro's `kl_divergence`, and so `TraceMeanField_ELBO`, uses our KL between it and any
     Gaussian that `from_numpyro` accepts.
+
+    Example:
+        >>> import tangents as tg
+        >>> from tangents.interop.numpyro import to_numpyro
+        >>> to_numpyro(tg.MvNormal(0, tg.Diagonal([1, 4]))).event_shape
+        (2,)
     """
     if not isinstance(p, MvNormal):
         raise TangentError(f"to_numpyro takes an MvNormal, but got a {type(p).__name__}.")
     return StructuredNormal(p)
 
 
-def from_numpyro(d: Any) -> MvNormal:
+def from_numpyro(d: dist.Distribution) -> MvNormal:
     """The `MvNormal` for a NumPyro Gaussian over vectors, with its structure.
 
     That is a `MultivariateNormal`, a `LowRankMultivariateNormal`, a `Normal(...).to_event(1)`,
     a result of `to_numpyro`, or any of them expanded.
+
+    Example:
+        >>> import jax.numpy as jnp, numpyro.distributions as dist
+        >>> from tangents.interop.numpyro import from_numpyro
+        >>> from_numpyro(dist.Normal(0, jnp.array([1.0, 2.0])).to_event(1)).cov.diag.tolist()
+        [1.0, 4.0]
     """
     if isinstance(d, StructuredNormal):
         return d.gaussian

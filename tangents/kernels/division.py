@@ -9,12 +9,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels import cpu
 from tangents.kernels.arrays import matmul
-from tangents.kernels.primitives import Target, define
+from tangents.kernels.primitives import Target, define, define_batching
 
 # The mean eigenvalue of L Lᵀ times that of its inverse. A condition number of 10 gives about 1.5.
 REFINED_FROM_SPREAD = 2
@@ -60,4 +60,4 @@ def _batch(args: tuple[Array, ...], axes: tuple[Any, ...], *, transposed: bool) 
 
 _primitive = define("tangents_divide", _lower)
 ad.primitive_jvps[_primitive] = _jvp
-batching.primitive_batchers[_primitive] = _batch
+define_batching(_primitive, _batch)

@@ -10,13 +10,13 @@ from math import isqrt, prod
 
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels import cpu, lapack
 from tangents.kernels.arrays import identity_like, matmul
 from tangents.kernels.division import divide
-from tangents.kernels.primitives import Target, define
+from tangents.kernels.primitives import Target, define, define_batching
 from tangents.kernels.triangular import lower_half
 from tangents.kernels.triangular_methods import SERIAL_ENTRIES, choose, goes_by_rows
 
@@ -91,4 +91,4 @@ def _batch(args: tuple[Array], axes: tuple[int]) -> tuple[Pair, tuple[int, int]]
 
 _primitive = define("tangents_cholesky_and_inverse", _lower, results=2)
 ad.primitive_jvps[_primitive] = _jvp
-batching.primitive_batchers[_primitive] = _batch
+define_batching(_primitive, _batch)

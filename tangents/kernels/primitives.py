@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 
 class Target(NamedTuple):
@@ -36,3 +36,15 @@ def define(name: str, implementation: Callable[..., Any], results: int = 1) -> P
     mlir.register_lowering(primitive, partial(lowering, False))
     mlir.register_lowering(primitive, partial(lowering, True), platform="cpu")
     return primitive
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Set `rule(arrays, axes, **params)` for `vmap`. It may assume that some array is mapped."""
+
+    def batcher(_axis: Any, arrays: Any, axes: Any, **params: Any) -> Any:
+        if any(axis is not None for axis in axes):
+            return rule(arrays, axes, **params)
+        result = primitive.bind(*arrays, **params)
+        return result, [None] * len(result) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batcher

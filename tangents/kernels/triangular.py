@@ -10,11 +10,11 @@ from math import prod
 from typing import Any
 
 import jax.numpy as jnp
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, align, diagonal, epsilon, matmul, nan_unless
-from tangents.kernels.primitives import Target, define
+from tangents.kernels.primitives import Target, define, define_batching
 from tangents.kernels.triangular_methods import choose, solve_by_blocks
 from tangents.kernels.units import in_units, unit_of_variance
 
@@ -117,5 +117,5 @@ _solve_p = define("tangents_triangular_solve", _lower_solve)
 ad.defjvp2(_cholesky_p, _cholesky_jvp)
 ad.primitive_jvps[_solve_p] = _solve_jvp
 ad.primitive_transposes[_solve_p] = _solve_transpose
-batching.primitive_batchers[_cholesky_p] = _cholesky_batch
-batching.primitive_batchers[_solve_p] = _solve_batch
+define_batching(_cholesky_p, _cholesky_batch)
+define_batching(_solve_p, _solve_batch)

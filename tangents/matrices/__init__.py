@@ -1,6 +1,7 @@
-"""One file for each matrix type: its fields, embedding and structured arithmetic."""
+"""The matrix protocol, and one file for each type, with its fields, its methods and its rules."""
 
-from tangents.matrices import algebra, derivatives, operators, products
+# These hold no public type. They register adapters for `as_matrix`, and the table's last resorts.
+from tangents.matrices import coupling, sparse, thin  # noqa: F401
 from tangents.matrices.banded import SymmetricBanded, TriangularBanded
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.block_diagonal import BlockDiagonal
@@ -31,8 +32,4 @@ __all__ = [
     "SymmetricBanded",
     "Triangular",
     "TriangularBanded",
-    "algebra",
-    "derivatives",
-    "operators",
-    "products",
 ]

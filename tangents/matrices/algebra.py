@@ -1,182 +1,33 @@
-"""Sums, multiples and congruences, each in the tightest class that holds the result."""
+"""The public operations that give a matrix, each in the tightest class that holds the result."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.custom_vjp import constrained
-from tangents.core.errors import TangentError, require_formable
+from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
-from tangents.kernels import banded
-from tangents.kernels.arrays import adjoint, align, matmul, plus, squared_magnitude, times
-from tangents.matrices.banded import SymmetricBanded, TriangularBanded
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
-from tangents.matrices.block_diagonal import BlockDiagonal, same_blocks
-from tangents.matrices.cholesky import Cholesky
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.diagonal import AbstractDiagonal, Diagonal, ScaledIdentity
-from tangents.matrices.general import General
+from tangents.matrices.base import AbstractMatrix, MatrixLike, MatrixOrArray
 from tangents.matrices.guards import judged, require_invertible_map
-from tangents.matrices.inputs import as_field, common_dtype, in_common_precision, with_precision
-from tangents.matrices.inverse import Inverse
-from tangents.matrices.kronecker import Kronecker
+from tangents.matrices.inputs import ArrayInput, as_field, common_dtype, with_precision
+from tangents.matrices.inverse import Inverse, inverted
 from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.low_rank import LowRankPlusDiagonal
 from tangents.matrices.operands import (
     as_matrix,
     as_operand,
     as_result,
+    in_one_precision,
     operation,
     require_conformable,
     require_square,
 )
-from tangents.matrices.pdmat import PDMat
-from tangents.matrices.symmetric import Hermitian, Symmetric
-from tangents.matrices.triangular import Triangular
+from tangents.matrices.operators import product, unchecked_add
+from tangents.matrices.pairs import congruent, trace_of_product
 
 
-def _is_definite(A: AbstractMatrix) -> bool:
-    """Whether the class is positive definite, or is one that is usually used so."""
-    if isinstance(A, AbstractComposite):
-        return all(map(_is_definite, A._parts))
-    usually = isinstance(A, AbstractDiagonal | SymmetricBanded) and A._is_hermitian
-    return usually or isinstance(A, AbstractPDMatrix)
-
-
-def hermitian_result(dense: Array, definite: bool) -> AbstractMatrix:
-    if definite:
-        return PDMat(dense)
-    return Hermitian(dense) if jnp.iscomplexobj(dense) else Symmetric(dense)
-
-
-def formed(*operands: AbstractMatrix) -> list[Array]:
-    """The operands as arrays, if they are within the limit."""
-    for A in operands:
-        if not A._stores_dense:
-            require_formable(A._size, *operands)
-    return [A.to_dense() for A in operands]
-
-
-def as_blocks(D: AbstractMatrix, like: BlockDiagonal) -> BlockDiagonal:
-    """A diagonal matrix, cut into the blocks of another."""
-
-    def cut(like: BlockDiagonal, D: AbstractMatrix) -> Any:
-        return jax.tree.map(Diagonal, like._split(D.diagonal()))
-
-    return BlockDiagonal(vectorize(cut, MATRIX, MATRIX)(like, D))
-
-
-def blockwise(function: Any, A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix | None:
-    """`function` on matching square blocks, if both have them or one is diagonal."""
-    for blocks in (A, B):
-        if isinstance(blocks, BlockDiagonal) and blocks._is_square_by_blocks():
-            a, b = (as_blocks(X, blocks) if isinstance(X, AbstractDiagonal) else X for X in (A, B))
-            if pair := same_blocks(a, b):
-                parts = map(function, pair[0]._parts, pair[1]._parts)
-                return pair[0]._rebuilt(list(map(as_result, parts)))
-    return None
-
-
-def factorwise(function: Any, A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix | None:
-    """`function` on the factors of two Kronecker products, if each pair can be multiplied."""
-    if isinstance(A, Kronecker) and isinstance(B, Kronecker):
-        pairs = list(zip(A._parts, B._parts, strict=True))
-        if all(a._size[1] == b._size[0] for a, b in pairs):
-            return Kronecker(*(as_result(function(a, b)) for a, b in pairs))
-    return None
-
-
-def _structured_sum(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix | None:
-    """The sum, where it has `A`'s structure."""
-    match A, B:
-        case ScaledIdentity(), ScaledIdentity():
-            return ScaledIdentity(plus(A.scale, B.scale), A.n)
-        case Diagonal(), AbstractDiagonal():
-            return Diagonal(plus(A.diag, B.diagonal()))
-        case LowRankPlusDiagonal(), AbstractDiagonal() if B._is_hermitian:
-            return LowRankPlusDiagonal(A.factor, plus(A.diag, B.diagonal()))
-        case LowRankPlusDiagonal(), LowRankPlusDiagonal():
-            side_by_side = vectorize(lambda u, v: jnp.hstack(align(u, v)), 2, 2)
-            return LowRankPlusDiagonal(side_by_side(A.factor, B.factor), plus(A.diag, B.diag))
-        case SymmetricBanded(), SymmetricBanded() | AbstractDiagonal():
-            return SymmetricBanded(_band_sum(A, B))
-        case TriangularBanded(), TriangularBanded() | AbstractDiagonal() if _same_side(A, B):
-            return TriangularBanded(_band_sum(A, B), A.lower)
-        case Triangular(), Triangular() | TriangularBanded() | AbstractDiagonal() if _same_side(
-            A, B
-        ):
-            return Triangular(plus(*formed(A, B)), A.lower)
-        case Symmetric(), Symmetric() | SymmetricBanded() | AbstractDiagonal():
-            return Symmetric(plus(*formed(A, B)))
-        case Hermitian(), _ if B._is_hermitian:
-            return Hermitian(plus(*formed(A, B)))
-    return None
-
-
-def _same_side(A: Any, B: Any) -> bool:
-    return A.lower == getattr(B, "lower", A.lower)
-
-
-def _band_sum(A: Any, B: Any) -> Array:
-    other = B.diagonal()[..., None, :] if isinstance(B, AbstractDiagonal) else B.bands
-    width = max(A.bands.shape[-2], other.shape[-2]) - 1
-    return plus(banded.widened(A.bands, width), banded.widened(other, width))
-
-
-def sum_of(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
-    if A._size != B._size:
-        raise TangentError(
-            f"Only matrices of one size can be added, but got {A.shape} and {B.shape}."
-        )
-    batch_shape([A, B])
-    if result := _structured_sum(A, B) or _structured_sum(B, A) or blockwise(sum_of, A, B):
-        return result
-    dense = plus(*formed(A, B))
-    if A._is_hermitian and B._is_hermitian:
-        return hermitian_result(dense, _is_definite(A) and _is_definite(B))
-    return General(dense)
-
-
-def congruent(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
-    if isinstance(B, ScaledIdentity):
-        return A._scaled(squared_magnitude(B.scale), jnp.abs(B.scale))
-    match A, B:
-        case AbstractDiagonal(), Diagonal():
-            return Diagonal(times(squared_magnitude(B.diag), A.diagonal()))
-        case LowRankPlusDiagonal(), Diagonal():
-            diag = times(squared_magnitude(B.diag), A.diag)
-            return LowRankPlusDiagonal(B.matmul_columns(A.factor), diag)
-        case SymmetricBanded(), Diagonal() if B._is_hermitian:
-            return SymmetricBanded(vectorize(banded.scaled_on_both_sides, 2, 1)(A.bands, B.diag))
-        case Cholesky(), Diagonal() | Triangular(lower=True):
-            return Cholesky(B.matmul_columns(jnp.tril(A.factor)))
-        case Inverse(), Diagonal():
-            return Inverse(as_result(congruent(A._inner, B._inverted()._conj())))
-    if result := blockwise(congruent, A, B) or factorwise(lambda b, a: congruent(a, b), B, A):
-        return result
-    rows, columns = B._size
-    require_formable((rows, rows), A, B)
-    (outer,) = formed(B)
-    dense = matmul(outer, A.matmul_columns(adjoint(outer)))
-    if not A._is_hermitian:
-        return General(dense)
-    return hermitian_result(dense, _is_definite(A) and rows <= columns)
-
-
-def in_one_precision(*operands: Any) -> list[AbstractMatrix]:
-    return list(map(as_matrix, in_common_precision(*operands)))
-
-
-@operation
-def unchecked_add(A: Any, B: Any) -> Any:
-    return as_result(sum_of(*in_one_precision(A, B)))
-
-
-def add(A: Any, B: Any) -> Any:
+def add(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
     """A + B, for any two matrices, in the tightest class that holds the result.
 
     Diagonal and banded terms are taken to keep a positive definite matrix so: a `PDMat` plus a
@@ -185,6 +36,11 @@ def add(A: Any, B: Any) -> Any:
     Raises:
         NotPositiveDefiniteError: If a negative term breaks that. Traced, such a sum has NaN for
             its solves and its determinant.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.add(tg.Diagonal([1, 2]), tg.ScaledIdentity(10, 2)).diag.tolist()
+        [11.0, 12.0]
     """
     for axis, name in enumerate(("rows", "columns")):
         require_one_order({f"A's {name}": (A, -axis), f"B's {name}": (B, -axis)})
@@ -192,16 +48,61 @@ def add(A: Any, B: Any) -> Any:
     return judged(unchecked_add(A, B), {"A": A, "B": B})
 
 
+def matmul(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
+    """`A @ B`, at full precision on every platform, and with structure where the product has it.
+
+    Unlike `@`, this takes a pair of which neither is a matrix type, such as a `BCOO` and a list.
+    As in NumPy, an array with one axis is a vector, and further leading axes are a batch.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.matmul([1, 1], tg.Diagonal([2, 3])).tolist()
+        [2.0, 3.0]
+    """
+    require_one_order({"A's columns": (A, -1), "B's rows": (B, 0)})
+    return product(A, B)
+
+
+@operation
+def _trace_product(A: Any, B: Any) -> Array:
+    A, B = in_one_precision(A, B)
+    if A.matrix_shape != B.matrix_shape[::-1]:
+        raise TangentError(
+            f"trace_product needs shapes (..., m, n) and (..., n, m), but got {A.shape} and "
+            f"{B.shape}."
+        )
+    return trace_of_product(A, B)
+
+
+def trace_product(A: MatrixLike, B: MatrixLike) -> Array:
+    """tr(A B), of shape `(...)`, without forming the product, or either matrix if it is structured.
+
+    Example:
+        >>> import tangents as tg
+        >>> float(tg.trace_product(tg.Diagonal([1, 2]), [[3, 9], [9, 4]]))
+        11.0
+    """
+    require_one_order({"A's columns": (A, -1), "B's rows": (B, 0)})
+    require_one_order({"A's rows": (A, 0), "B's columns": (B, -1)})
+    return _trace_product(as_operand(A, "A"), as_operand(B, "B"))
+
+
 @operation
 def _scale(A: Any, s: Array) -> Any:
     A, s = with_precision((A, s), common_dtype((A, s)))
-    return as_result(as_matrix(A)._scaled(s, jnp.sqrt(s)))
+    return as_result(as_matrix(A).positive_multiple(s, jnp.sqrt(s)))
 
 
-def scale(A: Any, s: Any) -> Any:
+def scale(A: MatrixLike, s: ArrayInput) -> MatrixOrArray:
     """s A, for a positive `s`: a scalar, or one for each member of a batch.
 
-    Built-in types keep their class. Your own give a `PDMat` or an array.
+    A type keeps its class if it has a `positive_multiple`, as the built-in ones do. Others give a
+    `PDMat` or an array.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.scale(tg.Cholesky([[1, 0], [2, 3]]), 4).factor.tolist()
+        [[2.0, 0.0], [4.0, 6.0]]
     """
     s = as_field(s, "s", "")
     if jnp.iscomplexobj(s) or (not is_traced(s) and np.any(np.asarray(s) <= 0)):
@@ -219,10 +120,15 @@ def unchecked_congruence(A: Any, B: Any) -> Any:
     return as_result(congruent(A, B))
 
 
-def congruence(A: Any, B: Any) -> Any:
+def congruence(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
     """B A Bᴴ, in the tightest class that holds the result if `B` has full rank.
 
     A diagonal or banded `A` is taken to be positive, and judged by the result, as in `add`.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.congruence(tg.Diagonal([1, 2]), [[1, 1]]).matrix.tolist()
+        [[3.0]]
     """
     require_one_order(both_axes("A", A) | {"B's columns": (B, -1)})
     A, B = as_operand(A, "A"), as_operand(B, "B")
@@ -231,12 +137,19 @@ def congruence(A: Any, B: Any) -> Any:
     return judged(result, {"A": A})
 
 
-def inv(A: Any) -> Any:
-    """The inverse: of a `Diagonal` or `ScaledIdentity` in its class, and otherwise an `Inverse`.
+def inv(A: MatrixLike) -> MatrixOrArray:
+    """The inverse: an `Inverse`, unless the type has an `inverse_form`, as the diagonal ones do.
 
-    The inverse of an `Inverse` is its operand.
+    The inverse of an `Inverse` is its operand. Other composites give an `Inverse`.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.inv(tg.Diagonal([2, 4])).diag.tolist()
+        [0.5, 0.25]
     """
     A = as_operand(A, "A")
     if isinstance(A, Inverse):
         return A.operand
-    return constrained(A)._inverted() if isinstance(A, AbstractDiagonal) else Inverse(A)
+    if isinstance(A, AbstractMatrix) and not A.stored_parts:
+        return as_result(inverted(constrained(A)))
+    return Inverse(A)

@@ -1,17 +1,19 @@
 """Banded matrices: symmetric ones, and their triangular factors."""
 
 import abc
-from typing import Any, NoReturn, final
+from dataclasses import replace
+from typing import Any, NoReturn, Self, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.kernels import banded
-from tangents.kernels.arrays import cast, times
+from tangents.kernels.arrays import cast, plus, times
 from tangents.kernels.triangular import rounding_allowance
 from tangents.kernels.units import (
     if_harmless,
@@ -22,9 +24,13 @@ from tangents.kernels.units import (
     unit_of_variance,
 )
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced
-from tangents.matrices.inputs import as_field
-from tangents.matrices.linear import AbstractLinearMatrix
-from tangents.matrices.triangular import refuse_factor
+from tangents.matrices.costs import Cost
+from tangents.matrices.inputs import ArrayInput, as_field
+from tangents.matrices.linear import AbstractLinearMatrix, is_real
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.table import BY_CLASS, built_in
+from tangents.matrices.traits import Traits
+from tangents.matrices.triangular import fits_in_triangle, refuse_factor
 
 
 def _as_bands(bands: Any) -> Array:
@@ -41,13 +47,15 @@ class AbstractBanded(AbstractLinearMatrix):
     bands: Array
 
     leaf_ranks = {"bands": 2}
+    method_costs = {"*": Cost.LINEAR}
+    has_direct_solve = True
 
     @abc.abstractmethod
     def _sides(self) -> tuple[Array, Array]:
         """The lower bands of one matrix, and those of its transpose."""
 
     def to_dense(self) -> Array:
-        return self.entries(*jnp.indices(self._size))
+        return self.entries(*jnp.indices(self.matrix_shape))
 
     def matmul_columns(self, x: Array) -> Array:
         return banded.multiply(*self._sides(), x)
@@ -62,21 +70,27 @@ class AbstractBanded(AbstractLinearMatrix):
         return banded.widened(self._sides()[0], width)[: width + 1]
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def matrix_shape(self) -> tuple[int, int]:
         return self.bands.shape[-1], self.bands.shape[-1]
 
     @property
-    def _fields_are_entries(self) -> bool:
-        return False
+    def matrix_traits(self) -> Traits:
+        return Traits(linear=True, half_bandwidth=self.bands.shape[-2] - 1)
 
 
 @final
 class TriangularBanded(AbstractBanded):
-    """The lower triangular matrix whose entry (i + k, i) is `bands[k, i]`, or its transpose."""
+    """The lower triangular matrix whose entry (i + k, i) is `bands[k, i]`, or its transpose.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.to_dense(tg.TriangularBanded([[1, 2], [3, 0]])).tolist()
+        [[1.0, 0.0], [3.0, 2.0]]
+    """
 
     lower: bool = eqx.field(static=True)
 
-    def __init__(self, bands: Any, lower: bool = True):
+    def __init__(self, bands: ArrayInput, lower: bool = True):
         self.bands, self.lower = _as_bands(bands), bool(lower)
 
     def _sides(self) -> tuple[Array, Array]:
@@ -95,7 +109,12 @@ class TriangularBanded(AbstractBanded):
     def transpose(self) -> AbstractMatrix:
         return TriangularBanded(self.bands, not self.lower)
 
-    def _definite(self) -> NoReturn:
+    @property
+    def matrix_traits(self) -> Traits:
+        return replace(super().matrix_traits, triangle="lower" if self.lower else "upper")
+
+    @whole_batch()
+    def covariance_form(self) -> NoReturn:
         refuse_factor(self)
 
 
@@ -109,23 +128,28 @@ class AbstractSymmetricBanded(AbstractBanded):
         factor = cast(banded.cholesky(self._in_units(unit).real), self.dtype)
         return TriangularBanded(banded.scaled_rows(factor, power_of_two(unit, self.dtype)))
 
-    def transpose(self) -> AbstractMatrix:
-        return self
+    @property
+    def matrix_traits(self) -> Traits:
+        real = is_real(self)
+        return replace(
+            super().matrix_traits, symmetric=True, hermitian=real, taken_as_definite=real
+        )
 
     def _in_units(self, unit: Array) -> Array:
         return banded.scaled_on_both_sides(self.bands, power_of_two(-unit, self.dtype))
 
-    def _is_semidefinite(self) -> Array:
+    def semidefiniteness(self) -> Array:
         bands = self._in_units(unit_of_variance(self.bands[0])).real
         lifted = bands.at[0].add(rounding_allowance(bands, 2 * len(bands) - 1))
         return jnp.all(jnp.isfinite(banded.cholesky(lifted)))
 
-    def _balanced(self) -> Balanced:
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
         unit = unit_of_variance(self.bands[0])
         unit = if_harmless(unit, self._in_units(unit))
         return Balanced.of(jax.tree.map(lambda _: self._in_units(unit), self), unit)
 
-    def _per_entry(self) -> Any:
+    def per_entry(self) -> Self:
         counts = jnp.minimum(jnp.arange(self.bands.shape[-2]) + 1, 2).astype(self.dtype)
         return jax.tree.map(lambda bands: times(1 / counts[:, None], bands), self)
 
@@ -136,14 +160,19 @@ class SymmetricBanded(AbstractSymmetricBanded):
 
     This is SciPy's lower form: `bands` has shape `(..., p + 1, n)`, and the last k entries of
     row k are not read. The matrix need not be definite unless it serves as a covariance.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.to_dense(tg.SymmetricBanded([[2, 2], [-1, 0]])).tolist()
+        [[2.0, -1.0], [-1.0, 2.0]]
     """
 
-    def __init__(self, bands: Any):
+    def __init__(self, bands: ArrayInput):
         self.bands = _as_bands(bands)
 
     def solve_columns(self, x: Array) -> Array:
         # Pivoting compares entries, so it must see them in comparable units.
-        balanced: Any = self._balanced()
+        balanced: Any = self.balanced_form()
         scale = power_of_two(-balanced.unit, x.dtype)[:, None]
 
         def solve(_: object, b: Array) -> Array:
@@ -155,28 +184,34 @@ class SymmetricBanded(AbstractSymmetricBanded):
         return scale * jax.lax.custom_linear_solve(product, scale * x, solve, symmetric=True)
 
     def logdet(self) -> Array:
-        balanced: Any = self._balanced()
-        no_columns = jnp.zeros_like(self.bands, shape=(self._size[0], 0))
+        balanced: Any = self.balanced_form()
+        no_columns = jnp.zeros_like(self.bands, shape=(self.matrix_shape[0], 0))
         upper, _ = banded.eliminate_with_pivoting(balanced.matrix.bands, no_columns)
         return sum_of_logs(upper[0]) + balanced.logdet_of_units()
 
     def inverse_bands(self, width: int) -> Array:
         # The gradient of logdet is the inverse, projected onto the bands.
-        wide = SymmetricBanded(banded.widened(self.bands, min(width, self._size[0] - 1)))
-        bands = jax.grad(lambda A: A.logdet())(wide)._per_entry().bands
+        wide = SymmetricBanded(banded.widened(self.bands, min(width, self.matrix_shape[0] - 1)))
+        bands = jax.grad(lambda A: A.logdet())(wide).per_entry().bands
         return banded.widened(bands, width)[: width + 1]
 
-    @property
-    def _is_hermitian(self) -> bool:
-        return self._is_real
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+        if not isinstance(indices, range):
+            return None
+        return SymmetricBanded(self.bands[: len(indices), indices.start : indices.stop])
 
-    def _definite(self) -> AbstractMatrix:
+    @whole_batch()
+    def covariance_form(self) -> AbstractMatrix:
         return DefiniteBanded(cast(self.bands.real, self.dtype))
 
 
 @final
 class DefiniteBanded(AbstractSymmetricBanded, AbstractPDMatrix):
     """A `SymmetricBanded` as a covariance reads it: by Cholesky, which needs no pivoting."""
+
+    @property
+    def matrix_traits(self) -> Traits:
+        return replace(super().matrix_traits, definite=True)
 
     def inverse_bands(self, width: int) -> Array:
         factor = self.cholesky().lower_bands(max(width, len(self.bands) - 1))
@@ -190,7 +225,8 @@ class BandedCholesky(AbstractPDMatrix):
     factor: Array
 
     leaf_ranks = {"factor": 2}
-    _is_builtin = True
+    conjugates_by_field = True
+    method_costs = {"*": Cost.LINEAR}
 
     def to_dense(self) -> Array:
         return self._product().to_dense()
@@ -211,16 +247,46 @@ class BandedCholesky(AbstractPDMatrix):
         return SymmetricBanded(banded.gram(banded.masked(self.factor)))
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def matrix_shape(self) -> tuple[int, int]:
         return self.factor.shape[-1], self.factor.shape[-1]
 
-    def _balanced(self) -> Balanced:
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
         unit = unit_of_deviation(self.factor[0])
         factor = banded.scaled_rows(self.factor, power_of_two(-unit, self.dtype))
         return Balanced.of(BandedCholesky(factor), unit)
 
-    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+    @whole_batch(0, 0)
+    def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
         return BandedCholesky(times(root[..., None, None], self.factor))
+
+
+def _sum_of_bands(A: AbstractBanded, B: AbstractMatrix, width: int) -> Array:
+    width = max(width, A.bands.shape[-2] - 1)
+    return plus(banded.widened(A.bands, width), B.lower_bands(width))
+
+
+@built_in("add", SymmetricBanded, AbstractMatrix, BY_CLASS)
+def _add_to_symmetric(A: SymmetricBanded, B: AbstractMatrix) -> Any:
+    traits = B.matrix_traits
+    if traits.half_bandwidth is None or not traits.symmetric:
+        return NotImplemented
+    return SymmetricBanded(_sum_of_bands(A, B, traits.half_bandwidth))
+
+
+@built_in("add", TriangularBanded, AbstractMatrix, BY_CLASS)
+def _add_to_triangle(A: TriangularBanded, B: AbstractMatrix) -> Any:
+    width = B.matrix_traits.half_bandwidth
+    if width is None or not fits_in_triangle(B, A.lower):
+        return NotImplemented
+    return TriangularBanded(_sum_of_bands(A, B if A.lower else B.transpose(), width), A.lower)
+
+
+@built_in("congruence", SymmetricBanded, AbstractMatrix, BY_CLASS)
+def _rescale(A: SymmetricBanded, B: AbstractMatrix) -> Any:
+    if not (B.matrix_traits.diagonal and B.matrix_traits.hermitian):
+        return NotImplemented
+    return SymmetricBanded(vectorize(banded.scaled_on_both_sides, 2, 1)(A.bands, B.diagonal()))
 
 
 register(AbstractBanded, mask=lambda g: jax.tree.map(banded.masked, g))

@@ -1,21 +1,32 @@
 """Block-diagonal matrices, with stacked or ragged blocks of any types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from tangents.core.batching import MATRIX, batch_shape, leaf_ranks, pad, vectorize
+from tangents.core.batching import MATRIX, align_batches, batch_shape, leaf_ranks, vectorize
+from tangents.core.conversions import project_tangent, pushforward, to_natural
 from tangents.core.errors import TangentError
-from tangents.core.registry import is_guarded
-from tangents.core.trees import Packed, flatten
+from tangents.core.registry import Shortcuts, is_guarded, register
+from tangents.core.trees import Packed, flatten, is_array
 from tangents.kernels.arrays import promote
-from tangents.matrices.base import AbstractMatrix, Balanced
+from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.composite import AbstractComposite
+from tangents.matrices.costs import Cost, cost_of_parts
+from tangents.matrices.coupling import plan_trace
+from tangents.matrices.definite import marginal_of
+from tangents.matrices.diagonal import Diagonal
+from tangents.matrices.inverse import inverted
 from tangents.matrices.operands import as_matrix, as_operand, as_result, require_square
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.pairs import congruent, product_of, sum_of
+from tangents.matrices.table import BY_PARTS, Plan, built_in
+from tangents.matrices.traits import Traits
 
 
 @final
@@ -25,14 +36,21 @@ class BlockDiagonal(AbstractComposite):
     `blocks` is one array or matrix whose last batch axis counts the blocks, or a list of arrays
     and matrices of any sizes and types. Listed blocks of one class and shape are computed
     together. The root for whitening and sampling is made of the blocks' roots.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.diag(tg.BlockDiagonal([[[2, 1], [1, 2]], tg.ScaledIdentity(3, 1)])).tolist()
+        [2.0, 2.0, 3.0]
     """
 
     blocks: Any
 
-    def __init__(self, blocks: Any):
+    has_direct_solve = True
+
+    def __init__(self, blocks: MatrixLike | Sequence[MatrixLike]):
         if isinstance(blocks, list | tuple):
             parts = [as_operand(block, f"Block {i}") for i, block in enumerate(blocks)]
-            self.blocks = pad(parts, [MATRIX] * len(parts))
+            self.blocks = align_batches(parts, [MATRIX] * len(parts))
         else:
             self.blocks = as_operand(blocks, "BlockDiagonal's blocks")
             if not batch_shape(self.blocks):
@@ -45,23 +63,24 @@ class BlockDiagonal(AbstractComposite):
 
     @property
     def leaf_ranks(self) -> dict[str, int]:
-        return {"blocks": MATRIX + self._is_stacked}
+        return {"blocks": MATRIX + self.is_stacked}
 
     @property
-    def _is_stacked(self) -> bool:
+    def is_stacked(self) -> bool:
+        """Whether `blocks` is one batch, and not a list."""
         return not isinstance(self.blocks, list)
 
     @property
     def _count(self) -> int:
-        return batch_shape(self.blocks)[-1] if self._is_stacked else len(self.blocks)
+        return batch_shape(self.blocks)[-1] if self.is_stacked else len(self.blocks)
 
     @property
     def _block_sizes(self) -> np.ndarray:
         """Rows and columns of each block."""
-        return np.broadcast_to([part._size for part in self._parts], (self._count, 2))
+        return np.broadcast_to([part.matrix_shape for part in self.matrix_parts], (self._count, 2))
 
     def _listed(self) -> "BlockDiagonal":
-        if not self._is_stacked:
+        if not self.is_stacked:
             return self
         leaves, structure = flatten(self.blocks)
 
@@ -76,69 +95,77 @@ class BlockDiagonal(AbstractComposite):
             [structure.unflatten(member(*x, i) for x in ranked) for i in range(self._count)]
         )
 
-    def _split(self, x: Array, side: int = 1) -> Any:
+    def split_by_block(self, x: Array, side: int = 1) -> PyTree:
         """Cut the first axis of `x` as one matrix's rows (side 0) or columns (side 1) are cut."""
         sizes = self._block_sizes[:, side]
-        if self._is_stacked:
+        if self.is_stacked:
             return x.reshape(len(sizes), sizes[0], *x.shape[1:])
         return list(jax.lax.split(x, sizes.tolist()))
 
-    def _join(self, pieces: Any) -> Array:
-        if self._is_stacked:
+    def join_blocks(self, pieces: PyTree) -> Array:
+        """The inverse of `split_by_block`."""
+        if self.is_stacked:
             return pieces.reshape(pieces.shape[0] * pieces.shape[1], *pieces.shape[2:])
         return jnp.concatenate(promote(*pieces))
 
-    def _each(self, function: Callable[..., Any], *others: Any) -> Any:
+    def map_blocks(self, function: Callable[..., PyTree], *others: PyTree) -> PyTree:
         """`function(block, *others)` for each block of one matrix, stacked or listed as they are.
 
-        Each of `others` is from `_split`, or is the `blocks` of a matrix with the same layout.
+        Each of `others` is from `split_by_block`, or is the `blocks` of a matrix that is cut alike.
         """
 
         def one(block: Any, *rest: Any) -> Any:
             result = function(as_matrix(block), *rest)
             return as_result(result)
 
-        if self._is_stacked:
+        if self.is_stacked:
             ranks = [x.ndim - 1 if isinstance(x, jax.Array) else MATRIX for x in others]
             return vectorize(one, MATRIX, *ranks)(self.blocks, *others)
         return _map_alike_together(one, list(zip(self.blocks, *others, strict=True)))
 
-    def _total(self, function: Callable[..., Array], *others: Any) -> Array:
-        terms = self._each(function, *others)
-        return jnp.sum(terms if self._is_stacked else jnp.stack(promote(*terms)))
+    def sum_over_blocks(self, function: Callable[..., Array], *others: PyTree) -> Array:
+        """The sum of the numbers that `map_blocks` gives."""
+        terms = self.map_blocks(function, *others)
+        return jnp.sum(terms if self.is_stacked else jnp.stack(promote(*terms)))
 
-    def _is_square_by_blocks(self) -> bool:
+    @property
+    def has_square_blocks(self) -> bool:
+        """Whether every block is square."""
         return bool(np.all(np.diff(self._block_sizes) == 0))
 
     def _require_square_blocks(self) -> None:
-        for part in self._parts:
+        for part in self.matrix_parts:
             require_square(part, "Each block of this BlockDiagonal")
 
     def to_dense(self) -> Array:
-        blocks = self._each(lambda block: block.to_dense())
-        if not self._is_stacked:
+        blocks = self.map_blocks(lambda block: block.to_dense())
+        if not self.is_stacked:
             return jax.scipy.linalg.block_diag(*promote(*blocks))
         on_diagonal = jnp.eye(len(blocks), dtype=bool)[:, None, :, None]
-        return jnp.where(on_diagonal, blocks[:, :, None], 0).reshape(self._size)
+        return jnp.where(on_diagonal, blocks[:, :, None], 0).reshape(self.matrix_shape)
 
     def matmul_columns(self, x: Array) -> Array:
-        return self._join(self._each(lambda block, x: block.matmul_columns(x), self._split(x)))
+        return self.join_blocks(
+            self.map_blocks(lambda block, x: block.matmul_columns(x), self.split_by_block(x))
+        )
 
     def solve_columns(self, x: Array) -> Array:
         self._require_square_blocks()
-        return self._join(self._each(lambda block, x: block.solve_columns(x), self._split(x)))
+        return self.join_blocks(
+            self.map_blocks(lambda block, x: block.solve_columns(x), self.split_by_block(x))
+        )
 
     def logdet(self) -> Array:
         self._require_square_blocks()
-        return self._total(lambda block: block.logdet())
+        return self.sum_over_blocks(lambda block: block.logdet())
 
     def diagonal(self) -> Array:
-        if not self._is_square_by_blocks():
+        if not self.has_square_blocks:
             return super().diagonal()
-        return self._join(self._each(lambda block: block.diagonal()))
+        return self.join_blocks(self.map_blocks(lambda block: block.diagonal()))
 
     def inverse_diagonal(self) -> Array:
-        return self._inverted().diagonal()
+        return self.inverse_form().diagonal()
 
     def entries(self, rows: Array, columns: Array) -> Array:
         if not self._has_dense_blocks:
@@ -150,58 +177,85 @@ class BlockDiagonal(AbstractComposite):
         block = jnp.searchsorted(tops, rows, side="right") - 1
         i, j, width = rows - tops[block], columns - lefts[block], jnp.asarray(widths)[block]
         inside = (j >= 0) & (j < width)
-        flat = self._join(self._each(lambda block: block.to_dense().ravel()))
+        flat = self.join_blocks(self.map_blocks(lambda block: block.to_dense().ravel()))
         return jnp.where(inside, flat[starts[block] + jnp.where(inside, i * width + j, 0)], 0)
 
     def cholesky(self) -> AbstractMatrix:
-        return BlockDiagonal(self._each(lambda block: block.cholesky()))
+        return BlockDiagonal(self.map_blocks(lambda block: block.cholesky()))
 
     def root(self) -> AbstractMatrix:
-        return BlockDiagonal(self._each(lambda block: block.root()))
+        return BlockDiagonal(self.map_blocks(lambda block: block.root()))
 
-    def _smooth_root(self) -> AbstractMatrix:
-        return BlockDiagonal(self._each(lambda block: block._smooth_root()))
+    def smooth_root(self) -> AbstractMatrix:
+        return BlockDiagonal(self.map_blocks(lambda block: block.smooth_root()))
 
     @property
     def _has_dense_blocks(self) -> bool:
-        return all(part._forms_dense("matmul_columns") for part in self._parts)
+        return all(part.cost_of("matmul_columns") is Cost.DENSE for part in self.matrix_parts)
 
     @property
-    def _stored(self) -> list[Any]:
-        return [self.blocks] if self._is_stacked else self.blocks
+    def stored_parts(self) -> list[PyTree]:
+        return [self.blocks] if self.is_stacked else self.blocks
 
-    def _rebuilt(self, parts: list[Any]) -> Any:
-        return BlockDiagonal(parts[0] if self._is_stacked else parts)
+    def with_parts(self, parts: list[PyTree]) -> "BlockDiagonal":
+        return BlockDiagonal(parts[0] if self.is_stacked else parts)
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def matrix_shape(self) -> tuple[int, int]:
         rows, columns = self._block_sizes.sum(axis=0).tolist()
         return rows, columns
 
     @property
-    def _is_linear(self) -> bool:
-        return all(part._is_linear for part in self._parts)
+    def matrix_traits(self) -> Traits:
+        return replace(
+            super().matrix_traits,
+            linear=all(part.matrix_traits.linear for part in self.matrix_parts),
+            fields_are_entries=not any(map(is_guarded, self.stored_parts)),
+        )
 
-    @property
-    def _fields_are_entries(self) -> bool:
-        return not any(map(is_guarded, self._stored))
+    def cost_of(self, method: str) -> Cost:
+        if not self.implements(method):
+            return super().cost_of(method)
+        if method == "entries" or (method == "diagonal" and not self.has_square_blocks):
+            return Cost.LINEAR if self._has_dense_blocks else self._cost_of_default("entries")
+        return cost_of_parts([part.cost_of(method) for part in self.matrix_parts], Cost.LINEAR)
 
-    def _inverted(self) -> AbstractMatrix:
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+        """A slice keeps the blocks that it covers, and a part of those at its ends."""
+        if not isinstance(indices, range):
+            return None
+        start, stop, sizes = indices.start, indices.stop, self._block_sizes[:, 0]
+        if self.is_stacked and not (start % sizes[0] or stop % sizes[0]):
+            whole = self.map_blocks(lambda block: block)  # every leaf now has the block axis
+            kept = slice(start // sizes[0], stop // sizes[0])
+            return BlockDiagonal(jax.tree.map(lambda x: x[kept] if is_array(x) else x, whole))
+        firsts = (np.cumsum(sizes) - sizes).tolist()
+        runs = [
+            range(max(start - first, 0), min(stop - first, size))
+            for first, size in zip(firsts, sizes.tolist(), strict=True)
+        ]
+        pairs = zip(self._listed().matrix_parts, runs, strict=True)
+        return BlockDiagonal([as_result(marginal_of(block, run)) for block, run in pairs if run])
+
+    @whole_batch()
+    def inverse_form(self) -> AbstractMatrix:
         self._require_square_blocks()
-        return self._map_parts(lambda block: block._inverted())
+        return self.map_parts(inverted)
 
-    def _balanced(self) -> Balanced:
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
         self._require_square_blocks()
-        found = self._each(lambda block: block._balanced())
-        if self._is_stacked:
-            return Balanced.of(BlockDiagonal(as_result(found.matrix)), self._join(found.unit))
+        found = self.map_blocks(lambda block: block.balanced_form())
+        if self.is_stacked:
+            return Balanced.of(BlockDiagonal(as_result(found.matrix)), self.join_blocks(found.unit))
         matrix = BlockDiagonal([as_result(block.matrix) for block in found])
-        return Balanced.of(matrix, self._join([block.unit for block in found]))
+        return Balanced.of(matrix, self.join_blocks([block.unit for block in found]))
 
-    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
-        if self._is_stacked:
+    @whole_batch(0, 0)
+    def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
+        if self.is_stacked:
             factor, root = factor[..., None], root[..., None]
-        return self._map_parts(lambda block: block._scaled(factor, root))
+        return self.map_parts(lambda block: block.positive_multiple(factor, root))
 
 
 def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:
@@ -210,7 +264,7 @@ def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:
         return None
     if not np.array_equal(a._block_sizes, b._block_sizes[:, ::-1]):
         return None
-    return (a, b) if a._is_stacked == b._is_stacked else (a._listed(), b._listed())
+    return (a, b) if a.is_stacked == b.is_stacked else (a._listed(), b._listed())
 
 
 def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
@@ -229,3 +283,79 @@ def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...
         pieces = [jnp.unstack(x) for x in out.arrays]
         results |= {i: out.unpack([piece[k] for piece in pieces]) for k, i in enumerate(members)}
     return [results[i] for i in range(len(calls))]
+
+
+def _cut_like(like: BlockDiagonal, A: AbstractMatrix) -> AbstractMatrix:
+    """A diagonal matrix, cut into the blocks of another. Any other is left as it is."""
+
+    def cut(like: BlockDiagonal, A: AbstractMatrix) -> Any:
+        return jax.tree.map(Diagonal, like.split_by_block(A.diagonal()))
+
+    return BlockDiagonal(vectorize(cut, MATRIX, MATRIX)(like, A)) if A.matrix_traits.diagonal else A
+
+
+def _block_by_block(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """The rule for matching square blocks, or for square blocks and a diagonal matrix."""
+
+    def rule(A: AbstractMatrix, B: AbstractMatrix) -> Any:
+        like = A if isinstance(A, BlockDiagonal) else B
+        if not (isinstance(like, BlockDiagonal) and like.has_square_blocks):
+            return NotImplemented
+        if not (pair := same_blocks(_cut_like(like, A), _cut_like(like, B))):
+            return NotImplemented
+        parts = map(operation, pair[0].matrix_parts, pair[1].matrix_parts)
+        return pair[0].with_parts(list(map(as_result, parts)))
+
+    return rule
+
+
+built_in("add", AbstractMatrix, AbstractMatrix, BY_PARTS)(_block_by_block(sum_of))
+built_in("matmul", AbstractMatrix, AbstractMatrix, BY_PARTS)(_block_by_block(product_of))
+built_in("congruence", AbstractMatrix, AbstractMatrix, BY_PARTS)(_block_by_block(congruent))
+
+
+@built_in("trace_product", BlockDiagonal, BlockDiagonal, BY_PARTS)
+def _by_blocks(A: BlockDiagonal, B: BlockDiagonal) -> Any:
+    if not (pair := same_blocks(A, B)):
+        return NotImplemented
+    a, b = pair
+    plans = list(map(plan_trace, a.matrix_parts, b.matrix_parts))
+
+    def of_block(x: AbstractMatrix, y: Any, *unit: Array) -> Array:
+        plan: Any = plan_trace(x, as_matrix(y))
+        return plan.run_in_units(*unit) if unit else plan.run()
+
+    def in_units(unit: Array) -> Array:
+        return a.sum_over_blocks(of_block, b.blocks, a.split_by_block(unit))
+
+    return Plan(
+        "block by block",
+        cost_of_parts([plan.cost for plan in plans], Cost.LINEAR),
+        lambda: a.sum_over_blocks(of_block, b.blocks),
+        in_units if all(plan.run_in_units for plan in plans) else None,
+    )
+
+
+def _fit(x: BlockDiagonal, direction: Any) -> Any:
+    if not x.has_square_blocks:
+        return NotImplemented
+
+    def blocks_of(x: BlockDiagonal, direction: AbstractMatrix) -> Any:
+        def block(places: Array) -> Array:
+            grid = jnp.broadcast_arrays(places[..., :, None], places[..., None, :])
+            return direction.entries(*grid)
+
+        return jax.tree.map(block, x.split_by_block(jnp.arange(x.matrix_shape[0])))
+
+    blocks = vectorize(blocks_of, MATRIX, MATRIX)(x, as_matrix(direction))
+    return BlockDiagonal(project_tangent(x.blocks, blocks))
+
+
+register(
+    BlockDiagonal,
+    shortcuts=Shortcuts(
+        project_tangent=_fit,
+        to_natural=lambda x, g: BlockDiagonal(to_natural(x.blocks, g.blocks)),
+        pushforward=lambda x, t: BlockDiagonal(pushforward(x.blocks, t.blocks)),
+    ),
+)

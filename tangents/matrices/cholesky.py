@@ -5,10 +5,11 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from tangents.core.custom_vjp import constrained
 from tangents.core.errors import TangentError
+from tangents.core.registry import Shortcuts, register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.structural import Structural
 from tangents.core.trees import is_traced
@@ -16,17 +17,25 @@ from tangents.kernels.arrays import (
     adjoint,
     cast,
     diagonal,
+    diagonal_matrix,
+    hermitian_part,
     matmul,
     nan_unless,
     squared_magnitude,
     times,
 )
+from tangents.kernels.triangular import factor_tangent, solve_triangular
 from tangents.kernels.units import power_of_two, unit_of_deviation
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced
+from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
+from tangents.matrices.definite import definite
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.inputs import as_field
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, require_square
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.steps import step_entries
+from tangents.matrices.table import BY_CLASS, built_in
+from tangents.matrices.traits import Traits
 from tangents.matrices.triangular import Triangular
 
 
@@ -51,9 +60,9 @@ class Cholesky(AbstractPDMatrix):
     factor: Array
 
     leaf_ranks = {"factor": 2}
-    _is_builtin = True
+    conjugates_by_field = has_direct_solve = True
 
-    def __init__(self, factor: Any, lower: bool | None = None):
+    def __init__(self, factor: MatrixLike, lower: bool | None = None):
         if isinstance(factor, AbstractMatrix):  # such as what `cholesky` returns
             factor = _triangle_of(factor, lower)
         with eagerly_if_known(factor):
@@ -64,11 +73,11 @@ class Cholesky(AbstractPDMatrix):
         self.factor = factor if lower is None or np.all(lower) else jnp.tril(adjoint(factor))
 
     @classmethod
-    def from_matrix(cls, A: Any) -> "Cholesky":
+    def from_matrix(cls, A: MatrixLike) -> "Cholesky":
         """Factorise a positive definite array or matrix. The factor is NaN if it is not one."""
         require_one_order(both_axes("A", A))
         matrix = require_square(as_matrix(constrained(as_operand(A, "A"))), "Cholesky.from_matrix")
-        return cls(matrix._definite().cholesky(), lower=True)
+        return cls(definite(matrix).cholesky(), lower=True)
 
     def to_dense(self) -> Array:
         lower = jnp.tril(self.factor)
@@ -95,41 +104,56 @@ class Cholesky(AbstractPDMatrix):
         return Triangular(self.factor)
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def matrix_shape(self) -> tuple[int, int]:
         return self.factor.shape[-2], self.factor.shape[-1]
 
     @property
-    def _stores_dense(self) -> bool:
-        return True
+    def matrix_traits(self) -> Traits:
+        return Traits(definite=True, stores_dense=True)
 
-    def _definite(self) -> AbstractMatrix:
+    @whole_batch()
+    def covariance_form(self) -> AbstractMatrix:
         finite = jnp.all(jnp.isfinite(jnp.tril(self.factor)), axis=(-2, -1))
         ok = finite & jnp.all(diagonal(self.factor) != 0, axis=-1)
         return Cholesky(nan_unless(ok[..., None, None], self.factor), lower=True)
 
-    def _is_semidefinite(self) -> Array:
+    def semidefiniteness(self) -> Array:
         return jnp.all(jnp.isfinite(jnp.tril(self.factor)))
 
-    def _balanced(self) -> Balanced:
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
         unit = unit_of_deviation(diagonal(self.factor))
         factor = power_of_two(-unit, self.dtype)[:, None] * self.factor
         return Balanced.of(Cholesky(factor, lower=True), unit)
 
-    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+    @whole_batch(0, 0)
+    def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
         return Cholesky(times(root[..., None, None], jnp.tril(self.factor)))
 
-    def _logdet_gradient(self) -> Any:
+    @whole_batch()
+    def logdet_cotangent(self) -> PyTree:
         return Structural(factor=Diagonal(2 / diagonal(self.factor)))
+
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+        if not isinstance(indices, range) or indices.start:
+            return None
+        return Cholesky(self.factor[: indices.stop, : indices.stop], lower=True)
+
+    @whole_batch(2)
+    def positive_step(self, tangent: "Cholesky") -> "Cholesky":
+        x, t = self.factor, tangent.factor
+        pivots = diagonal_matrix(step_entries(diagonal(x), diagonal(t)))
+        return Cholesky(jnp.triu(x, 1) + pivots + jnp.tril(x + t, -1), lower=True)
 
 
 def _triangle_of(factor: AbstractMatrix, lower: bool | None) -> Array:
     expected = lower is None or bool(lower)
-    if getattr(factor, "lower", expected) != expected:
+    if factor.matrix_traits.triangle == ("upper" if expected else "lower"):
         raise TangentError(
             f"Cholesky was to read {'a lower' if expected else 'an upper'} triangle, but this "
             f"{type(factor).__name__} holds the other one. Pass lower={not expected}."
         )
-    return factor._dense()
+    return factor.checked_dense()
 
 
 @jax.jit
@@ -146,3 +170,31 @@ def _refuse_upper(factor: Array) -> None:
             "triangle is only a diagonal. Pass lower=False to read it as an upper factor, or "
             "lower=True to ignore what is above the diagonal."
         )
+
+
+@built_in("congruence", Cholesky, AbstractMatrix, BY_CLASS)
+def _multiply_factor(A: Cholesky, B: AbstractMatrix) -> Any:
+    traits = B.matrix_traits
+    if not (traits.diagonal or (traits.triangle == "lower" and traits.stores_dense)):
+        return NotImplemented
+    return Cholesky(B.matmul_columns(jnp.tril(A.factor)))
+
+
+def _fit(x: Cholesky, direction: Any) -> Cholesky:
+    factor = jnp.tril(x.factor)
+    target = hermitian_part(cast(as_matrix(direction).checked_dense(), x.dtype))
+    step = factor_tangent(
+        factor, solve_triangular(factor, adjoint(solve_triangular(factor, target)))
+    )
+    if jnp.iscomplexobj(factor):
+        # Turning the phase of a column leaves L Lᴴ as it is, so the smallest step does not turn.
+        turn = diagonal(matmul(adjoint(factor), step)).imag / jnp.sum(jnp.abs(factor) ** 2, -2)
+        step = step - times(factor, 1j * cast(turn, x.dtype)[..., None, :])
+    return Cholesky(step)
+
+
+register(
+    Cholesky,
+    mask=lambda g: Cholesky(jnp.tril(g.factor), lower=True),
+    shortcuts=Shortcuts(project_tangent=_fit),
+)

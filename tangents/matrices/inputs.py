@@ -1,16 +1,26 @@
 """Arrays as users bring them, to arrays that the library can compute with."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, DTypeLike, PyTree
+from jaxtyping import Array, ArrayLike, DTypeLike, PyTree
 
 from tangents.core.errors import TangentError
 from tangents.core.registry import is_registered
 from tangents.core.trees import is_array, is_inexact, is_number, is_traced, to_jax
 from tangents.matrices.labels import both_axes, require_one_order
+
+
+class SupportsArray(Protocol):
+    """Anything that NumPy can read, such as a data frame."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+ArrayInput: TypeAlias = ArrayLike | SupportsArray | Sequence["ArrayInput"]
 
 
 def as_array(x: Any, name: str) -> Array:
@@ -47,7 +57,7 @@ def as_field(x: Any, name: str, shape: str, *, square: bool = False) -> Array:
     return array + 0.0 if array.weak_type else array.astype(float)
 
 
-def common_dtype(tree: PyTree) -> DTypeLike:
+def common_dtype(tree: PyTree) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(float, *filter(is_inexact, jax.tree.leaves(tree)))
 
@@ -76,14 +86,19 @@ def _as_dtype(x: Any, dtype: DTypeLike) -> Array:
 def promote(*values: Any) -> tuple[Any, ...]:
     """Matrices and arrays in one dtype.
 
-    Users' types get its precision alone: a real parameter may mean nothing as a complex one.
+    A type that does not set `conjugates_by_field` gets the precision alone, since its real
+    parameters may mean nothing as complex numbers.
     """
     dtype = common_dtype(values)
 
     def is_foreign(x: Any) -> bool:
-        return is_registered(x) and not getattr(x, "_is_builtin", False)
+        return is_registered(x) and not getattr(x, "conjugates_by_field", False)
 
     def convert(x: Any) -> Any:
         return with_precision(x, dtype) if is_foreign(x) else _as_dtype(x, dtype)
 
     return jax.tree.map(convert, values, is_leaf=is_foreign)
+
+
+def as_indices(indices: range | Array) -> Array:
+    return jnp.arange(indices.start, indices.stop) if isinstance(indices, range) else indices

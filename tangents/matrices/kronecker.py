@@ -4,13 +4,24 @@ from collections.abc import Callable
 from typing import Any, final
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from tangents.core.batching import pad
-from tangents.kernels.arrays import plus, promote, times
-from tangents.matrices.base import AbstractMatrix, Balanced
+from tangents.core.batching import align_batches
+from tangents.kernels.arrays import (
+    plus,
+    promote,
+    times,
+)
+from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.composite import AbstractComposite
+from tangents.matrices.costs import Cost, cost_of_parts
+from tangents.matrices.coupling import plan_trace
+from tangents.matrices.definite import marginal_of
+from tangents.matrices.inverse import inverted
 from tangents.matrices.operands import as_operand, as_result, require_square
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.pairs import congruent, product_of
+from tangents.matrices.table import BY_PARTS, Plan, built_in
 
 
 @final
@@ -18,30 +29,36 @@ class Kronecker(AbstractComposite):
     """`jnp.kron(a, b)`, for arrays or matrices of any types, `Kronecker` included.
 
     Its root for whitening and sampling is the Kronecker product of theirs.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.diag(tg.Kronecker(tg.Diagonal([1, 2]), [[3, 1], [1, 4]])).tolist()
+        [3.0, 4.0, 6.0, 8.0]
     """
 
     a: Any
     b: Any
 
     leaf_ranks = {"a": 2, "b": 2}
+    has_direct_solve = True
 
-    def __init__(self, a: Any, b: Any):
+    def __init__(self, a: MatrixLike, b: MatrixLike):
         parts = [as_operand(a, "Kronecker's a"), as_operand(b, "Kronecker's b")]
-        self.a, self.b = pad(parts, [2, 2])
+        self.a, self.b = align_batches(parts, [2, 2])
 
     def _square_parts(self) -> list[AbstractMatrix]:
-        return [require_square(part, "Each factor of this Kronecker") for part in self._parts]
+        return [require_square(part, "Each factor of this Kronecker") for part in self.matrix_parts]
 
     def _along_both(self, apply: Callable[[AbstractMatrix, Array], Array], x: Array) -> Array:
         """(a ⊗ b) vec(X) = vec(a X bᵀ), for each column."""
-        a, b = self._parts
-        (a_rows, a_columns), (b_rows, b_columns), k = a._size, b._size, x.shape[1]
+        a, b = self.matrix_parts
+        (a_rows, a_columns), (b_rows, b_columns), k = a.matrix_shape, b.matrix_shape, x.shape[1]
         x = apply(a, x.reshape(a_columns, b_columns * k)).reshape(a_rows, b_columns, k)
         x = apply(b, x.swapaxes(0, 1).reshape(b_columns, a_rows * k)).reshape(b_rows, a_rows, k)
         return x.swapaxes(0, 1).reshape(a_rows * b_rows, k)
 
     def to_dense(self) -> Array:
-        return jnp.kron(*promote(*(part.to_dense() for part in self._parts)))
+        return jnp.kron(*promote(*(part.to_dense() for part in self.matrix_parts)))
 
     def matmul_columns(self, x: Array) -> Array:
         return self._along_both(lambda part, x: part.matmul_columns(x), x)
@@ -52,49 +69,68 @@ class Kronecker(AbstractComposite):
 
     def logdet(self) -> Array:
         a, b = self._square_parts()
-        return b._size[0] * a.logdet() + a._size[0] * b.logdet()
+        return b.matrix_shape[0] * a.logdet() + a.matrix_shape[0] * b.logdet()
 
     def diagonal(self) -> Array:
-        a, b = self._parts
-        if any(rows != columns for rows, columns in (a._size, b._size)):
+        a, b = self.matrix_parts
+        if any(rows != columns for rows, columns in (a.matrix_shape, b.matrix_shape)):
             return super().diagonal()
         return times(a.diagonal()[:, None], b.diagonal()).ravel()
 
     def inverse_diagonal(self) -> Array:
-        return self._inverted().diagonal()
+        return self.inverse_form().diagonal()
 
     def entries(self, rows: Array, columns: Array) -> Array:
-        a, b = self._parts
-        (i, k), (j, m) = jnp.divmod(rows, b._size[0]), jnp.divmod(columns, b._size[1])
+        a, b = self.matrix_parts
+        (i, k), (j, m) = jnp.divmod(rows, b.matrix_shape[0]), jnp.divmod(columns, b.matrix_shape[1])
         return times(a.entries(i, j), b.entries(k, m))
 
     def cholesky(self) -> AbstractMatrix:
-        return self._map_parts(lambda part: part.cholesky())
+        return self.map_parts(lambda part: part.cholesky())
 
     def root(self) -> AbstractMatrix:
-        return self._map_parts(lambda part: part.root())
+        return self.map_parts(lambda part: part.root())
 
-    def _smooth_root(self) -> AbstractMatrix:
-        return self._map_parts(lambda part: part._smooth_root())
+    def smooth_root(self) -> AbstractMatrix:
+        return self.map_parts(lambda part: part.smooth_root())
 
     @property
-    def _stored(self) -> list[Any]:
+    def stored_parts(self) -> list[PyTree]:
         return [self.a, self.b]
 
-    def _rebuilt(self, parts: list[Any]) -> Any:
+    def with_parts(self, parts: list[PyTree]) -> "Kronecker":
         return Kronecker(*parts)
 
     @property
-    def _size(self) -> tuple[int, int]:
-        a, b = (part._size for part in self._parts)
+    def matrix_shape(self) -> tuple[int, int]:
+        a, b = (part.matrix_shape for part in self.matrix_parts)
         return a[0] * b[0], a[1] * b[1]
 
-    def _inverted(self) -> AbstractMatrix:
-        self._square_parts()
-        return self._map_parts(lambda part: part._inverted())
+    def cost_of(self, method: str) -> Cost:
+        if not self.implements(method):
+            return super().cost_of(method)
+        parts = self.matrix_parts
+        if method == "diagonal" and any(len(set(part.matrix_shape)) > 1 for part in parts):
+            method = "entries"
+        return cost_of_parts([part.cost_of(method) for part in parts], Cost.FACTORS)
 
-    def _balanced(self) -> Balanced:
-        a, b = (part._balanced() for part in self._square_parts())
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+        """A slice of whole rows of the grid keeps the second factor."""
+        a, b = self.matrix_parts
+        width = b.matrix_shape[0]
+        if not isinstance(indices, range) or indices.start % width or indices.stop % width:
+            return None
+        rows = range(indices.start // width, indices.stop // width)
+        return Kronecker(marginal_of(a, rows), self.b)
+
+    @whole_batch()
+    def inverse_form(self) -> AbstractMatrix:
+        self._square_parts()
+        return self.map_parts(inverted)
+
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
+        a, b = (part.balanced_form() for part in self._square_parts())
         matrix = Kronecker(as_result(a.matrix), as_result(b.matrix))
         total = a.total * float(len(b.unit))
         return Balanced(
@@ -103,5 +139,44 @@ class Kronecker(AbstractComposite):
             plus(total, b.total * float(len(a.unit))),
         )
 
-    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
-        return Kronecker(as_result(self._parts[0]._scaled(factor, root)), self.b)
+    @whole_batch(0, 0)
+    def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
+        return Kronecker(as_result(self.matrix_parts[0].positive_multiple(factor, root)), self.b)
+
+
+def _factor_by_factor(operation: Callable[[Any, Any], Any], inner: tuple[int, int]) -> Any:
+    """The rule for an operation that matches axis `inner[0]` of A with axis `inner[1]` of B."""
+
+    def rule(A: Kronecker, B: Kronecker) -> Any:
+        pairs = list(zip(A.matrix_parts, B.matrix_parts, strict=True))
+        if any(a.matrix_shape[inner[0]] != b.matrix_shape[inner[1]] for a, b in pairs):
+            return NotImplemented
+        return Kronecker(*(as_result(operation(a, b)) for a, b in pairs))
+
+    return rule
+
+
+built_in("matmul", Kronecker, Kronecker, BY_PARTS)(_factor_by_factor(product_of, (1, 0)))
+built_in("congruence", Kronecker, Kronecker, BY_PARTS)(_factor_by_factor(congruent, (0, 1)))
+
+
+@built_in("trace_product", Kronecker, Kronecker, BY_PARTS)
+def _by_factors(A: Kronecker, B: Kronecker) -> Any:
+    pairs = list(zip(A.matrix_parts, B.matrix_parts, strict=True))
+    if any(a.matrix_shape != b.matrix_shape[::-1] for a, b in pairs):
+        return NotImplemented
+    first, second = (plan_trace(*pair) for pair in pairs)
+
+    def in_units(unit: Array) -> Array:
+        # The exponent of each point of the grid is one for its row plus one for its column.
+        grid = unit.reshape(pairs[0][0].matrix_shape[0], -1)
+        assert first.run_in_units and second.run_in_units
+        of_rows = first.run_in_units(grid[:, 0] - jnp.max(grid[:, 0]))
+        return times(of_rows, second.run_in_units(jnp.max(grid, axis=0)))
+
+    return Plan(
+        "factor by factor",
+        cost_of_parts([first.cost, second.cost], Cost.FACTORS),
+        lambda: times(first.run(), second.run()),
+        in_units if first.run_in_units and second.run_in_units else None,
+    )

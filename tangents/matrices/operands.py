@@ -1,24 +1,20 @@
 """Whatever stands for a matrix, in the form that operations take."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import singledispatch, wraps
 from typing import Any, TypeVar
 
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from tangents.core.conversions import to_dense
 from tangents.core.custom_vjp import constrained
-from tangents.core.errors import TangentError
-from tangents.core.kinds import Natural, Outer
+from tangents.core.errors import TangentError, require_formable
+from tangents.core.kinds import Natural
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled
-from tangents.core.terms import Term, densify, is_kind
-from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.general import General
-from tangents.matrices.inputs import as_array, as_field
+from tangents.core.terms import is_kind
+from tangents.matrices.inputs import as_array, as_field, in_common_precision
 from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.sparse import Sparse, is_sparse_matrix
-from tangents.matrices.thin import Thin
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,18 +33,53 @@ def as_square_operand(A: Any) -> Any:
     return as_operand(A, "A")
 
 
-def as_matrix(operand: Any) -> AbstractMatrix:
-    if isinstance(operand, AbstractMatrix):
-        return operand
-    if isinstance(operand, Outer):
-        return Thin(operand.left, operand.right)
-    operand = constrained(operand)
-    return Sparse.of(operand) if is_sparse_matrix(operand) else General(densify(Term(operand)))
+def as_array_or_operand(x: Any, name: str) -> Any:
+    return as_operand(x, name) if is_embedded(x) or is_kind(x) else as_array(x, name)
 
 
-def as_result(matrix: AbstractMatrix) -> Any:
-    """The inverse of `as_matrix`, as far as users should see it."""
-    return matrix.matrix if isinstance(matrix, General) else matrix
+@singledispatch
+def as_matrix(operand: PyTree) -> PyTree:
+    """An array or any registered value as an `AbstractMatrix`, so that it answers the protocol.
+
+    The file of each such adapter registers it here. An array's adapter is the dense twin, to which
+    the defaults of `AbstractMatrix` hand their work.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tangents.protocol import as_matrix
+        >>> as_matrix(jnp.ones((2, 3))).matrix_shape
+        (2, 3)
+    """
+    raise NotImplementedError(f"No adapter is registered for {type(operand).__name__}.")
+
+
+@singledispatch
+def as_result(matrix: PyTree) -> PyTree:
+    """A matrix as users should receive it: the adapter of an array becomes the array again.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from tangents.protocol import as_matrix, as_result
+        >>> as_result(as_matrix(jnp.ones((1, 2))).transpose()).tolist()
+        [[1.0], [1.0]]
+    """
+    return matrix
+
+
+def in_one_precision(*operands: Any) -> list[Any]:
+    return list(map(as_matrix, in_common_precision(*operands)))
+
+
+def formed(*operands: Any) -> list[Array]:
+    """The matrices as arrays, if they are within the limit. A refusal names them all."""
+    for A in operands:
+        if not A.matrix_traits.stores_dense:
+            require_formable(A.matrix_shape, *operands)
+    return [A.to_dense() for A in operands]
+
+
+def shape_of(x: Any) -> tuple[int, ...]:
+    return as_matrix(x).shape if is_embedded(x) else x.shape
 
 
 def operation(function: F) -> F:
@@ -62,8 +93,8 @@ def operation(function: F) -> F:
     return run  # type: ignore[return-value]
 
 
-def require_square(matrix: AbstractMatrix, name: str) -> AbstractMatrix:
-    rows, columns = matrix._size
+def require_square(matrix: Any, name: str) -> Any:
+    rows, columns = matrix.matrix_shape
     if rows != columns:
         raise TangentError(f"{name} needs a square matrix, but got shape {matrix.shape}.")
     return matrix

@@ -1,16 +1,20 @@
 """A dense positive definite matrix."""
 
-from typing import Any, final
+from dataclasses import replace
+from typing import final
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.registry import register
 from tangents.kernels.arrays import hermitian_part
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
-from tangents.matrices.inputs import as_field
+from tangents.matrices.inputs import ArrayInput, as_field
 from tangents.matrices.linear import AbstractDenseMatrix
-from tangents.matrices.symmetric import Hermitian
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.symmetric import Hermitian, Symmetric
+from tangents.matrices.traits import Traits
 
 
 @final
@@ -19,16 +23,35 @@ class PDMat(AbstractDenseMatrix, AbstractPDMatrix):
 
     No factor is cached: to factorise once for many calls, hold a `Cholesky`. A cotangent may
     name the lower factor, as an array, through the view `Structural(chol=...)`.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.cholesky(tg.PDMat([[4, 2], [2, 5]])).matrix.tolist()
+        [[2.0, 0.0], [1.0, 2.0]]
     """
 
-    def __init__(self, matrix: Any):
+    def __init__(self, matrix: ArrayInput):
         self.matrix = as_field(matrix, "PDMat's matrix", "n, n", square=True)
 
     def to_dense(self) -> Array:
         return hermitian_part(self.matrix)
 
-    def _as_direction(self) -> AbstractMatrix:
+    @property
+    def matrix_traits(self) -> Traits:
+        return replace(super().matrix_traits, definite=True)
+
+    @whole_batch()
+    def covariance_form(self) -> AbstractMatrix:
+        return self
+
+    def as_direction(self) -> AbstractMatrix:
         return Hermitian(self.matrix)
+
+
+def hermitian_result(dense: Array, definite: bool) -> AbstractMatrix:
+    if definite:
+        return PDMat(dense)
+    return Hermitian(dense) if jnp.iscomplexobj(dense) else Symmetric(dense)
 
 
 register(

@@ -1,33 +1,50 @@
-"""JAX's `BCOO`, behind the matrix interface."""
+"""JAX's `BCOO` and `BCSR`: their registration, and their adapter to the matrix protocol."""
 
 from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax.experimental.sparse import BCOO
+from jax.experimental.sparse import BCOO, BCSR
 from jaxtyping import Array
 
+from tangents.core.custom_vjp import constrained
+from tangents.core.registry import Shortcuts, register
+from tangents.core.trees import flatten, is_float0
 from tangents.kernels.arrays import times
 from tangents.matrices.base import AbstractMatrix
+from tangents.matrices.costs import Cost
+from tangents.matrices.coupling import project_by_trace
+from tangents.matrices.linear import adjoint_projection
+from tangents.matrices.operands import as_matrix
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.rescaled import paired, plan_by_asking
+from tangents.matrices.table import BY_ENTRIES, Plan, built_in
 
 
-def is_sparse_matrix(x: Any) -> bool:
-    return isinstance(x, BCOO) and x.ndim == x.n_sparse == 2
+def _is_one_matrix(x: BCOO | BCSR) -> bool:
+    return x.ndim == x.n_sparse == 2
 
 
 @final
 class Sparse(AbstractMatrix):
-    """Used inside the library only. Repeated places add up, as they do in `BCOO`."""
+    """Used inside the library only. Repeated places add up, as they do in JAX."""
 
     data: Array
     rows: Array
     columns: Array
     size: tuple[int, int] = eqx.field(static=True)
 
+    method_costs = {"*": Cost.LINEAR}
+
     @classmethod
-    def of(cls, x: BCOO) -> "Sparse":
-        rows, columns = x.indices.T.astype(int)
-        inside = (rows < x.shape[0]) & (columns < x.shape[1])  # BCOO pads with places outside
+    def of(cls, x: BCOO | BCSR) -> "Sparse":
+        if isinstance(x, BCOO):
+            rows, columns = x.indices.T.astype(int)
+        else:
+            places = jnp.arange(len(x.data), dtype=x.indptr.dtype)
+            rows = jnp.searchsorted(x.indptr, places, side="right").astype(int) - 1
+            columns = x.indices.astype(int)
+        inside = (rows < x.shape[0]) & (columns < x.shape[1])  # padding lies outside
         data = x.data if jnp.issubdtype(x.dtype, jnp.inexact) else x.data.astype(float)
         data, rows, columns = (jnp.where(inside, part, 0) for part in (data, rows, columns))
         return cls(data, rows, columns, (x.shape[0], x.shape[1]))
@@ -51,8 +68,53 @@ class Sparse(AbstractMatrix):
         return Sparse(self.data, self.columns, self.rows, self.size[::-1])
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def matrix_shape(self) -> tuple[int, int]:
         return self.size
 
-    def _conj(self) -> AbstractMatrix:
+    @whole_batch()
+    def conjugate_form(self) -> AbstractMatrix:
         return Sparse(self.data.conj(), self.rows, self.columns, self.size)
+
+
+@as_matrix.register(BCOO | BCSR)
+def _adapt(x: BCOO | BCSR) -> AbstractMatrix:
+    return Sparse.of(constrained(x)) if _is_one_matrix(x) else as_matrix.dispatch(object)(x)
+
+
+@built_in("trace_product", Sparse, AbstractMatrix, BY_ENTRIES)
+def _by_entries(A: Sparse, B: AbstractMatrix) -> Plan:
+    def ask(B: AbstractMatrix) -> Array:
+        return paired(A.data, B.entries(A.columns, A.rows))
+
+    return plan_by_asking("stored entries", B.cost_of("entries"), ask, B)
+
+
+def _on_pattern(x: BCOO | BCSR, fields: BCOO | BCSR) -> Any:
+    """The values of a gradient, at the places of its primal."""
+    leaves, structure = flatten(x)
+    return structure.unflatten([fields.data, *leaves[1:]])
+
+
+def _project(x: BCOO | BCSR, natural: Any, weight: Any) -> Any:
+    return project_by_trace(x, natural, weight) if _is_one_matrix(x) else NotImplemented
+
+
+def _fit(x: BCOO | BCSR, direction: Any) -> Any:
+    exact = x.unique_indices and _is_one_matrix(x)
+    return adjoint_projection(x, direction) if exact else NotImplemented
+
+
+for _format in (BCOO, BCSR):
+    register(
+        _format,
+        embed=lambda x: x.todense(),
+        shortcuts=Shortcuts(
+            project=_project,
+            project_tangent=_fit,
+            to_natural=lambda x, g: _on_pattern(x, g) if x.unique_indices else NotImplemented,
+            pushforward=_on_pattern,
+            # A gradient has `float0` where a matrix has its indices.
+            has_pattern=lambda x: x.indices is not None and not is_float0(x.indices),
+            fields_are_entries=lambda _: True,
+        ),
+    )

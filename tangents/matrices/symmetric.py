@@ -1,48 +1,71 @@
 """Dense symmetric and Hermitian matrices, which need not be definite."""
 
+from dataclasses import replace
 from typing import Any, final
 
 import jax
 from jaxtyping import Array
 
 from tangents.core.registry import register
-from tangents.kernels.arrays import hermitian_part, symmetric_part
+from tangents.kernels.arrays import hermitian_part, plus, symmetric_part
 from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.inputs import as_field
-from tangents.matrices.linear import AbstractDenseMatrix
+from tangents.matrices.inputs import ArrayInput, as_field
+from tangents.matrices.linear import AbstractDenseMatrix, is_real
+from tangents.matrices.operands import formed
+from tangents.matrices.table import BY_DENSE_CLASS, built_in
+from tangents.matrices.traits import Traits
 
 
 @final
 class Symmetric(AbstractDenseMatrix):
-    """The symmetric part of `matrix`, of shape `(..., n, n)`. No conjugate is taken."""
+    """The symmetric part of `matrix`, of shape `(..., n, n)`. No conjugate is taken.
 
-    def __init__(self, matrix: Any):
+    Example:
+        >>> import tangents as tg
+        >>> tg.to_dense(tg.Symmetric([[1, 4], [0, -1]])).tolist()
+        [[1.0, 2.0], [2.0, -1.0]]
+    """
+
+    def __init__(self, matrix: ArrayInput):
         self.matrix = as_field(matrix, "Symmetric's matrix", "n, n", square=True)
 
     def to_dense(self) -> Array:
         return symmetric_part(self.matrix)
 
-    def transpose(self) -> AbstractMatrix:
-        return self
-
     @property
-    def _is_hermitian(self) -> bool:
-        return self._is_real
+    def matrix_traits(self) -> Traits:
+        return replace(super().matrix_traits, symmetric=True, hermitian=is_real(self))
 
 
 @final
 class Hermitian(AbstractDenseMatrix):
-    """The Hermitian part of `matrix`, of shape `(..., n, n)`."""
+    """The Hermitian part of `matrix`, of shape `(..., n, n)`.
 
-    def __init__(self, matrix: Any):
+    Example:
+        >>> import tangents as tg
+        >>> tg.to_dense(tg.Hermitian([[1, 4j], [0, 1]])).imag.tolist()
+        [[0.0, 2.0], [-2.0, 0.0]]
+    """
+
+    def __init__(self, matrix: ArrayInput):
         self.matrix = as_field(matrix, "Hermitian's matrix", "n, n", square=True)
 
     def to_dense(self) -> Array:
         return hermitian_part(self.matrix)
 
     @property
-    def _is_hermitian(self) -> bool:
-        return True
+    def matrix_traits(self) -> Traits:
+        return replace(super().matrix_traits, hermitian=True)
+
+
+@built_in("add", Symmetric, AbstractMatrix, BY_DENSE_CLASS)
+def _add_to_symmetric(A: Symmetric, B: AbstractMatrix) -> Any:
+    return Symmetric(plus(*formed(A, B))) if B.matrix_traits.symmetric else NotImplemented
+
+
+@built_in("add", Hermitian, AbstractMatrix, BY_DENSE_CLASS)
+def _add_to_hermitian(A: Hermitian, B: AbstractMatrix) -> Any:
+    return Hermitian(plus(*formed(A, B))) if B.matrix_traits.hermitian else NotImplemented
 
 
 register(Symmetric, mask=lambda g: jax.tree.map(symmetric_part, g))

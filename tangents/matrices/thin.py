@@ -1,13 +1,24 @@
 """A diagonal plus a thin product: the form of `Outer`, and of low rank's roots."""
 
+from collections.abc import Callable
 from typing import final
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tangents.core.kinds import Outer
 from tangents.kernels import general
-from tangents.kernels.arrays import diagonal_matrix, matmul
-from tangents.matrices.base import AbstractMatrix, per_matrix
+from tangents.kernels.arrays import (
+    diagonal_matrix,
+    matmul,
+    plus,
+)
+from tangents.matrices.base import AbstractMatrix
+from tangents.matrices.costs import Cost
+from tangents.matrices.operands import as_matrix
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.rescaled import paired, plan_by_asking
+from tangents.matrices.table import BY_THIN_FACTORS, Plan, built_in
 
 
 @final
@@ -19,7 +30,8 @@ class Thin(AbstractMatrix):
     diag: Array | None = None
 
     leaf_ranks = {"left": 2, "right": 2, "diag": 1}
-    _is_builtin = True
+    conjugates_by_field = has_direct_solve = True
+    method_costs = {"*": Cost.LINEAR}
 
     def to_dense(self) -> Array:
         product = matmul(self.left, self.right.T)
@@ -29,18 +41,13 @@ class Thin(AbstractMatrix):
         product = matmul(self.left, matmul(self.right.T, x))
         return product if self.diag is None else product + self.diag[:, None] * x
 
-    def solve_columns(self, x: Array) -> Array:
-        if self.diag is None:
-            return super().solve_columns(x)
-        return self._inverted().matmul_columns(x)
-
     def logdet(self) -> Array:
         if self.diag is None:
             return super().logdet()
         return jnp.sum(jnp.log(jnp.abs(self.diag))) + general.logdet(self._capacitance(self.diag))
 
     def diagonal(self) -> Array:
-        n = min(self._size)
+        n = min(self.matrix_shape)
         product = jnp.sum(self.left[:n] * self.right[:n], axis=1)
         return product if self.diag is None else product + self.diag
 
@@ -54,14 +61,18 @@ class Thin(AbstractMatrix):
         return Thin(self.right, self.left, self.diag)
 
     @property
-    def _size(self) -> tuple[int, int]:
+    def matrix_shape(self) -> tuple[int, int]:
         return self.left.shape[-2], self.right.shape[-2]
 
-    @per_matrix()
-    def _inverted(self) -> AbstractMatrix:
+    def cost_of(self, method: str) -> Cost:
+        if self.diag is None and method == "logdet":
+            return Cost.DENSE
+        return super().cost_of(method)
+
+    def inverse_form(self) -> AbstractMatrix | None:
         """By Woodbury's identity."""
         if self.diag is None:
-            return super()._inverted()
+            return None
         left, right = self.left / self.diag[:, None], self.right / self.diag[:, None]
         return Thin(
             -matmul(left, general.invert(self._capacitance(self.diag))), right, 1 / self.diag
@@ -81,7 +92,8 @@ class ThinWithInverse(AbstractMatrix):
     log_determinant: Array
 
     leaf_ranks = {"matrix": 2, "inverse": 2, "log_determinant": 0}
-    _is_builtin = True
+    conjugates_by_field = has_direct_solve = True
+    method_costs = {"*": Cost.LINEAR}
 
     def to_dense(self) -> Array:
         return self.matrix.to_dense()
@@ -104,8 +116,26 @@ class ThinWithInverse(AbstractMatrix):
         )
 
     @property
-    def _size(self) -> tuple[int, int]:
-        return self.matrix._size
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.matrix.matrix_shape
 
-    def _inverted(self) -> AbstractMatrix:
+    @whole_batch()
+    def inverse_form(self) -> AbstractMatrix:
         return ThinWithInverse(self.inverse, self.matrix, -self.log_determinant)
+
+
+as_matrix.register(Outer, lambda x: Thin(x.left, x.right))
+
+
+def plan_by_thin_factors(ask: Callable[[AbstractMatrix], Array], B: AbstractMatrix) -> Plan:
+    cost = max(B.cost_of("diagonal"), B.cost_of("matmul_columns"))
+    return plan_by_asking("thin factors", cost, ask, B)
+
+
+@built_in("trace_product", Thin, AbstractMatrix, BY_THIN_FACTORS)
+def _by_thin_factors(A: Thin, B: AbstractMatrix) -> Plan:
+    def ask(B: AbstractMatrix) -> Array:
+        outer = paired(A.right, B.matmul_columns(A.left))
+        return outer if A.diag is None else plus(outer, paired(A.diag, B.diagonal()))
+
+    return plan_by_thin_factors(ask, B)

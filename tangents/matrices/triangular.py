@@ -1,21 +1,26 @@
 """A dense triangular matrix."""
 
+from dataclasses import replace
 from typing import Any, NoReturn, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from tangents.core.errors import TangentError
 from tangents.core.kinds import Natural, ZeroTangent
 from tangents.core.registry import register
-from tangents.kernels.arrays import diagonal
+from tangents.kernels.arrays import diagonal, plus
 from tangents.kernels.triangular import solve_triangular
 from tangents.kernels.units import reciprocal, sum_of_logs
 from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.diagonal import Diagonal
-from tangents.matrices.inputs import as_field
+from tangents.matrices.inputs import ArrayInput, as_field
 from tangents.matrices.linear import AbstractDenseMatrix
+from tangents.matrices.operands import formed
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.table import BY_DENSE_CLASS, built_in
+from tangents.matrices.traits import Traits
 
 
 @final
@@ -23,12 +28,17 @@ class Triangular(AbstractDenseMatrix):
     """The lower or upper triangle of `matrix`, of shape `(..., n, n)`.
 
     With `unit_diagonal`, the diagonal is 1, whatever is stored there.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.solve(tg.Triangular([[2, 9], [1, 1]]), [2, 3]).tolist()
+        [1.0, 2.0]
     """
 
     lower: bool = eqx.field(static=True)
     unit_diagonal: bool = eqx.field(static=True)
 
-    def __init__(self, matrix: Any, lower: bool = True, unit_diagonal: bool = False):
+    def __init__(self, matrix: ArrayInput, lower: bool = True, unit_diagonal: bool = False):
         self.matrix = as_field(matrix, "Triangular's matrix", "n, n", square=True)
         self.lower, self.unit_diagonal = bool(lower), bool(unit_diagonal)
 
@@ -58,24 +68,33 @@ class Triangular(AbstractDenseMatrix):
         return Triangular(self.matrix.mT, not self.lower, self.unit_diagonal)
 
     @property
-    def _is_linear(self) -> bool:
-        return not self.unit_diagonal
+    def matrix_traits(self) -> Traits:
+        return replace(
+            super().matrix_traits,
+            triangle="lower" if self.lower else "upper",
+            unit_diagonal=self.unit_diagonal,
+            linear=not self.unit_diagonal,
+        )
 
-    def _as_direction(self) -> AbstractMatrix:
+    def as_direction(self) -> AbstractMatrix:
         return Triangular(self._stored_triangle(), self.lower)
 
-    def _definite(self) -> NoReturn:
+    @whole_batch()
+    def covariance_form(self) -> NoReturn:
         refuse_factor(self)
 
-    def _balanced(self) -> Balanced:
-        return AbstractMatrix._balanced(self)  # substitution is the same in any units
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
+        return AbstractMatrix.balanced_form(self)  # substitution is the same in any units
 
-    def _scaled(self, factor: Array, root: Array) -> AbstractMatrix:
+    @whole_batch(0, 0)
+    def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
         if self.unit_diagonal:
-            return Triangular(self.to_dense(), self.lower)._scaled(factor, root)
-        return super()._scaled(factor, root)
+            return Triangular(self.to_dense(), self.lower).positive_multiple(factor, root)
+        return super().positive_multiple(factor, root)
 
-    def _logdet_gradient(self) -> Any:
+    @whole_batch()
+    def logdet_cotangent(self) -> PyTree:
         # A⁻ᵀ lies in the other triangle, so only its diagonal reaches the fields.
         return ZeroTangent() if self.unit_diagonal else Natural(Diagonal(self.inverse_diagonal()))
 
@@ -85,6 +104,27 @@ def refuse_factor(matrix: AbstractMatrix) -> NoReturn:
         f"A {type(matrix).__name__} is not Hermitian, so it cannot be read as positive definite. "
         "If it is the Cholesky factor L of the matrix you mean, pass Cholesky(L)."
     )
+
+
+def fits_in_triangle(A: AbstractMatrix, lower: bool) -> bool:
+    traits = A.matrix_traits
+    return traits.diagonal or traits.triangle == ("lower" if lower else "upper")
+
+
+@built_in("add", Triangular, AbstractMatrix, BY_DENSE_CLASS)
+def _add_to_triangle(A: Triangular, B: AbstractMatrix) -> Any:
+    if not fits_in_triangle(B, A.lower):
+        return NotImplemented
+    return Triangular(plus(*formed(A, B)), A.lower)
+
+
+@built_in("matmul", AbstractMatrix, AbstractMatrix, BY_DENSE_CLASS)
+def _multiply_triangles(A: AbstractMatrix, B: AbstractMatrix) -> Any:
+    if all(X.matrix_traits.stores_dense or X.matrix_traits.diagonal for X in (A, B)):
+        for lower in (True, False):
+            if fits_in_triangle(A, lower) and fits_in_triangle(B, lower):
+                return Triangular(A.matmul_columns(B.to_dense()), lower)
+    return NotImplemented
 
 
 register(Triangular, mask=lambda g: Triangular(g._stored_triangle(), g.lower, g.unit_diagonal))

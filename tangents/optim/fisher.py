@@ -20,11 +20,11 @@ from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_inexact
-from tangents.distributions.covariance import definite
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import cast, hermitian_part, matmul, times
 from tangents.kernels.triangular import cholesky, invert_triangular
 from tangents.matrices import BlockDiagonal, Cholesky, Inverse, PDMat
+from tangents.matrices.definite import definite
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.optim.positive import difference, require_params
 from tangents.optim.shortening import as_applied, longest_valid
@@ -34,7 +34,7 @@ Path = Callable[[Array], Any]
 
 
 def _diagonal_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
-    natural = g._per_entry()
+    natural = g.per_entry()
 
     def moved(x: Array, G: Array, step: Array) -> Array:
         return x * (1 - step * G * x) if inverted else x / (1 + step * G * x)
@@ -68,25 +68,27 @@ def _dense_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
     return at
 
 
+_PATHS = {AbstractDiagonal: _diagonal_path, PDMat: _dense_path, Cholesky: _dense_path}
+
+
 def _step(A: Any, g: Any, rate: Array, inverted: bool = False) -> tuple[Any, Array]:
     """One stored matrix after its step, and the fraction of the rate that each coordinate got."""
     if isinstance(A, Inverse):
         operand, fractions = _step(A.operand, g.operand, rate, not inverted)
         return Inverse(operand), fractions
     if isinstance(A, BlockDiagonal):
-        steps = A._each(lambda block, g: _step(block, g, rate, inverted), g.blocks)
-        blocks, pieces = steps if A._is_stacked else map(list, zip(*steps, strict=True))
-        return BlockDiagonal(blocks), A._join(pieces)
-    if not isinstance(A, AbstractDiagonal | PDMat | Cholesky):
+        steps = A.map_blocks(lambda block, g: _step(block, g, rate, inverted), g.blocks)
+        blocks, pieces = steps if A.is_stacked else map(list, zip(*steps, strict=True))
+        return BlockDiagonal(blocks), A.join_blocks(pieces)
+    find_path = next((path for kind, path in _PATHS.items() if isinstance(A, kind)), None)
+    if find_path is None:
         raise TangentError(
             f"fisher_descent has no step that stays within {type(A).__name__}. Use "
             "keep_positive(optax.adam(...)) for it, or a dense, diagonal or block covariance."
         )
-    path = (_diagonal_path if isinstance(A, AbstractDiagonal) else _dense_path)(
-        A, g, rate, inverted
-    )
+    path = find_path(A, g, rate, inverted)
     fraction = longest_valid(A, lambda f: as_applied(A, path(f)))
-    return path(fraction), jnp.broadcast_to(fraction, A._size[:1])
+    return path(fraction), jnp.broadcast_to(fraction, A.matrix_shape[:1])
 
 
 def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
@@ -136,6 +138,15 @@ def fisher_descent(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
     From a `PDMat`, a `Cholesky` or the inverse of either, one step at rate 1 reaches a conjugate
     posterior. Diagonal, scaled and block covariances step within their family; others are
     refused. A step is halved only for as long as it would leave a covariance invalid.
+
+    Example:
+        >>> import jax, optax, tangents as tg
+        >>> from tangents.optim import fisher_descent
+        >>> q, target = tg.MvNormal(0, [[1]]), tg.MvNormal(3, [[4]])
+        >>> optimizer = fisher_descent(1.0)
+        >>> step, _ = optimizer.update(jax.grad(tg.kl_divergence)(q, target), optimizer.init(q), q)
+        >>> round(float(optax.apply_updates(q, step).mean[0]), 4)
+        3.0
     """
 
     def init(params: PyTree) -> optax.ScaleByScheduleState:

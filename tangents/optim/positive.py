@@ -37,6 +37,14 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
 
     Every covariance is then still positive definite after the update has been rounded. Wrap the
     whole chain, or put this last in it: a later transformation would change the step again.
+
+    Example:
+        >>> import jax, optax, tangents as tg
+        >>> from tangents.optim import keep_positive
+        >>> A, optimizer = tg.PDMat([[0.1]]), keep_positive(optax.sgd(0.5))
+        >>> step, _ = optimizer.update(jax.grad(tg.trace)(A), optimizer.init(A), A)
+        >>> round(float(optax.apply_updates(A, step).matrix[0, 0]), 4)
+        0.0545
     """
     inner = optax.with_extra_args_support(optimizer)
 

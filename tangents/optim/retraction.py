@@ -6,31 +6,21 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from tangents.core import registry
 from tangents.core.batching import MATRIX, reduce_shared, shares_leaves, vectorize
 from tangents.core.conversions import field_tangent
+from tangents.core.kinds import Tangent
 from tangents.core.staging import compiled
 from tangents.core.trees import is_array, is_inexact, is_leaf, open_node
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import (
-    adjoint,
-    cast,
-    diagonal,
-    diagonal_matrix,
-    hermitian_part,
-    matmul,
-)
-from tangents.kernels.triangular import cholesky, solve_triangular
-from tangents.matrices import AbstractPDMatrix, Cholesky, LowRankPlusDiagonal
+from tangents.matrices import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.diagonal import AbstractDiagonal
-from tangents.matrices.linear import AbstractDenseMatrix
+from tangents.matrices.operands import as_matrix, as_result
 from tangents.optim.shortening import map_floats, shortened
-from tangents.rules.functions import funmh
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 @singledispatch
@@ -43,6 +33,18 @@ def register_retraction(cls: type) -> Callable[[F], F]:
 
     It must agree with addition to first order. Subclasses inherit it, and registering again
     replaces it.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, equinox as eqx, tangents as tg
+        >>> from tangents.optim import register_retraction, retract
+        >>> class Direction(eqx.Module):
+        ...     unit: jax.Array
+        >>> @register_retraction(Direction)
+        ... def _(x, t):
+        ...     return Direction((x.unit + t.unit) / jnp.linalg.norm(x.unit + t.unit))
+        >>> moved = retract(Direction(jnp.array([1.0, 0])), tg.Structural(unit=[0, 0.75]))
+        >>> round(float(moved.unit[0]), 4)
+        0.8
     """
 
     def decorate(fn: F) -> F:
@@ -53,44 +55,15 @@ def register_retraction(cls: type) -> Callable[[F], F]:
     return decorate
 
 
-def _shrink(s: Array) -> Array:
-    """What stands in for a relative step s: itself if it grows, and never below −½."""
-    return s / (1 - 2 * jnp.minimum(s, 0))
-
-
-def _step_entries(x: Array, t: Array) -> Array:
-    """x + t to first order, entry by entry, without crossing zero."""
-    inward = cast(jnp.minimum((t / jnp.where(x == 0, 1, x)).real, 0), x.dtype)
-    return jnp.where(inward.real > -1e30, x + t / (1 - 2 * inward), x / 2)
-
-
-def _step_dense(x: Array, t: Array) -> Array:
-    """The same on the eigenvalues of the step, in the coordinates that whiten x."""
-    root = cholesky(hermitian_part(x))
-    relative = solve_triangular(root, adjoint(solve_triangular(root, t)))
-    return x + hermitian_part(matmul(root, matmul(funmh(relative, _shrink), adjoint(root))))
-
-
-def _step_factor(x: Array, t: Array) -> Array:
-    pivots = diagonal_matrix(_step_entries(diagonal(x), diagonal(t)))
-    return jnp.triu(x, 1) + pivots + jnp.tril(x + t, -1)
-
-
 def _add(x: PyTree, t: PyTree) -> PyTree:
     return map_floats(jnp.add, x, t)
 
 
 def _step_definite(x: Any, t: Any) -> Any:
-    if isinstance(x, AbstractDiagonal):
-        return jax.tree.map(_step_entries, x, t)
-    if isinstance(x, AbstractDenseMatrix) or is_array(x):
-        return jax.tree.map(_step_dense, x, t)
-    if isinstance(x, Cholesky):
-        return jax.tree.map(_step_factor, x, t)
-    if isinstance(x, LowRankPlusDiagonal):
-        # Zero is a valid variance here, and from it a step can only lead up.
-        step = jnp.where((x.diag == 0) & (t.diag.real < 0), 0, t.diag)
-        return LowRankPlusDiagonal(x.factor + t.factor, _step_entries(x.diag, step))
+    if isinstance(x, AbstractMatrix) or is_array(x):
+        moved = as_matrix(x).positive_step(as_matrix(t))
+        if moved is not None:
+            return as_result(moved)
     # Any other type goes at most halfway to the cone's boundary.
     return keep_valid(x, _add(x, t), margin=2)
 
@@ -135,7 +108,7 @@ def retract_part(x: Any, t: Any, definite: bool) -> Any:
 _retract = compiled(lambda primal, tangent: walk(primal, tangent, retract_part))
 
 
-def retract(primal: PyTree, tangent: Any) -> PyTree:
+def retract(primal: PyTree, tangent: Tangent) -> PyTree:
     """The point that `primal` reaches along a field tangent.
 
     This is addition to first order. Each `AbstractPDMatrix`, and each covariance of an

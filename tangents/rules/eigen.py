@@ -1,6 +1,5 @@
 """Eigendecompositions, whose derivatives are right or NaN, and never merely plausible."""
 
-from functools import partial
 from math import sqrt
 from typing import Any
 
@@ -9,15 +8,13 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import vectorize
+from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
-from tangents.core.kinds import Outer
 from tangents.kernels import general, lapack
 from tangents.kernels.arrays import (
-    adjoint,
     cast,
     epsilon,
     hermitian_part,
-    matmul,
     nan_unless,
 )
 from tangents.kernels.spectral import (
@@ -25,11 +22,11 @@ from tangents.kernels.spectral import (
     fix_gauge,
     gauge_pullback,
     rounding_tolerance,
-    solve_self_adjoint,
 )
-from tangents.matrices import AbstractMatrix, Triangular, TriangularBanded
+from tangents.matrices import AbstractMatrix
+from tangents.matrices.base import MatrixLike
 from tangents.matrices.operands import as_matrix, as_square_operand, operation, require_square
-from tangents.rules.linalg import rule
+from tangents.matrices.spectral import eigh_rule
 
 
 @rule
@@ -72,10 +69,10 @@ eig_rule.defvjp(_eig_forward, _eig_pullback)
 
 @operation
 def _eig(A: Any) -> tuple[Array, Array]:
-    return vectorize(eig_rule, 2)(require_square(as_matrix(A), "eig")._dense())
+    return vectorize(eig_rule, 2)(require_square(as_matrix(A), "eig").checked_dense())
 
 
-def eig(A: Any) -> tuple[Array, Array]:
+def eig(A: MatrixLike) -> tuple[Array, Array]:
     """The complex eigenvalues `(..., n)` and right eigenvectors `(..., n, n)` of any square matrix.
 
     Each column has norm 1 and a largest component that is real and positive, and its derivative
@@ -84,60 +81,22 @@ def eig(A: Any) -> tuple[Array, Array]:
     With u the machine epsilon, all derivatives are NaN if the matrix is nearly defective: if an
     eigenvalue's condition number exceeds 0.1/√u, or u^(-1/4) for one that repeats. Those of the
     vectors are NaN where eigenvalues are equal to within rounding.
+
+    Example:
+        >>> import tangents as tg
+        >>> values, vectors = tg.eig([[0, -2], [2, 0]])
+        >>> sorted(round(float(w.imag), 4) for w in values)
+        [-2.0, 2.0]
     """
     return _eig(as_square_operand(A))
 
 
-@partial(rule, nondiff_argnums=(1, 2))
-def eigh_rule(a: Array, chosen: range, tolerance: float) -> tuple[Array, Array]:
-    """The chosen eigenpairs. Eigenvalues within a relative `tolerance` count as repeated."""
-    values, vectors = lapack.eigh(a)
-    picks = jnp.asarray(chosen, int)
-    return values[picks], fix_gauge(vectors[:, picks])
-
-
-def _eigh_forward(a: Array, chosen: range, tolerance: float) -> tuple[Any, Any]:
-    values, vectors = eigh_rule(a, chosen, tolerance)
-    return (values, vectors), (a, values, vectors)
-
-
-def _eigh_pullback(chosen: range, tolerance: float, residuals: Any, cts: Any) -> tuple[Any]:
-    """dw = vᴴ dA v, and dv solves (w − A) dv = dA v away from v.
-
-    That solve is differentiated implicitly, so the eigenvectors that were not chosen, which may
-    belong to repeated eigenvalues, are never differentiated.
-    """
-    (a, values, vectors), (ct_values, ct_vectors) = residuals, cts
-    spectrum, basis = lapack.eigh(a)
-    size = jnp.max(jnp.abs(spectrum))
-    unit = jnp.where(size > 0, size, 1)  # stands in for the zero gap between w and itself
-    itself = jnp.arange(len(a))[:, None] == jnp.asarray(chosen, int)[None]
-    gaps = jnp.where(itself, unit, lax.stop_gradient(values)[None] - spectrum[:, None])
-    gaps = cast(nan_unless(jnp.abs(gaps) > tolerance * size, gaps), a.dtype)
-
-    def along(x: Array) -> Array:
-        return vectors * jnp.sum(vectors.conj() * x, axis=0, keepdims=True)
-
-    def shifted(x: Array) -> Array:
-        return x * cast(values, a.dtype)[None] - matmul(a, x) + cast(unit, a.dtype) * along(x)
-
-    target = gauge_pullback(vectors, ct_vectors).conj()
-    moved = solve_self_adjoint(
-        shifted, target - along(target), lambda b: matmul(basis, matmul(adjoint(basis), b) / gaps)
-    )
-    scaled = vectors * cast(ct_values, a.dtype)[None]
-    return (Outer.from_factors((scaled + moved).conj(), vectors),)
-
-
-eigh_rule.defvjp(_eigh_forward, _eigh_pullback)
-
-
 def hermitian_array(A: AbstractMatrix, name: str) -> Array:
-    if isinstance(A, Triangular | TriangularBanded):
+    if A.matrix_traits.triangle:
         raise TangentError(
             f"{name} needs a Hermitian matrix, but got a {type(A).__name__}. Use `eig`."
         )
-    return hermitian_part(require_square(A, name)._dense())
+    return hermitian_part(require_square(A, name).checked_dense())
 
 
 @operation
@@ -148,7 +107,7 @@ def _eigh(A: Any, bounds: tuple[Any, ...]) -> tuple[Array, Array]:
     return vectorize(lambda a: eigh_rule(a, chosen, tolerance), 2)(a)
 
 
-def eigh(A: Any, select: slice | None = None) -> tuple[Array, Array]:
+def eigh(A: MatrixLike, select: slice | None = None) -> tuple[Array, Array]:
     """The ascending eigenvalues and the eigenvectors of the Hermitian part of `A`.
 
     Each column has norm 1 and a largest component that is real and positive.
@@ -160,6 +119,12 @@ def eigh(A: Any, select: slice | None = None) -> tuple[Array, Array]:
     Args:
         A: Matrices `(..., n, n)`.
         select: A slice of the eigenpairs, such as `slice(-1, None)` for the largest.
+
+    Example:
+        >>> import tangents as tg
+        >>> values, vectors = tg.eigh([[2, 1], [1, 2]], select=slice(-1, None))
+        >>> round(float(values[0]), 4), vectors.shape
+        (3.0, (2, 1))
     """
     select = slice(None) if select is None else select
     if not isinstance(select, slice):

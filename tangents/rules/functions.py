@@ -1,8 +1,6 @@
 """Functions of Hermitian matrices, with derivatives that hold at repeated eigenvalues."""
 
-from collections.abc import Callable
 from functools import partial
-from math import sqrt
 from typing import Any
 
 import equinox as eqx
@@ -12,53 +10,19 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
+from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
-from tangents.core.kinds import Thunk
-from tangents.core.trees import pull_back
 from tangents.kernels import lapack
-from tangents.kernels.arrays import adjoint, cast, diagonal, epsilon, matmul
-from tangents.kernels.spectral import divided_differences, rounding_tolerance, solve_lyapunov
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, General
-from tangents.matrices.algebra import hermitian_result
+from tangents.kernels.arrays import cast
+from tangents.kernels.spectral import rounding_tolerance, solve_lyapunov
+from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, Diagonal, General
+from tangents.matrices.base import MatrixLike, MatrixOrArray
 from tangents.matrices.diagonal import AbstractDiagonal
-from tangents.matrices.inputs import as_array
+from tangents.matrices.inputs import ArrayInput, as_array
 from tangents.matrices.operands import as_matrix, as_result, as_square_operand, operation
-from tangents.rules.eigen import eigh_rule, hermitian_array
-from tangents.rules.linalg import rule
-
-Scalar = Callable[[Array], Array]
-
-
-def _assemble(vectors: Array, values: Array) -> Array:
-    return matmul(vectors * cast(values, vectors.dtype)[None], adjoint(vectors))
-
-
-@rule
-def function_rule(a: Array, f: Scalar) -> Array:
-    values, vectors = lapack.eigh(a)
-    return _assemble(vectors, jax.vmap(f)(values))
-
-
-def _function_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
-    """In the eigenbasis, each entry of dA is scaled by a divided difference (Daleckii–Krein).
-
-    A second derivative differentiates that basis, and loses u/gap of its accuracy. So it is
-    NaN for relative gaps below √u.
-    """
-    a, f = residuals
-    values, vectors = eigh_rule(a, range(len(a)), sqrt(epsilon(a)))
-    rotated = matmul(vectors.T, matmul(ct, vectors.conj()))
-
-    def in_a() -> Array:
-        scaled = rotated * cast(divided_differences(f, values), ct.dtype)
-        return matmul(vectors.conj(), matmul(scaled, vectors.T))
-
-    return Thunk(in_a), Thunk(
-        lambda: pull_back(lambda f: jax.vmap(f)(values), f, diagonal(rotated))
-    )
-
-
-function_rule.defvjp(lambda a, f: (function_rule(a, f), (a, f)), _function_pullback)
+from tangents.matrices.pdmat import hermitian_result
+from tangents.matrices.spectral import Scalar, from_eigenpairs, function_rule
+from tangents.rules.eigen import hermitian_array
 
 
 def _root_of_spectrum(values: Array) -> Array:
@@ -70,7 +34,7 @@ def _root_of_spectrum(values: Array) -> Array:
 @rule
 def sqrt_rule(a: Array) -> Array:
     values, vectors = lapack.eigh(a)
-    return _assemble(vectors, _root_of_spectrum(values))
+    return from_eigenpairs(vectors, _root_of_spectrum(values))
 
 
 def _sqrt_forward(a: Array) -> tuple[Array, Any]:
@@ -90,10 +54,12 @@ sqrt_rule.defvjp(_sqrt_forward, _sqrt_pullback)
 
 def _apply(A: AbstractMatrix, f: Scalar, definite: bool) -> AbstractMatrix:
     """f(A), for one matrix."""
-    if isinstance(A, AbstractDiagonal):
+    if A.matrix_traits.diagonal:
+        # The fields of our own diagonal types are eigenvalues, which those of others need not be.
+        A = A if isinstance(A, AbstractDiagonal) else Diagonal(A.diagonal())
         return jax.tree.map(lambda x: cast(jnp.vectorize(lambda w: f(w))(x.real), x.dtype), A)
     if isinstance(A, BlockDiagonal):
-        return BlockDiagonal(A._each(lambda block: _apply(block, f, definite)))
+        return BlockDiagonal(A.map_blocks(lambda block: _apply(block, f, definite)))
     a = hermitian_array(A, "A function of a matrix")
     result = sqrt_rule(a) if f is jnp.sqrt else function_rule(a, f)
     return General(result) if isinstance(A, General) else hermitian_result(result, definite)
@@ -104,21 +70,38 @@ def _named(A: Any, f: Scalar, definite: bool) -> Any:
     return as_result(vectorize(partial(_apply, f=f, definite=definite), MATRIX)(as_matrix(A)))
 
 
-def sqrtmh(A: Any) -> Any:
+def sqrtmh(A: MatrixLike) -> MatrixOrArray:
     """The positive square root of a positive semidefinite matrix. See `funmh`.
 
     Its derivatives are right at every order wherever the matrix is definite.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.sqrtmh(tg.Diagonal([4, 9])).diag.tolist()
+        [2.0, 3.0]
     """
     return _named(as_square_operand(A), jnp.sqrt, True)
 
 
-def logmh(A: Any) -> Any:
-    """The logarithm of a positive definite matrix. See `funmh`."""
+def logmh(A: MatrixLike) -> MatrixOrArray:
+    """The logarithm of a positive definite matrix. See `funmh`.
+
+    Example:
+        >>> import tangents as tg
+        >>> round(float(tg.trace(tg.logmh([[2, 1], [1, 2]]))), 4)  # log 3
+        1.0986
+    """
     return _named(as_square_operand(A), jnp.log, False)
 
 
-def expmh(A: Any) -> Any:
-    """The exponential of a Hermitian matrix. See `funmh`."""
+def expmh(A: MatrixLike) -> MatrixOrArray:
+    """The exponential of a Hermitian matrix. See `funmh`.
+
+    Example:
+        >>> import tangents as tg
+        >>> round(float(tg.expmh([[0, 1], [1, 0]])[0, 0]), 4)  # cosh 1
+        1.5431
+    """
     return _named(as_square_operand(A), jnp.exp, True)
 
 
@@ -126,10 +109,15 @@ def _power(p: Any, x: Array) -> Array:
     return x**p if isinstance(p, int) else x ** cast(p, x.dtype)
 
 
-def powmh(A: Any, p: Any) -> Any:
+def powmh(A: MatrixLike, p: ArrayInput) -> MatrixOrArray:
     """A to a real scalar power, differentiable in both. See `funmh`.
 
     `A` must be positive definite, unless `p` is an integer.
+
+    Example:
+        >>> import tangents as tg
+        >>> round(float(tg.powmh([[2, 1], [1, 2]], 2)[0, 1]), 4)
+        4.0
     """
     exponent = as_array(p, "p")
     if exponent.ndim or jnp.iscomplexobj(exponent):
@@ -141,7 +129,7 @@ def powmh(A: Any, p: Any) -> Any:
     return _named(A, power, isinstance(A, AbstractPDMatrix))
 
 
-def funmh(A: Any, f: Scalar) -> Any:
+def funmh(A: MatrixLike, f: Scalar) -> MatrixOrArray:
     """V f(w) Vᴴ, for the eigenpairs of the Hermitian part of `A`.
 
     Gradients are right at equal and nearly equal eigenvalues, and reach whatever `f` closes
@@ -153,6 +141,11 @@ def funmh(A: Any, f: Scalar) -> Any:
     Args:
         A: Matrices `(..., n, n)`.
         f: A differentiable function from one real number to another.
+
+    Example:
+        >>> import jax.numpy as jnp, tangents as tg
+        >>> round(float(tg.funmh([[0, 3], [3, 0]], jnp.abs)[0, 0]), 4)
+        3.0
     """
     A = as_square_operand(A)
     example = jnp.zeros((), jnp.finfo(as_matrix(A).dtype).dtype)

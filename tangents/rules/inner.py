@@ -1,17 +1,15 @@
 """Inner products. The rule knows no dtype: projection gives each argument its own."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import vectorize
+from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
 from tangents.kernels.arrays import times
-from tangents.matrices.inputs import as_array
+from tangents.matrices.inputs import ArrayInput, as_array
 from tangents.matrices.labels import require_one_order
-from tangents.rules.linalg import rule
 
 
 @rule
@@ -27,8 +25,14 @@ dot_rule.defvjp(
 _dot = compiled(vectorize(dot_rule, 1, 1))
 
 
-def dot(x: Any, y: Any) -> Array:
-    """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch."""
+def dot(x: ArrayInput, y: ArrayInput) -> Array:
+    """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch.
+
+    Example:
+        >>> import tangents as tg
+        >>> complex(tg.dot([1j, 2], [1j, 1]))
+        (1+0j)
+    """
     require_one_order({"x": (x, -1), "y": (y, -1)})
     x, y = as_array(x, "x"), as_array(y, "y")
     if 0 in (x.ndim, y.ndim) or x.shape[-1] != y.shape[-1]:
@@ -39,7 +43,13 @@ def dot(x: Any, y: Any) -> Array:
     return _dot(x, y)
 
 
-def vdot(x: Any, y: Any) -> Array:
-    """Σ x̄ᵢ yᵢ: `dot`, with the first argument conjugated."""
+def vdot(x: ArrayInput, y: ArrayInput) -> Array:
+    """Σ x̄ᵢ yᵢ: `dot`, with the first argument conjugated.
+
+    Example:
+        >>> import tangents as tg
+        >>> complex(tg.vdot([1j, 2], [1j, 1]))
+        (3+0j)
+    """
     require_one_order({"x": (x, -1), "y": (y, -1)})
     return dot(as_array(x, "x").conj(), y)

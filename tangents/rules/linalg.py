@@ -12,33 +12,30 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
-from tangents.core.custom_vjp import custom_vjp
+from tangents.core.custom_vjp import custom_vjp, rule
 from tangents.core.kinds import Natural, Outer, Thunk
 from tangents.core.registry import is_embedded
 from tangents.core.structural import Structural
 from tangents.kernels.arrays import cast, plus, times
 from tangents.matrices import AbstractMatrix, Inverse, PDMat, ScaledIdentity
-from tangents.matrices.algebra import in_one_precision
-from tangents.matrices.inputs import as_array, promote
+from tangents.matrices.base import MatrixLike, MatrixOrArray
+from tangents.matrices.definite import definite
+from tangents.matrices.inputs import ArrayInput, as_array, promote
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import (
+    as_array_or_operand,
     as_matrix,
     as_operand,
     as_result,
     as_square_operand,
     as_vectors,
+    in_one_precision,
     operation,
     require_conformable,
     require_square,
-)
-from tangents.matrices.products import (
-    as_array_or_operand,
-    dense_operand,
     shape_of,
-    structured_product,
 )
-
-rule = partial(custom_vjp, forward_mode=True)
+from tangents.matrices.pairs import dense_operand, structured_solve
 
 
 @rule
@@ -46,7 +43,7 @@ def logdet_rule(A: AbstractMatrix) -> Array:
     return A.logdet()
 
 
-logdet_rule.defvjp(lambda A: (logdet_rule(A), A), lambda A, ct: (ct * A._logdet_gradient(),))
+logdet_rule.defvjp(lambda A: (logdet_rule(A), A), lambda A, ct: (ct * A.logdet_cotangent(),))
 
 
 @rule
@@ -55,7 +52,7 @@ def trace_rule(A: AbstractMatrix) -> Array:
 
 
 trace_rule.defvjp(
-    lambda A: (trace_rule(A), A._size[0]),
+    lambda A: (trace_rule(A), A.matrix_shape[0]),
     lambda n, ct: (ct * Natural(ScaledIdentity(jnp.ones((), ct.real.dtype), n)),),
 )
 
@@ -132,7 +129,7 @@ def _as_common(value: Array, x: Array) -> Array:
 def _images(M: AbstractMatrix, x: Array) -> tuple[Array, Array]:
     """M x and Mᵀ x̄: the two halves of the derivative of xᴴ M x."""
     image = M.matmul_columns(x[:, None])[:, 0]
-    if M._is_hermitian:
+    if M.matrix_traits.hermitian:
         return image, image.conj()
     return image, M.transpose().matmul_columns(x.conj()[:, None])[:, 0]
 
@@ -158,7 +155,7 @@ def _matrix_and_vectors(A: Any, x: Any) -> tuple[Any, Array]:
 
 def balanced_logdet(A: AbstractMatrix) -> Array:
     """`logdet_rule`, with an error that does not depend on the units of the coordinates."""
-    balanced = A._balanced()
+    balanced = A.balanced_form()
     return logdet_rule(balanced.matrix) + balanced.logdet_of_units()
 
 
@@ -167,8 +164,14 @@ def _logdet(A: Any) -> Array:
     return vectorize(balanced_logdet, MATRIX)(*promote(_square(A, "logdet")))
 
 
-def logdet(A: Any) -> Array:
-    """log |det A|, of shape `(...)`. It is NaN for a positive definite type that is not so."""
+def logdet(A: MatrixLike) -> Array:
+    """log |det A|, of shape `(...)`. It is NaN for a positive definite type that is not so.
+
+    Example:
+        >>> import tangents as tg
+        >>> round(float(tg.logdet([[2, 1], [1, 2]])), 4)  # log 3
+        1.0986
+    """
     return _logdet(as_operand(A, "A"))
 
 
@@ -177,8 +180,14 @@ def _trace(A: Any) -> Array:
     return vectorize(trace_rule, MATRIX)(*promote(_square(A, "trace")))
 
 
-def trace(A: Any) -> Array:
-    """The sum of the diagonal, of shape `(...)`."""
+def trace(A: MatrixLike) -> Array:
+    """The sum of the diagonal, of shape `(...)`.
+
+    Example:
+        >>> import tangents as tg
+        >>> float(tg.trace(tg.Cholesky([[1, 0], [2, 3]])))
+        14.0
+    """
     return _trace(as_square_operand(A))
 
 
@@ -187,8 +196,14 @@ def _diag(A: Any) -> Array:
     return as_matrix(A).diagonal()
 
 
-def diag(A: Any) -> Array:
-    """The diagonal, of shape `(..., n)`."""
+def diag(A: MatrixLike) -> Array:
+    """The diagonal, of shape `(..., n)`.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.diag(tg.Cholesky([[1, 0], [2, 3]])).tolist()
+        [1.0, 13.0]
+    """
     return _diag(as_square_operand(A))
 
 
@@ -197,7 +212,7 @@ def _solve(A: Any, b: Any) -> Any:
     require_conformable("solve", _square(A, "solve").shape, shape_of(b))
     if is_embedded(b):
         A, b = in_one_precision(A, b)
-        if product := structured_product(Inverse(A), b):
+        if (product := structured_solve(A, b)) is not None:
             return as_result(product)
         b = dense_operand(A, b)
     A, b = promote(as_matrix(A), b)
@@ -205,11 +220,16 @@ def _solve(A: Any, b: Any) -> Any:
     return columns(b[:, None])[..., 0] if b.ndim == 1 else columns(b)
 
 
-def solve(A: Any, b: Any) -> Any:
+def solve(A: MatrixLike, b: MatrixLike) -> MatrixOrArray:
     """A⁻¹ b. As in NumPy, `b` is one vector `(n,)`, or matrices `(..., n, k)`.
 
     `b` may be a matrix type. Two diagonal matrices give a diagonal one, and matching blocks or
     Kronecker factors keep that structure.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.solve([[2, 0], [2, 4]], [2, 4]).tolist()
+        [1.0, 0.5]
     """
     require_one_order({"A's rows": (A, 0), "b's rows": (b, 0)})
     return _solve(as_operand(A, "A"), as_array_or_operand(b, "b"))
@@ -218,52 +238,80 @@ def solve(A: Any, b: Any) -> Any:
 @operation
 def _form(form_rule: custom_vjp, A: Any, x: Array) -> Array:
     A = _square(A, "A quadratic form")
-    x = as_vectors(x, "x", A._size[1], "the matrix")
+    x = as_vectors(x, "x", A.matrix_shape[1], "the matrix")
     value = vectorize(form_rule, MATRIX, 1)(*promote(A, x))
-    return value.real if A._is_hermitian else value
+    return value.real if A.matrix_traits.hermitian else value
 
 
-def quad(A: Any, x: Any) -> Array:
-    """xᴴ A x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian."""
+def quad(A: MatrixLike, x: ArrayInput) -> Array:
+    """xᴴ A x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian.
+
+    Example:
+        >>> import tangents as tg
+        >>> float(tg.quad(tg.Diagonal([2, 4]), [1, 2]))
+        18.0
+    """
     return _form(quad_rule, *_matrix_and_vectors(A, x))
 
 
-def invquad(A: Any, x: Any) -> Array:
-    """xᴴ A⁻¹ x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian."""
+def invquad(A: MatrixLike, x: ArrayInput) -> Array:
+    """xᴴ A⁻¹ x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian.
+
+    Example:
+        >>> import tangents as tg
+        >>> float(tg.invquad(tg.Diagonal([2, 4]), [1, 2]))
+        1.5
+    """
     return _form(invquad_rule, *_matrix_and_vectors(A, x))
 
 
 @operation
 def _cholesky(A: Any) -> Any:
-    A = _square(A, "cholesky")._definite()
+    A = definite(_square(A, "cholesky"))
     return vectorize(cholesky_rule, MATRIX)(A) if isinstance(A, PDMat) else A.cholesky()
 
 
-def cholesky(A: Any) -> Any:
+def cholesky(A: MatrixLike) -> AbstractMatrix:
     """The lower factor L with L Lᴴ = A and a positive diagonal, in the structure of `A`.
 
     It is NaN if `A` is not positive definite. For low rank and `Inverse` it is a dense
     `Triangular`; at scale, use `whiten` and `unwhiten`.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.cholesky(tg.Diagonal([4, 9])).diag.tolist()
+        [2.0, 3.0]
     """
     return _cholesky(as_square_operand(A))
 
 
 @operation
 def _with_root(A: Any, x: Array, inverse: bool) -> Array:
-    A = _square(A, "Whitening")._definite()
-    column = as_vectors(x, "x", A._size[1], "the matrix")[..., None]
+    A = definite(_square(A, "Whitening"))
+    column = as_vectors(x, "x", A.matrix_shape[1], "the matrix")[..., None]
     root = promote(A, x)[0].root()
     return (root.solve_columns(column) if inverse else root.matmul_columns(column))[..., 0]
 
 
-def whiten(A: Any, x: Any) -> Array:
+def whiten(A: MatrixLike, x: ArrayInput) -> Array:
     """R⁻¹ x, for x of shape `(..., n)` and the root R Rᴴ = A that the type of `A` documents.
 
     Unless it says otherwise, R is the Cholesky factor.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.whiten([[4, 2], [2, 5]], [2, 5]).tolist()
+        [1.0, 2.0]
     """
     return _with_root(*_matrix_and_vectors(A, x), True)
 
 
-def unwhiten(A: Any, x: Any) -> Array:
-    """R x, the inverse of `whiten`."""
+def unwhiten(A: MatrixLike, x: ArrayInput) -> Array:
+    """R x, the inverse of `whiten`.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.unwhiten([[4, 2], [2, 5]], [1, 2]).tolist()
+        [2.0, 5.0]
+    """
     return _with_root(*_matrix_and_vectors(A, x), False)

@@ -11,13 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from tangents.core.batching import MATRIX, vectorize
 from tangents.core.conversions import to_dense
 from tangents.core.trees import is_inexact, split
+from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import adjoint, cast, matmul
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix, Inverse
+from tangents.matrices import AbstractMatrix, Inverse, algebra
 from tangents.matrices.algebra import add, congruence, scale
+from tangents.matrices.definite import definite as as_covariance
 from tangents.rules import linalg
 from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures, floats
+from tangents.testing.declarations import check_costs, check_traits
 from tangents.testing.projection import dense_gradient
 
 # For each name: the operation on the type, and on the dense twin.
@@ -31,6 +35,20 @@ def _diagonal(a: Array) -> Array:
 def _bands(a: Array) -> Array:
     below = jnp.diagonal(jnp.roll(jnp.tril(a, -1), -1, axis=-2), axis1=-2, axis2=-1)
     return jnp.stack([_diagonal(a), below], axis=-2)
+
+
+def _unbalanced(A: AbstractMatrix) -> Array:
+    def single(A: AbstractMatrix) -> Array:
+        matrix, unit, total = A.balanced_form()
+        scale = jnp.exp2(unit.astype(total.dtype)).astype(A.dtype)
+        dense = scale[:, None] * to_dense(matrix) * scale[None]
+        return dense * jnp.exp2(total - jnp.sum(unit, dtype=total.dtype)).astype(A.dtype)
+
+    return vectorize(single, MATRIX)(A)
+
+
+def _squared(root: AbstractMatrix) -> Array:
+    return matmul(to_dense(root), adjoint(to_dense(root)))
 
 
 def _operations(
@@ -63,7 +81,13 @@ def _operations(
             "invquad": (lambda A: linalg.invquad(A, x), lambda a: form(inv(a))),
         }
         rest |= {
-            "inv": (Inverse, inv),
+            "Inverse": (Inverse, inv),
+            "inverse_entries": (
+                lambda A: A.inverse_entries(rows, columns),
+                lambda a: inv(a)[..., rows, columns],
+            ),
+            "inv": (algebra.inv, inv),
+            "the balanced form": (_unbalanced, lambda a: a),
             "inverse_diagonal": (lambda A: A.inverse_diagonal(), lambda a: _diagonal(inv(a))),
             "lower_bands": (lambda A: A.lower_bands(1), _bands),
             "inverse_bands": (lambda A: A.inverse_bands(1), lambda a: _bands(inv(a))),
@@ -79,6 +103,17 @@ def _operations(
             root = jnp.moveaxis(linalg.unwhiten(A, identity), 0, -1)
             return matmul(root, adjoint(root))
 
+        if A.implements("marginal_form") and not jnp.issubdtype(dtype, jnp.complexfloating):
+            for indices in (slice(n // 2, None), np.arange(n)[::-2]):
+                rest[f"marginal({indices})"] = (
+                    partial(lambda i, A: MvNormal(0, A, validate=False).marginal(i).cov, indices),
+                    partial(lambda i, a: a[..., i, :][..., i], indices),
+                )
+        if A.implements("smooth_root"):
+            rest["smooth_root, squared,"] = (
+                lambda A: _squared(as_covariance(A).smooth_root()),
+                lambda a: a,
+            )
         differentiated["cholesky"] = (linalg.cholesky, jnp.linalg.cholesky)
         rest["R Rᴴ, for the R of unwhiten,"] = (root_squared, lambda a: a)
         rest["whiten after unwhiten"] = (
@@ -149,8 +184,12 @@ def check_matrix(
 ) -> None:
     """Check every operation on `A`, and the gradients of those with rules, against `to_dense(A)`.
 
-    For an `AbstractPDMatrix`, fields that make it indefinite are tried too. Its `logdet` must not
-    be finite there.
+    What the type declares is checked too: its `matrix_traits` against the dense array, and its
+    `method_costs` against the traced programs. Those show a false cost only if the example is large
+    enough to tell an n × n array from the fields: take n ≥ 20, for a type that stores n numbers.
+
+    For a definite type, fields that make it indefinite are tried. Its `logdet` must not be finite
+    there.
 
     Args:
         A: A small, well-conditioned matrix, or a batch of them.
@@ -158,6 +197,11 @@ def check_matrix(
             is Hermitian and positive definite.
         rtol: By default the square root of the machine epsilon.
         seed: Chooses the vectors that `A` acts on.
+
+    Example:
+        >>> import tangents as tg
+        >>> from tangents.testing import check_matrix
+        >>> check_matrix(tg.Diagonal([1, 2]))
     """
     rtol = rtol or coarsest_epsilon(A) ** 0.5
     with errors_as_failures():
@@ -167,12 +211,14 @@ def check_matrix(
                 f"A is {A.dtype}{A.shape}, but its twin is {dense.dtype}{dense.shape}."
             )
         if definite is None:
-            definite = A._is_hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
+            definite = A.matrix_traits.hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
         with jax.default_matmul_precision("highest"):
             pairs = eqx.filter_jit(lambda A, key: [*_pairs(A, key, definite).items()])(
                 A, jax.random.key(seed)
             )
     for what, (actual, expected) in pairs:
         assert_close(f"{what} of {type(A).__name__}", actual, expected, rtol, floor=rtol)
-    if isinstance(A, AbstractPDMatrix):
+    check_traits(A, dense, rtol)
+    check_costs(A, definite)
+    if A.matrix_traits.definite and not A.stored_parts:
         _check_invalid_values(A, seed)

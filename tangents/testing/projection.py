@@ -75,6 +75,11 @@ def check_projection(x: PyTree, *, rtol: float | None = None, seed: int = 0) -> 
 
     The law is checked if the type of `x` has an embedding. `rtol` is by default the square root
     of the machine epsilon.
+
+    Example:
+        >>> import tangents as tg
+        >>> from tangents.testing import check_projection
+        >>> check_projection(tg.ScaledIdentity(2, 3))
     """
     with errors_as_failures():
         pairs = eqx.filter_jit(lambda x, key: [*_pairs(x, key).items()])(x, jax.random.key(seed))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from tangents.core.staging import direct_pullbacks
 from tangents.core.trees import is_inexact, split
@@ -115,8 +116,8 @@ def _check_transformations(f: Callable[[Leaves], Leaves], probe: _Probe, ct: Lea
 
 
 def check_rule(
-    f: Callable[..., Any],
-    *args: Any,
+    f: Callable[..., PyTree],
+    *args: PyTree,
     order: int = 2,
     forward_mode: bool | None = None,
     rtol: float | None = None,
@@ -134,6 +135,11 @@ def check_rule(
         forward_mode: `None` checks it if `f` has one, `True` demands it, and `False` skips it.
         rtol: By default 1e-6 in float64, and 1e-2 in float32.
         seed: Chooses the directions.
+
+    Example:
+        >>> import tangents as tg
+        >>> from tangents.testing import check_rule
+        >>> check_rule(tg.logdet, tg.Diagonal([1, 2]))
     """
     leaves, rebuild = split(args, is_inexact)
     point = [jnp.asarray(x, jax.typeof(x).dtype) for x in leaves]

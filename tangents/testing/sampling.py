@@ -39,5 +39,13 @@ def random_like(key: PRNGKeyArray, x: PyTree) -> PyTree:
 
 
 def random_tangent(key: PRNGKeyArray, x: PyTree) -> PyTree:
-    """A random field tangent of `x`: symmetric, triangular or constrained, as its types ask."""
+    """A random field tangent of `x`: symmetric, triangular or constrained, as its types ask.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> from tangents.testing import random_tangent
+        >>> t = random_tangent(jax.random.key(0), tg.Cholesky(jnp.eye(2)))
+        >>> float(t.factor[0, 1])
+        0.0
+    """
     return restrict(x, random_like(key, x))

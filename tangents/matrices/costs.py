@@ -1,0 +1,99 @@
+"""Orders of cost: the words in which a type declares them, and how a traced program shows them."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tangents.core.batching import MATRIX, leaf_batches
+from tangents.core.staging import traced_steps
+from tangents.core.trees import Packed, flatten, is_array
+
+
+class Cost(IntEnum):
+    """The order of a method's cost for one n × n matrix, from cheapest to dearest.
+
+    Rank, bandwidth, block size and logarithms count as constants.
+
+    Attributes:
+        LINEAR: O(n) time and memory.
+        FACTORS: O(n m + m³) time and O(n + m²) memory, for Kronecker factors of size m.
+        CHUNKED: n products or solves with a vector, in O(n) memory.
+        DENSE: It holds an n × n array.
+
+    Example:
+        >>> import tangents as tg
+        >>> tg.Diagonal([1, 2]).cost_of("logdet") < tg.Cost.DENSE
+        True
+    """
+
+    LINEAR = 0
+    FACTORS = 1
+    CHUNKED = 2
+    DENSE = 3
+
+
+def cost_of_parts(costs: Sequence[Cost | None], dense: Cost) -> Any:
+    """The cost of a whole, or `None` if a part's is not known.
+
+    A part is small beside the whole, so one that is `DENSE` counts only as `dense`.
+    """
+    if None in costs:
+        return None
+    return max(dense if cost is Cost.DENSE else cost for cost in costs)  # type: ignore[type-var]
+
+
+def _column(A: Any) -> tuple[Any, ...]:
+    return (jnp.ones((A.matrix_shape[1], 1), A.dtype),)
+
+
+def _places(A: Any) -> tuple[Any, ...]:
+    return (jnp.arange(min(A.matrix_shape)),) * 2
+
+
+# The methods that have a cost, each with the smallest arguments that show it.
+PRICED: dict[str, Callable[[Any], tuple[Any, ...]]] = {
+    **dict.fromkeys(
+        ["matmul_columns", "solve_columns", "quad_columns", "invquad_columns"], _column
+    ),
+    **dict.fromkeys(["entries", "inverse_entries"], _places),
+    **dict.fromkeys(["lower_bands", "inverse_bands"], lambda _: (1,)),
+    **dict.fromkeys(["logdet", "trace", "diagonal", "inverse_diagonal"], lambda _: ()),
+    **dict.fromkeys(["cholesky", "root", "smooth_root"], lambda _: ()),
+}
+
+
+def trace_member(function: Callable[[Any], Any], A: Any) -> Any:
+    """The program of `function` for one member of a batch. Nothing is computed."""
+    leaves, structure = flatten(A)
+    member = [
+        jax.ShapeDtypeStruct(x.shape[len(batch or ()) :], x.dtype) if is_array(x) else None
+        for x, batch in zip(leaves, leaf_batches([A], [MATRIX]), strict=True)
+    ]
+
+    def run(member: list[Any]) -> Packed:
+        pairs = zip(leaves, member, strict=True)
+        return Packed.of(function(structure.unflatten(x if y is None else y for x, y in pairs)))
+
+    return jax.make_jaxpr(run)(member).jaxpr
+
+
+def traced_cost(A: Any, function: Callable[[Any], Any], floor: int = 0) -> Cost:
+    """The least cost that the program of `function(A)` allows.
+
+    One program shows the arrays that it holds, and its loops over whole vectors. It cannot tell
+    `FACTORS` from `LINEAR`. Work on `floor` entries or fewer is never taken to be quadratic.
+    """
+    shape = A.matrix_shape
+    entries, cost = max(prod(shape), 1), Cost.LINEAR
+    for step, runs in traced_steps(trace_member(function, A)):
+        for value in (*step.invars, *step.outvars):
+            axes = getattr(value.aval, "shape", ())
+            if prod(axes) > max(floor, *shape) and prod(axes) % entries == 0:
+                return Cost.DENSE
+            if runs > 1 and set(shape) & set(axes) and runs * prod(axes) >= max(entries, 4 * floor):
+                cost = Cost.CHUNKED
+    return cost

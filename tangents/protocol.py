@@ -1,0 +1,40 @@
+"""What the built-in matrix types are made of, for writing one of your own that is as good.
+
+`AbstractMatrix`, `Traits`, `Cost` and `register_pair` are in `tangents` itself.
+"""
+
+from tangents.core.batching import align_batches
+from tangents.core.errors import is_formable
+from tangents.distributions.conditioning import Posterior
+from tangents.matrices.base import Balanced
+from tangents.matrices.composite import AbstractComposite
+from tangents.matrices.coupling import plan_trace
+from tangents.matrices.definite import definite, marginal_of
+from tangents.matrices.inverse import inverted
+from tangents.matrices.linear import AbstractLinearMatrix
+from tangents.matrices.operands import as_matrix, as_result
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.rescaled import plan_by_asking
+from tangents.matrices.table import Plan
+
+__all__ = [  # noqa: RUF022 (grouped by topic)
+    # Bases
+    "AbstractComposite",
+    "AbstractLinearMatrix",
+    # Reading other matrices
+    "as_matrix",
+    "as_result",
+    "definite",
+    "inverted",
+    "marginal_of",
+    "is_formable",
+    # Batches
+    "align_batches",
+    "whole_batch",
+    # What methods and rules return
+    "Balanced",
+    "Plan",
+    "plan_by_asking",
+    "plan_trace",
+    "Posterior",
+]
