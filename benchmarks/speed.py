@@ -73,6 +73,16 @@ def scale():
         row(pair, *cells)
 
 
+def grid():
+    title = "SumOfKroneckers: log_prob and every gradient, float64"
+    header(title, "grid", "tangents", "first call", "peak memory", "by hand in JAX")
+    for side in (200, 1000):
+        with Workers() as workers:
+            ours, cells = compare(workers, Job("grid", side**2), ["by hand"])
+        times = map(duration, (ours.seconds[0], ours.first_call))
+        row(f"{side} × {side}", *times, f"{ours.peak_gib:.2f} GiB", *cells)
+
+
 def eig():
     header("eig, with both outputs used", "work", "tangents", "PyTorch", "JAX")
     cases = [*itertools.product(["backward"], (10, 100, 1000)), ("gradient", 1000)]
@@ -93,7 +103,7 @@ def describe_machine():
 
 
 def main():
-    sections = {f.__name__: f for f in (headline, eager, scale, eig, sweep)}
+    sections = {f.__name__: f for f in (headline, eager, scale, grid, eig, sweep)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {list(sections)}")
     chosen = parser.parse_args().sections or sections

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Job(NamedTuple):
-    work: str  # "kl", "factor_kl", "log_prob", "low_rank", "eig", or two structures as "p/q"
+    work: str  # "kl", "factor_kl", "log_prob", "grid", "eig", or two structures as "p/q"
     n: int
     dtype: str = "float64"
     batch: tuple[int, ...] = ()
@@ -46,6 +46,10 @@ def _inputs(job, near):
         arrays = [a[0] + 1j * a[1] if "complex" in job.dtype else a[0]]
     elif job.work == "log_prob":
         arrays = [m, covariances(rng, job.n, job.batch), other]
+    elif job.work == "grid":  # smooth kernels, most of whose eigenvalues are zero to rounding
+        points = np.linspace(0, 1, math.isqrt(job.n))
+        distances = (points[:, None] - points) ** 2
+        arrays = [m, np.exp(-distances / 0.02), np.exp(-distances / 0.005), np.array(0.1), other]
     elif job.work == "kl":
         P, Q = covariances(rng, job.n, (2, *job.batch))
         arrays = [m, P, m + 1e-4 * other, P + 1e-4 * (Q - P)] if near else [m, P, other, Q]
@@ -83,6 +87,9 @@ def tangents_function(work):
             normal(m, tg.Cholesky(P)), normal(k, tg.Cholesky(Q))
         ),
         "log_prob": lambda m, P, x: normal(m, P).log_prob(x),
+        "grid": lambda m, A, B, noise, x: normal(
+            m, tg.SumOfKroneckers(tg.Kronecker(A, B), tg.ScaledIdentity(noise, len(m)))
+        ).log_prob(x),
         "eig": tg.eig,
     }.get(work, structured)
 
@@ -108,6 +115,30 @@ def peer_function(work, dist):
     }[work]
 
 
+def grid_by_hand():
+    """log N(x; m, A ⊗ B + noise I) in plain JAX, with its gradients in closed form."""
+    import jax
+    import jax.numpy as jnp
+
+    def forward(m, A, B, noise, x):
+        (a, U), (b, V) = jnp.linalg.eigh(A), jnp.linalg.eigh(B)
+        reciprocals = 1 / (jnp.outer(a, b) + noise)
+        rotated = U.T @ (x - m).reshape(len(a), len(b)) @ V
+        terms = rotated**2 * reciprocals - jnp.log(reciprocals) + math.log(2 * math.pi)
+        return -terms.sum() / 2, (A, B, a, b, U, V, reciprocals, U @ (rotated * reciprocals) @ V.T)
+
+    def backward(saved, ct):
+        A, B, a, b, U, V, reciprocals, solved = saved
+        in_a = solved @ B @ solved.T - U * (reciprocals @ b) @ U.T
+        in_b = solved.T @ A @ solved - V * (a @ reciprocals) @ V.T
+        in_noise, in_mean = jnp.sum(solved**2 - reciprocals), ct * solved.ravel()
+        return in_mean, ct * in_a / 2, ct * in_b / 2, ct * in_noise / 2, -in_mean
+
+    log_prob = jax.custom_vjp(lambda *args: forward(*args)[0])
+    log_prob.defvjp(forward, backward)
+    return log_prob
+
+
 def function(library, work):
     if library == "tangents":
         return tangents_function(work)
@@ -115,6 +146,8 @@ def function(library, work):
         import torch
 
         return torch.linalg.eig if work == "eig" else peer_function(work, torch.distributions)
+    if library == "by hand":
+        return grid_by_hand()
     if library == "JAX":
         from jax.lax.linalg import eig
 

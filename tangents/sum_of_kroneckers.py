@@ -310,6 +310,25 @@ def _in_the_eigenbasis(A: tg.Inverse, B: tg.Kronecker) -> Any:
     return Plan("the factors' eigenvectors", tg.Cost.FACTORS, run)
 
 
+@tg.register_pair("kl", SumOfKroneckers, SumOfKroneckers, priority=PRIORITY)
+def _without_subtracting_n(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
+    """The textbook formula, with tr(Q⁻¹ Q) for n. Their rounding errors cancel as P nears Q."""
+    if _shapes(P.first) != _shapes(Q.first):
+        return NotImplemented
+
+    def run() -> Array:
+        balanced = Q.balanced_form()
+        root = balanced.divided(jnp.ones_like(p_mean))[0]
+        p, q = P.positive_multiple(root * root, root), balanced.matrix
+        of_p, of_q = (plan_trace(tg.Inverse(q), A).run() for A in (p, q))
+        log_ratio = tg.logdet(q) - tg.logdet(p)
+        squares = tg.invquad(q, balanced.divided(p_mean - q_mean))
+        value = (of_p - lax.stop_gradient(of_q) + log_ratio + squares) / 2
+        return value * jnp.where(jnp.isfinite(log_ratio), 1, jnp.nan).astype(value.dtype)
+
+    return Plan("the factors' eigenvectors", tg.Cost.FACTORS, run)
+
+
 # The core, on plain arrays
 
 _dot = partial(jnp.matmul, precision="highest")

@@ -1,12 +1,17 @@
 """The package's layering, and the code in its documentation."""
 
 import ast
+import importlib
+import inspect
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+
+import tangents as tg
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -16,6 +21,7 @@ LAYERS = [
     "matrices",
     "rules",
     "distributions",
+    "protocol",
     "testing",
     "optim",
     "interop",
@@ -36,6 +42,67 @@ def test_imports_point_down_and_use_public_jax():
             assert not re.search(r"\._src|hijax", name), path
             if name.startswith("tangents."):
                 assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(path.parent.name), path
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+SOURCES = {module_name(path): path for path in (ROOT / "tangents").rglob("*.py")}
+
+
+def dependencies(module):
+    """Our modules that it imports anywhere: at the top, inside a function, or for types alone."""
+    for name in imports(SOURCES[module]):
+        # A name that is not a module comes from the one before its last dot.
+        if (source := name if name in SOURCES else name.rpartition(".")[0]) in SOURCES:
+            yield source
+
+
+def test_modules_have_no_cycle():
+    """A late lookup on a package counts as an import of it, and so of all that it imports."""
+    graph = {module: set(dependencies(module)) for module in SOURCES}
+    # That file stands on the public names as a user's would, and is exported after them.
+    graph["tangents"].remove("tangents.sum_of_kroneckers")
+    order = list(TopologicalSorter(graph).static_order())
+    assert order.index("tangents.matrices.base") < order.index("tangents.matrices.diagonal")
+    for module, path in SOURCES.items():
+        hidden = re.search(r"importlib|__import__|__subclasses__|sys\.modules\[", path.read_text())
+        assert not hidden or module == "tangents._extras", path
+
+
+def test_private_members_of_matrices_stay_in_their_files():
+    classes = [tg.AbstractMatrix]
+    for cls in classes:
+        classes += [c for c in cls.__subclasses__() if c.__module__ in SOURCES]
+    private = {name for cls in classes for name in vars(cls) if re.match(r"_[a-z](?!bc_)", name)}
+    assert "_inner" in private
+    for path in SOURCES.values():
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and node.attr in private - own:
+                assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
+
+
+PUBLIC = ["", ".protocol", ".testing", ".optim"]
+PUBLIC += [f".interop.{name}" for name in ("numpyro", "distrax", "lineax")]
+
+
+@pytest.mark.parametrize("suffix", PUBLIC)
+def test_public_names_have_examples_and_precise_signatures(suffix):
+    """The examples themselves run as doctests."""
+    module = importlib.import_module(f"tangents{suffix}")
+    for name in module.__all__:
+        value = getattr(module, name)
+        assert ">>>" in value.__doc__, name
+        if isinstance(value, type) and name != "StructuredSolver":  # Lineax sets its signatures
+            members = [getattr(value, x) for x in vars(value) if x == "__init__" or x[0] != "_"]
+        else:
+            members = [value]
+        for function in filter(inspect.isroutine, members):
+            for annotation in getattr(function, "__annotations__", {}).values():
+                assert not re.search(r"^typing.Any$|, typing.Any\]$", str(annotation)), function
 
 
 def test_import_changes_no_setting_and_needs_no_extra():

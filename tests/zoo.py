@@ -81,6 +81,15 @@ class Maker:
         m = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
         return tg.Kronecker(self.dense(m), self.cholesky(n // m))
 
+    def noisy_grid(self, n):
+        """A kernel with a zero and a repeated eigenvalue, plus noise."""
+        m = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
+        u = self.normal(n // m, 1)
+        return tg.SumOfKroneckers(tg.Kronecker(self.dense(m), u @ u.conj().mT), self.scaled(n))
+
+    def two_grids(self, n):
+        return tg.SumOfKroneckers(self.kronecker(n), self.kronecker(n))
+
     def blocks(self, n, m=2):
         return tg.BlockDiagonal(self.within(*self.batch, n // m).dense(m))
 
@@ -141,6 +150,8 @@ def twin(A):
             return A.factor @ A.factor.conj().T + jnp.diag(A.diag.real).astype(A.factor.dtype)
         case tg.Kronecker():
             return jnp.kron(*_alike(twin(A.a), twin(A.b)))
+        case tg.SumOfKroneckers():
+            return jnp.add(*_alike(_hermitian_twin(A.first), _hermitian_twin(A.second)))
         case tg.BlockDiagonal():
             blocks = A.blocks
             if not isinstance(blocks, list):  # a leaf of length 1 is shared by all the blocks
@@ -158,6 +169,12 @@ def twin(A):
         case Toeplitz():
             return jax.scipy.linalg.toeplitz(A.column)
     return jnp.asarray(A)
+
+
+def _hermitian_twin(A):
+    if isinstance(A, tg.Kronecker):
+        return jnp.kron(*_alike(_hermitian_twin(A.a), _hermitian_twin(A.b)))
+    return (twin(A) + twin(A).conj().T) / 2
 
 
 def _alike(*arrays):

@@ -61,7 +61,7 @@ def _condition(mean: Array, cov: Any, H: Any, y: Array, noise: Any) -> tuple[Arr
     surprise = vectorize(
         lambda mean, H, y: y[:, None] - H.matmul_columns(mean[:, None]), 1, MATRIX, 1
     )(mean, H, y)
-    # Apart, so that a batch of observations shares one posterior covariance.
+    # The covariance does not depend on y. Mapping it separately lets a batch of y share one.
     posterior = vectorize(lambda *model: _posterior(*model).cov, MATRIX, MATRIX, MATRIX)
     shift = vectorize(lambda x, *model: _posterior(*model).shift(x), 2, MATRIX, MATRIX, MATRIX)
     return plus(mean, shift(surprise, cov, H, noise)[..., 0]), posterior(cov, H, noise)
@@ -156,7 +156,7 @@ def _in_covariance_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractM
 
 
 def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
-    """The rows of H become columns of the precision's factor U, and the shift is a gain Σ U."""
+    """The new precision is the old one plus Hᵀ H, so the rows of H join its low-rank factor."""
     if isinstance(precision, LowRankPlusDiagonal):
         factor, diag = jnp.hstack([precision.factor, H.T]), precision.diag
     else:
@@ -207,8 +207,9 @@ def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
     basis, _, inverse = orthonormalise(jnp.flip(matmul(H, prior), 1), jnp.ones_like(prior[0]))
     seen, shrinkage = jnp.flip(basis, 1), jnp.flip(inverse)
     factor = matmul(prior, shrinkage)
-    # Where a vague coordinate is measured well, L K cancels. But `seen` is H L K to full accuracy,
-    # so the error is known, and the gain takes it out. The diagonal is a product, and has none.
+    # Where a vague coordinate is measured well, the sums in F = L K cancel. But the QR gives `seen`
+    # = H F to full accuracy, so H `factor` − `seen` shows the error, and the Kalman gain F (H F)ᵀ
+    # takes it out. The diagonal of F is a product with no sum, so it is left alone.
     error = matmul(seen.T, matmul(H, factor) - seen)
     return factor - jnp.tril(matmul(factor, error), -1), seen, shrinkage
 
@@ -217,7 +218,10 @@ def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
 def _updated_factor_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
-    """From the precision L⁻ᵀ L⁻¹ + Hᵀ H, whose two terms, unlike those of L K, do not cancel."""
+    """The derivative of F = L K would cancel as F itself does, so it is not taken that way.
+
+    It comes from the posterior's precision L⁻ᵀ L⁻¹ + Hᵀ H, whose terms are both positive.
+    """
     (prior, H), (d_prior, dH) = primals, tangents
     factor, seen, shrinkage = result = _updated_factor(prior, H)
     relative, moved = matmul(solve_triangular(prior, d_prior), shrinkage), matmul(dH, factor)

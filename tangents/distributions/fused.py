@@ -33,5 +33,9 @@ def fused_rule(
 
 
 def half_outer(ct: Array, solved: Array) -> Array:
-    """ct a aᵀ / 2, as a product, so that a batch that shares a covariance sums it in one."""
+    """ct a aᵀ / 2, for a = `solved`.
+
+    It is written as a matrix product, so that a batch that shares a covariance adds up its outer
+    products in a single one.
+    """
     return matmul((ct / 2 * solved)[:, None], solved[None])

@@ -17,8 +17,10 @@ from tangents.matrices import AbstractMatrix, Kronecker
 def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
     """P's factors, as (a / c, c b) if one is too large for Q's and the other too small.
 
-    Those two errors cancel in the matrix, and would cancel in its KL. Moving a power of two is
-    exact. Any other c rounds the factors, so it is used only where that loses less.
+    (a / c) ⊗ (c b) is the same matrix for every c. But if a is larger than Q's first factor, and b
+    smaller than its second, the terms of KL are large and cancel. So the excess that they share is
+    moved out. A power of two moves exactly. The `rest` of c rounds the factors, so it is moved only
+    where the cancellation would lose more than that rounding.
     """
 
     def log_size(p: AbstractMatrix, q: AbstractMatrix) -> Array:
@@ -65,5 +67,9 @@ def kronecker_kl(
 
 
 def _logdet(A: AbstractMatrix) -> Array:
-    """Up to a constant. The density shares its factorisation with the dense KL."""
+    """log det A, plus a constant.
+
+    It is read from the density at zero, whose factorisation is the one that the dense KL makes too.
+    XLA then computes that only once.
+    """
     return -2 * log_density(jnp.zeros(A.matrix_shape[0], A.dtype), A)

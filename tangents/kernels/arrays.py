@@ -44,7 +44,8 @@ def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for `(..., m, n)` and `(..., n, k)`, at full precision on every platform."""
     a, b = align(a, b)
     if a.shape[-1] == 1 and max(a.shape[-2], b.shape[-1]) <= 32:
-        return a * b  # in a batch, XLA would make a library call for each
+        # A small outer product. As a matmul, XLA would call a library for each member of a batch.
+        return a * b
     a_spec, b_spec = jax.typeof(a).sharding.spec, jax.typeof(b).sharding.spec
     # With explicit sharding, JAX will not guess where a sum over a sharded axis belongs.
     summed_across_devices = a_spec[-1] is not None and b_spec[-2] is not None
@@ -71,7 +72,10 @@ def add_to_rows(x: Array, indices: Array, rows: Array) -> Array:
 
 @custom_vmap
 def in_any_member(flag: Array) -> Array:
-    """`flag`, or under `vmap` whether any member sets it, so that a `cond` stays a branch."""
+    """`flag`, or under `vmap` whether it is true for any member.
+
+    `vmap` runs both branches of a `cond` whose flag varies over the batch. This flag does not.
+    """
     return flag
 
 
@@ -111,23 +115,38 @@ def identity_like(a: Array) -> Array:
     return jnp.ones_like(a) * lax.broadcast_to_rank(np.eye(a.shape[-1], dtype=a.dtype), a.ndim)
 
 
+def varying_like(b: Array, a: Array) -> Array:
+    """`b`, marked under `shard_map` as differing between all the devices between which `a` does.
+
+    JAX requires the solution of a linear solve to have the type of its right side. If the matrix
+    differs between devices, so does the solution, and so the right side must say that it does.
+    """
+    return b * jnp.ones_like(a, b.dtype, shape=())
+
+
 def squared_magnitude(x: Array) -> Array:
     """|x|², smooth at zero."""
     return (x.conj() * x).real
 
 
 def nan_unless(ok: Array, x: Array) -> Array:
-    """`x` where `ok`; otherwise NaN, in its derivatives too, which `where` would zero."""
+    """`x` where `ok`, and elsewhere NaN in both value and derivatives.
+
+    `jnp.where(ok, x, nan)` would give an invalid point the plausible derivative zero.
+    """
     return times(x, jnp.where(ok, 1, jnp.nan).astype(x.dtype))
 
 
 def with_value(value: ArrayLike, x: Array) -> Array:
-    """`value` with the derivatives of `x`, which is a less accurate formula for the same thing."""
+    """The number `value`, with the derivatives of `x`.
+
+    This serves where two formulas give one quantity, and the more accurate has no derivative.
+    """
     return (x - lax.stop_gradient(x)) + lax.stop_gradient(value)
 
 
 def at_least(floor: ArrayLike, x: Array) -> Array:
-    """`max(floor, x)` with the derivatives of `x`, for a bound that only rounding can break."""
+    """`max(floor, x)`, with the derivatives of `x`, which only rounding takes below it."""
     return jnp.where(x < floor, with_value(floor, x), x)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import nan_unless, times
+from tangents.kernels.arrays import nan_unless, times, varying_like
 from tangents.kernels.units import power_of_two, unit_of_deviation
 
 
@@ -84,9 +84,10 @@ def scaled_rows(bands: Array, d: Array) -> Array:
 
 
 def factor_difference(difference: Array, p_factor: Array, q_factor: Array) -> Array:
-    """Lp − Lq, given P − Q, without subtracting the factors, whose rounding would hide it.
+    """The bands of ΔL = Lp − Lq, given those of `difference` = P − Q and of the two factors.
 
-    It is the solution ΔL of ΔL Lpᵀ + Lq ΔLᵀ = P − Q, found one column at a time.
+    When P is near Q, the rounding of the factors is larger than ΔL, so they cannot be subtracted.
+    Instead this solves ΔL Lpᵀ + Lq ΔLᵀ = P − Q, one column at a time, as `cholesky` does.
     """
 
     def eliminate(pending: Array, columns: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -104,7 +105,8 @@ def cholesky(bands: Array) -> Array:
 
     @jax.checkpoint
     def eliminate(pending: Array, column: Array) -> tuple[Array, Array]:
-        # `pending[k, j]` is what earlier columns take from band k, j columns ahead.
+        # Each finished column subtracts its outer product from the next few. `pending[k, j]` is the
+        # total that is still to be subtracted from band k of the column j places ahead.
         column = column - pending[:, 0]
         column = column / jnp.sqrt(column[0].real).astype(column.dtype)
         return shift((pending + _outer_bands(column, column.conj())).T, -1).T, column
@@ -115,7 +117,7 @@ def cholesky(bands: Array) -> Array:
 
 
 def _substitute(rows: Array, b: Array, reverse: bool) -> Array:
-    """Solve, where `rows[i, k]` multiplies the unknown that was found k steps before i's."""
+    """Find the unknowns in turn. In row i, `rows[i, k]` multiplies the one from k steps ago."""
 
     def step(recent: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         coefficients, right = row
@@ -129,7 +131,8 @@ def _substitute(rows: Array, b: Array, reverse: bool) -> Array:
 def solve_triangular(bands: Array, b: Array, lower: bool) -> Array:
     """Solve with the lower triangular matrix of these bands, or with its transpose.
 
-    Implicit differentiation keeps the solution alone, where autodiff would keep each step.
+    It is differentiated implicitly, so the backward pass stores only the solution. Autodiff of the
+    loop would store every step.
     """
 
     def solve(lower: bool, b: Array) -> Array:
@@ -138,7 +141,7 @@ def solve_triangular(bands: Array, b: Array, lower: bool) -> Array:
     sides = (bands, bands[:1]) if lower else (bands[:1], bands)
     return lax.custom_linear_solve(
         lambda x: multiply(*sides, x),
-        b * jnp.ones_like(bands[0, 0]),  # under `shard_map`, b must vary wherever the bands do
+        varying_like(b, bands),
         solve=lambda _, b: solve(lower, b),
         transpose_solve=lambda _, b: solve(not lower, b),
     )
@@ -149,7 +152,8 @@ def inverse_bands(factor: Array) -> Array:
 
     Z L = L⁻ᴴ is upper triangular, so each column of Z follows from the p after it.
     """
-    # Derivatives of the recursion hold fourth powers of the pivots, so those must be near 1.
+    # The derivatives of the recursion divide by fourth powers of the pivots, which can overflow.
+    # So it runs in units in which the pivots are near 1.
     scale = power_of_two(-unit_of_deviation(factor[0]), factor.dtype)
     return scaled_on_both_sides(_takahashi(scaled_rows(factor, scale)), scale)
 

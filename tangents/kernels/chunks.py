@@ -24,13 +24,16 @@ def sum_over_columns(term: Callable[[Array, Array], Array], n: int, dtype: DType
         return term((offsets == start).astype(dtype), start)
 
     starts = jnp.arange(0, n, width)
-    zero = jnp.zeros_like(chunk(starts[0]))  # only its type is used, so it is never computed
+    # This call gives the total its shape and dtype. Its value is unused, so XLA never computes it.
+    zero = jnp.zeros_like(chunk(starts[0]))
     return lax.scan(lambda total, start: (total + chunk(start), None), zero, starts)[0]
 
 
 def entries_by_products(
     multiply: Callable[[Array], Array], n: int, dtype: DTypeLike, rows: Array, columns: Array
 ) -> Array:
+    """`A[rows, columns]`, for the A with n columns by which `multiply` multiplies."""
+
     def pick(identity: Array, start: Array) -> Array:
         local = columns - start
         here = (local >= 0) & (local < identity.shape[1])

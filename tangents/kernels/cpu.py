@@ -20,8 +20,9 @@ T = TypeVar("T")
 def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
     """`function(like, *args)`, whose result has the type of `like`, computed once and stored.
 
-    XLA would fuse cheap steps into each later use, and so repeat them, barrier or no barrier.
-    It does not fuse across a branch whose outcome it cannot see.
+    XLA copies a cheap step into each later step that uses it, even past an optimisation barrier. In
+    a recurrence, that repeats the early steps many times. It does not copy out of a branch, so the
+    function is put in one that is always taken, behind a condition that XLA cannot read.
     """
     always = lax.optimization_barrier(jnp.array(True))
     return lax.cond(always, function, lambda like, *_: like, like, *args)
@@ -32,7 +33,11 @@ def _sum_of_outer_products(a: Array, b: Array) -> Array:
 
 
 def product(a: Array, b: Array) -> Array:
-    """`a @ b`, kept off the slow library that XLA uses for tiny or transposed left operands."""
+    """`a @ b`, by the fastest route on the CPU.
+
+    XLA sends a tiny product, or one whose left operand is a transpose, to a slow library. So a tiny
+    one is written out, and barriers stop XLA from folding a transpose into the others.
+    """
     if a.shape == b.shape and max(a.shape[-2:]) <= UNROLLED_PRODUCT_UP_TO:
         return _sum_of_outer_products(a, b)
     return lax.optimization_barrier(matmul(lax.optimization_barrier(a), b))

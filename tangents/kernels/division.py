@@ -1,8 +1,9 @@
 """Division by a triangular block whose inverse is known, with the accuracy of a solve.
 
-The product with the inverse has an error that grows with the block's condition number, enough to
-make the rest of a Gaussian-process kernel indefinite. One refinement removes it. That triples the
-cost, so it is skipped if the block is well conditioned in every member of the batch.
+Multiplying by the inverse, x = b L⁻¹, is fast. But its error grows with the condition number of L,
+enough to make the rest of a Gaussian-process kernel indefinite. One step of refinement,
+x + (b − x L) L⁻¹, removes that error. It triples the cost, so it is skipped if L is well
+conditioned in every member of the batch.
 """
 
 from typing import Any
@@ -16,7 +17,8 @@ from tangents.kernels import cpu
 from tangents.kernels.arrays import matmul
 from tangents.kernels.primitives import Target, define, define_batching
 
-# The mean eigenvalue of L Lᵀ times that of its inverse. A condition number of 10 gives about 1.5.
+# The spread of L is the mean eigenvalue of L Lᵀ times that of its inverse. It is a cheap stand-in
+# for the condition number: 1 for the identity, and about 1.5 at a condition number of 10.
 REFINED_FROM_SPREAD = 2
 
 
@@ -36,8 +38,10 @@ def _lower(_: Target, factor: Array, inverse: Array, b: Array, *, transposed: bo
     def refine(first: Array) -> Array:
         return first + times(b - times(first, factor), inverse)
 
-    tame = jnp.all(_mean_eigenvalue(factor) * _mean_eigenvalue(inverse) < REFINED_FROM_SPREAD)
-    return lax.cond(tame, lambda: times(b, inverse), lambda: refine(times(b, inverse)))
+    well_conditioned = jnp.all(
+        _mean_eigenvalue(factor) * _mean_eigenvalue(inverse) < REFINED_FROM_SPREAD
+    )
+    return lax.cond(well_conditioned, lambda: times(b, inverse), lambda: refine(times(b, inverse)))
 
 
 def _jvp(primals: tuple[Array, ...], tangents: Any, *, transposed: bool) -> tuple[Array, Array]:

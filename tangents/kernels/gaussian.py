@@ -23,8 +23,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import nan_unless
+from tangents.kernels.grid import Grid, Layout
 from tangents.kernels.scalar import excess_over_log
-from tangents.kernels.tiles import Grid, Layout, factorise, invert, with_layout
+from tangents.kernels.tiles import factorise, invert, with_layout
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
 
 
@@ -33,10 +34,11 @@ class Divergence(NamedTuple):
     excess: Array  # tr(Σq⁻¹ Σp) − n
     whitened: Array  # z
     solved: Array  # Σq⁻¹ (μp − μq)
-    p_gradient: Array  # for a matrix, the gradient is the symmetric part of this, as for q
-    # Without the means' term, so that Gaussians that share their covariances can share this.
-    # For a matrix, its rows and columns have yet to be multiplied by `q_scale`, so that the means'
-    # term can be added without underflow.
+    # For a covariance that is stored as a matrix, the caller takes the symmetric part of these two.
+    p_gradient: Array
+    # The caller adds the term of the means, so a batch that differs only in its means computes
+    # this once. For a matrix, it then multiplies the rows and columns by `q_scale`. Doing that
+    # first could make one of the two terms underflow.
     q_gradient: Array
     q_scale: Array
 
@@ -50,8 +52,9 @@ class Density(NamedTuple):
 class _Root(NamedTuple):
     """The factor of Σ, and its inverse, after each coordinate is multiplied by `scale`.
 
-    That is 2 ** −`unit`, and brings the variances near 1. Both are cut as the layout is.
-    Pivots are read from the inverse, so that a factor with no other use is never assembled.
+    `scale` is 2 ** −`unit`, and brings the variances near 1. Both are lists, with a piece for each
+    row of tiles. The pivots are read from the inverse's diagonal, so that XLA need not assemble a
+    factor that has no other use.
     """
 
     unit: list[Array]
@@ -60,7 +63,7 @@ class _Root(NamedTuple):
     inverse: Grid
 
 
-def _total(parts: Any) -> Array:
+def _sum_of_entries(parts: Any) -> Array:
     return reduce(add, map(jnp.sum, parts))
 
 
@@ -86,56 +89,66 @@ def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
 
 
 def _nan_unless_definite(*roots: _Root) -> Array:
-    """1 if every pivot is positive and finite. A bad entry anywhere reaches a pivot."""
+    """1 if every pivot d is positive and finite, and otherwise NaN.
+
+    A negative pivot is already NaN, and d + 1 / d is infinite at zero and at infinity. A bad entry
+    elsewhere in the matrix spoils the pivot of its row, so no other check is needed.
+    """
     pivots = zip(*(root.inverse.diagonal() for root in roots), strict=True)
-    total = _total(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
+    total = _sum_of_entries(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
     return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
 
 
-def _products(xs: Any, ys: Any) -> list[Array]:
+def _entrywise_products(xs: Any, ys: Any) -> list[Array]:
     return [x * y for x, y in zip(xs, ys, strict=True)]
 
 
 def _solve(root: _Root, x: Array) -> tuple[list[Array], Array]:
     """L⁻¹ x, cut as the layout is, and Σ⁻¹ x."""
-    whitened = root.inverse.apply(_products((x[rows] for rows in root.factor.layout), root.scale))
-    return whitened, jnp.hstack(_products(root.inverse.T.apply(whitened), root.scale))
+    whitened = root.inverse.apply(
+        _entrywise_products((x[rows] for rows in root.factor.layout), root.scale)
+    )
+    return whitened, jnp.hstack(_entrywise_products(root.inverse.T.apply(whitened), root.scale))
 
 
 def _deviation_of_matrices(
     p: Array, q: Array, p_root: _Root, q_root: _Root, ratios: list[Array], to_p_units: list[Array]
 ) -> tuple[Grid, list[Array]]:
-    """Δ below and on its diagonal, from the matrices, whose factors' rounding would hide it.
+    """The lower tiles of Δ, and its diagonal e, for covariances that are stored as matrices.
 
-    Wq (Σp − Σq) Wpᵀ has Δ's strict lower part, and diagonal r − 1/r. It cancels where r is
-    small; there Wq Σp Wpᵀ = Δ + I serves. Both cost the same, so no branch is needed.
+    Near p = q, the rounding of the two factors is larger than Δ itself, so Δ must come from the
+    difference of the matrices. Wq (Σp − Σq) Wpᵀ equals Δ below the diagonal, and r − 1/r on it.
+
+    That form cancels where a ratio r is small. There Σq is left out, since Wq Σp Wpᵀ = Δ + I. The
+    two forms differ only in the factor of Σq, −1 or 0, so choosing needs no branch.
     """
-    near = _total(1 / (r * r) for r in ratios) < 4 * len(p)
+    near = _sum_of_entries(1 / (r * r) for r in ratios) < 4 * len(p)
     of_p, of_q = (_symmetric_tiles(p_root.factor.layout, x, q_root.scale) for x in (p, q))
-    # Each half is subtracted before they are added, since their own sum would be rounded.
+    # The symmetric part of each matrix would be rounded, which could hide their difference. So the
+    # lower tiles are subtracted, and the mirrored tiles, and only then are the two results added.
     sign = jnp.where(near, -1, 0).astype(p.dtype)
     middle = add(*(ours + theirs * sign for ours, theirs in zip(of_p, of_q, strict=True)))
     half = q_root.inverse.product(middle.mirrored(), lower=True).scaled(columns=to_p_units)
-    both = half.over(p_root.factor, p_root.inverse, transposed=True)
+    both = half.divided_by(p_root.factor, p_root.inverse, transposed=True)
     parts = zip(both.diagonal(), ratios, strict=True)
     return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
 
 
 def _gradient_in_p(deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool) -> Grid:
     if not is_factor:
-        difference = deviation.over(p_root.factor, p_root.inverse)  # Wq − Wp
+        difference = deviation.divided_by(p_root.factor, p_root.inverse)  # Wq − Wp
         mean = q_root.inverse.scaled(columns=_conversion(p_root, q_root)) + difference * -0.5
         return mean.T.product(difference).scaled(p_root.scale, p_root.scale)
     product = q_root.inverse.T.product(deviation, lower=True)
     product = product.scaled(q_root.scale)
-    reciprocals = _products(p_root.inverse.diagonal(), p_root.scale)
+    reciprocals = _entrywise_products(p_root.inverse.diagonal(), p_root.scale)
     parts = zip(product.diagonal(), deviation.diagonal(), reciprocals, strict=True)
     return product.with_diagonal([g + e * w for g, e, w in parts])
 
 
 def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool) -> Grid:
-    # M is this plus its transpose, and this has no upper tiles to multiply by.
-    half_m = deviation + deviation.product(deviation.T, lower=True).halved()
+    # M = half_m + half_mᵀ, and half_m has only lower tiles, which makes its products cheaper.
+    half_m = deviation + deviation.product(deviation.T, lower=True).with_diagonal_tiles_halved()
     if is_factor:
         product = q_root.inverse.T.product(half_m.plus_transpose(), lower=True)
         product = product.scaled([-s for s in q_root.scale])
@@ -155,7 +168,7 @@ def _divergence(
     p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
     to_q_units = _conversion(p_root, q_root)
     reciprocals = zip(p_root.inverse.diagonal(), q_root.inverse.diagonal(), strict=True)
-    ratios = _products((wq / wp for wp, wq in reciprocals), to_q_units)
+    ratios = _entrywise_products((wq / wp for wp, wq in reciprocals), to_q_units)
     if any(factors):
         below = q_root.inverse.product(p_root.factor.scaled(to_q_units) + q_root.factor * -1)
         excess = below.diagonal()
@@ -164,17 +177,18 @@ def _divergence(
         below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios, to_p_units)
     whitened, solved = _solve(q_root, offset)
     off_diagonal = below.squares_below_diagonal()
-    value = off_diagonal / 2 + _total(
+    value = off_diagonal / 2 + _sum_of_entries(
         (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
         for e, r, z in zip(excess, ratios, whitened, strict=True)
     )
     valid = _nan_unless_definite(p_root, q_root)
-    # Every gradient is a multiple of Δ, and so takes on its NaN. A division also makes XLA store
-    # Δ, which it would otherwise compute again for each entry of each gradient.
+    # Every gradient has Δ as a factor, so a NaN in Δ marks them all as invalid. It is put there by
+    # a division, because XLA stores the result of one. After a product, XLA would compute Δ again
+    # for each entry of each gradient.
     deviation = below.with_diagonal(excess) / valid
     return Divergence(
         value * valid,
-        off_diagonal + _total(e * (2 + e) for e in excess),
+        off_diagonal + _sum_of_entries(e * (2 + e) for e in excess),
         jnp.hstack(whitened),
         solved * valid,
         _gradient_in_p(deviation, p_root, q_root, factors[0]).dense(),
@@ -195,9 +209,11 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
 def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     root = _root(layout, covariance, is_factor=False)
     whitened, solved = _solve(root, offset)
-    half_logdet = log_of_power(_total(root.unit), offset.dtype)
-    half_logdet -= _total(map(jnp.log, root.inverse.diagonal()))
-    value = -_total(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
+    half_logdet = log_of_power(_sum_of_entries(root.unit), offset.dtype)
+    half_logdet -= _sum_of_entries(map(jnp.log, root.inverse.diagonal()))
+    value = (
+        -_sum_of_entries(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
+    )
     valid = _nan_unless_definite(root)
     precision = root.inverse.T.product(root.inverse, lower=True)
     precision = precision.scaled(root.scale, [s * valid for s in root.scale])

@@ -1,4 +1,7 @@
-"""Solves and determinants of general matrices, by LU on the triangular solve that cannot hang."""
+"""Solves and determinants of general matrices, by LU.
+
+JAX's own solve can deadlock in a batch (see `lapack.py`), so these use our triangular solve.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels import lapack
-from tangents.kernels.arrays import diagonal, matmul, promote
+from tangents.kernels.arrays import diagonal, matmul, promote, varying_like
 from tangents.kernels.triangular import solve_triangular
 from tangents.kernels.units import in_units, power_of_two, sum_of_logs, unit_of_matrix
 
@@ -16,7 +19,7 @@ def solve(a: Array, b: Array) -> Array:
     a, b = promote(a, b)
     if len(a) == 0:
         return b
-    # Pivoting compares entries, so it must see them in comparable units.
+    # Pivoting picks the largest entry, which is the right choice only if all have the same units.
     unit = unit_of_matrix(a)
     scale = power_of_two(-unit, a.dtype)[:, None]
     a, b = in_units(a, unit), scale * b
@@ -30,7 +33,7 @@ def solve(a: Array, b: Array) -> Array:
         x = solve_triangular(lower.T, solve_triangular(upper.T, b), lower=False)
         return x[jnp.argsort(order)]
 
-    b = b * jnp.ones_like(a[:1, :1])  # under `shard_map`, b must vary wherever a does
+    b = varying_like(b, a)
     return scale * lax.custom_linear_solve(lambda x: matmul(a, x), b, forward, transposed)
 
 

@@ -20,10 +20,16 @@ BATCHES_CAN_HANG = jax.__version_info__ < (0, 11, 1)
 SERIAL_WORK = 200_000
 
 
+def cholesky_work(n: int) -> int:
+    """The multiplications that jaxlib counts for factorising one matrix, rounded up."""
+    return n * (n * n // 3 + 1)
+
+
 def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> Any:
     """Run a batched `function`, whose LAPACK calls each do at most `work` for one member.
 
-    Its results have the type of the last array.
+    The batch is cut into chunks that are too small to call for helpers. Each result of `function`
+    must have the shape and dtype of the last array.
     """
     batch = arrays[0].shape[:-2]
     chunk = max(1, (SERIAL_WORK - 1) // max(1, work * (4 if jnp.iscomplexobj(arrays[0]) else 1)))
@@ -37,7 +43,7 @@ def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> A
         return function(*(lax.dynamic_slice_in_dim(x, start, chunk) for x in flat))
 
     def store(index: Array, results: Any) -> Any:
-        # The last chunk is moved back to fit, so that one shape serves for all.
+        # A loop needs chunks of one shape, so the last one overlaps the one before it.
         start = jnp.minimum(index * chunk, prod(batch) - chunk)
         put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return jax.tree.map(put, results, run(start))

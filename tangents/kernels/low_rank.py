@@ -73,7 +73,10 @@ class Split(NamedTuple):
         return self.kept, self.pivots, self.weights, self.basis
 
     def within(self, start: Array, rows: tuple[Array, ...]) -> "Split":
-        """The factorisation as seen from a chunk of `by_rows`, for methods that act row by row."""
+        """The factorisation with `by_rows` replaced by a chunk of it that begins at row `start`.
+
+        Methods that treat each row by itself then give that chunk of their result.
+        """
         kept, pivots, weights, basis = rows
         return self._replace(
             kept=kept, aside=self.aside - start, pivots=pivots, weights=weights, basis=basis
@@ -83,11 +86,11 @@ class Split(NamedTuple):
         return times(self.weights[:, None], x)
 
     def logdet(self) -> Array:
-        """log det Σ, without the weights."""
+        """log det Σ, for Σ as it was given, before it was weighted."""
         return self.weighted_logdet + sum_of_logs(self.pivots)
 
     def fit(self, from_kept: Array, x_aside: Array) -> Fit:
-        """The part of `regress` that is small, given Bᴴ x and the rows of x that are set aside."""
+        """The k × k work of `regress`, given `from_kept` = Bᴴ x and the rows of x set aside."""
         surprise = matmul(adjoint(self.aside_inverse), x_aside - matmul(self.aside_rows, from_kept))
         from_all = from_kept + matmul(self.aside_basis, surprise)
         aside, latent = matmul(self.aside_inverse, surprise), matmul(self.latent_root, from_all)
@@ -105,12 +108,13 @@ class Split(NamedTuple):
         """The most likely z and ε for each column of `x`."""
         fit = self.fit(matmul(adjoint(self.basis), x), take_rows(x, self.aside))
         solved = self.solved(x, fit)
-        # Woodbury's difference cancels when U dwarfs d. This sum of squares is the same number.
+        # Woodbury's formula gives xᴴ Σ⁻¹ x as a difference, which cancels when U dwarfs d. The same
+        # number is ‖z‖² + ‖ε‖² at the most likely z and ε, and that has no negative term.
         in_kept = jnp.sum(jnp.where(self.kept[:, None], squared_magnitude(solved), 0), 0)
         return Regression(solved, fit.latent, in_kept + fit.squares)
 
     def gain_terms(self, coefficients: Array | None = None) -> tuple[Array, Array]:
-        """What multiplies B in the kept rows of `gain`, and its other rows."""
+        """C and D, for which `gain` is B C in the kept rows, and D in the rows set aside."""
         right = adjoint(self.latent_root)
         right = right if coefficients is None else matmul(right, coefficients)
         seen = matmul(adjoint(self.aside_basis), right)
@@ -161,7 +165,8 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
     aside_rows = matmul(times(aside_weights[:, None], take_rows(factor, aside)), first.inverse)
     aside_diag = take_rows(diag, aside) * aside_weights * aside_weights
     second = orthonormalise(adjoint(aside_rows), aside_diag)
-    # In a row with no variance of its own, a pivot made of rounding means that Σ is singular.
+    # A row with d = 0 owes its pivot to U alone. If that pivot is no larger than its rounding
+    # error, the row depends on the others, and Σ is singular.
     first_pivots, second_pivots = (diagonal(step.factor).real for step in (first, second))
     rounding = 4 * epsilon(diag) * jnp.sqrt(jnp.sum(squared_magnitude(aside_rows), 1))
     logdet = 2 * (jnp.sum(jnp.log(first_pivots)) + jnp.sum(jnp.log(second_pivots)))
@@ -191,7 +196,7 @@ def _variances(factor: Array, diag: Array) -> Array:
 def split(factor: Array, diag: Array) -> Split:
     """Factorise U Uᴴ + diag, setting aside the rows in which `diag` is the smallest share."""
     variances = _variances(factor, diag.real)
-    # The root keeps shares apart that are too small for float32.
+    # The rows are ranked in float32, where tiny shares would all round to zero. Their roots do not.
     return _split_by(jnp.sqrt(diag.real / variances), factor, diag.real, variances)
 
 

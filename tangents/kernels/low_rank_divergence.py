@@ -41,7 +41,7 @@ class Divergence(NamedTuple):
     coefficients: Array  # Vᵀ a
     p_factor: Array
     p_diag: Array
-    # Without the means' terms, so that Gaussians that share their covariances can share these.
+    # The caller adds the terms of the means, so a batch that differs only there shares these.
     q_factor: Array
     q_diag: Array
 
@@ -51,7 +51,7 @@ def _row_products(a: Array, b: Array) -> Array:
 
 
 def _inverse_diagonal_correction(parts: Split, factor: Array, gain: Array) -> Array:
-    """The diagonal of the weighted inverse, less the 1 of each kept row."""
+    """The diagonal of the weighted inverse, minus that of I_kept, which would hide its digits."""
     correction = jnp.where(parts.kept, -parts.weights * _row_products(factor, gain), 0)
     return add_to_rows(correction, parts.aside, _row_products(*[parts.aside_inverse] * 2))
 
@@ -79,7 +79,7 @@ def _trace_over_logdet(x: Array) -> tuple[Array, Array]:
     """tr x − log det(I + x) for a small symmetric x, as a sum of squares, and I + x's factor."""
     factor = cholesky(jnp.eye(len(x), dtype=x.dtype) + (x + x.T) / 2)
     below = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1)
-    pivots = diagonal(x) - below  # their squares, less 1
+    pivots = diagonal(x) - below  # the squares of the factor's diagonal, minus 1
     return jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots))), factor
 
 
@@ -136,8 +136,8 @@ def _refined_if_near(
     return far._replace(value=value, p_factor=in_u, p_diag=in_p)
 
 
-class _Small(NamedTuple):
-    """What every row needs of the others."""
+class _Summary(NamedTuple):
+    """The k × k results that sum over all rows. Given these, each row's gradients stand alone."""
 
     of_delta: Fit
     of_scaled_gain: Fit  # of diag(e) Q⁻¹ V
@@ -145,7 +145,7 @@ class _Small(NamedTuple):
     middle: Array
 
 
-def _small(u: Array, v: Array, e: Array, of_q: Split) -> _Small:
+def _summarise(u: Array, v: Array, e: Array, of_q: Split) -> _Summary:
     def sums(start: Array, new: Array, chunk: Any) -> tuple[None, list[Array]]:
         u, v, e, rows = chunk
         parts = of_q.within(start, rows)
@@ -156,7 +156,7 @@ def _small(u: Array, v: Array, e: Array, of_q: Split) -> _Small:
     delta_in_basis, v_in_basis, e_in_basis = over_rows(sums, (u, v, e, of_q.by_rows()))[1]
     u, v, e, weights = (take_rows(x, of_q.aside) for x in (u, v, e, of_q.weights))
     gain_in_basis, gain_aside = of_q.gain_terms()
-    return _Small(
+    return _Summary(
         of_q.fit(delta_in_basis, weights[:, None] * (u - v)),
         of_q.fit(matmul(e_in_basis, gain_in_basis), e[:, None] * gain_aside),
         matmul(v_in_basis.T, gain_in_basis) + matmul((weights[:, None] * v).T, gain_aside),
@@ -165,21 +165,22 @@ def _small(u: Array, v: Array, e: Array, of_q: Split) -> _Small:
 
 
 def _by_rows(
-    u: Array, v: Array, e: Array, of_p: Split, of_q: Split, small: _Small
+    u: Array, v: Array, e: Array, of_p: Split, of_q: Split, summary: _Summary
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """The four gradients, and each row's share of tr(δᵀ Q⁻¹ δ) and of Σ eᵢ (Q⁻¹ᵢᵢ − kept)."""
     p_gain, q_gain = of_p.gain(), of_q.gain()
     p_correction = _inverse_diagonal_correction(of_p, u, p_gain)
     q_correction = _inverse_diagonal_correction(of_q, v, q_gain)
-    solved = of_q.solved(of_q.weighted(u - v), small.of_delta)
+    solved = of_q.solved(of_q.weighted(u - v), summary.of_delta)
     solved_u = solved + q_gain
     p_weights, q_weights = of_p.weights**2, of_q.weights**2
-    # In a row that both keep, 1 / q − 1 / p is taken as one term, as for two diagonals.
+    # The gradient in p begins with 1 / q − 1 / p, which cancels when p is near q. In a row that
+    # both factorisations keep, it is computed as (p − q) / (p q) instead.
     leading = jnp.where(of_q.kept, q_weights, 0) - jnp.where(of_p.kept, p_weights, 0)
     leading = jnp.where(of_p.kept & of_q.kept, e * p_weights, leading)
-    in_v = of_q.solved(e[:, None] * q_gain, small.of_scaled_gain)
-    in_v += matmul(solved, small.explained) + matmul(solved_u, small.of_delta.latent.T)
-    in_q = _sandwich_diagonal(of_q, e, q_correction, small.middle)
+    in_v = of_q.solved(e[:, None] * q_gain, summary.of_scaled_gain)
+    in_v += matmul(solved, summary.explained) + matmul(solved_u, summary.of_delta.latent.T)
+    in_q = _sandwich_diagonal(of_q, e, q_correction, summary.middle)
     in_q += _row_products(solved, q_gain + solved_u)
     gradients = (
         of_q.weighted(solved_u) - of_p.weighted(p_gain),
@@ -198,17 +199,17 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
     # Every result is multiplied by these weights, and so is NaN if either matrix is invalid.
     of_q = of_q._replace(weights=nan_unless(jnp.isfinite(small_logdets), of_q.weights))
     e = relative_difference(p, q, of_q.pivots)
-    small = _small(u, v, e, of_q)
+    summary = _summarise(u, v, e, of_q)
 
     def rows(start: Array, new: Array, chunk: Any) -> tuple[Any, list[Array]]:
         u, v, e, p_rows, q_rows = chunk
         parts = of_p.within(start, p_rows), of_q.within(start, q_rows)
-        gradients, shares = _by_rows(u, v, e, *parts, small)
+        gradients, shares = _by_rows(u, v, e, *parts, summary)
         return gradients, [jnp.sum(jnp.where(new, share, 0)) for share in shares]
 
     gradients, (squares, corrections) = over_rows(rows, (u, v, e, of_p.by_rows(), of_q.by_rows()))
-    squares += jnp.sum(small.of_delta.squares)
-    of_factors = squares + corrections + 2 * jnp.trace(small.of_delta.latent)
+    squares += jnp.sum(summary.of_delta.squares)
+    of_factors = squares + corrections + 2 * jnp.trace(summary.of_delta.latent)
     e_kept, log_ratio = jnp.where(of_q.kept, e, 0), log_of_ratio(of_p.pivots, of_q.pivots)
     by_row = jnp.where(of_p.kept & of_q.kept, excess_over_log(e, log_ratio), e_kept - log_ratio)
     means = of_q.regress(of_q.weighted(offset[:, None]))

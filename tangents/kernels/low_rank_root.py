@@ -65,7 +65,8 @@ def _take_in(rows: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
 def _take_in_with_pivoting(rows: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
     """The same, but the largest entry of x goes first if the first partial sum would be small.
 
-    Dividing by a small one makes derivatives large, and they then cancel in K Kᴴ.
+    The update divides by that sum. If it is small, the derivatives of K are large, and those of
+    K Kᴴ, which are not, lose their digits. Moving a column only rotates K, and leaves K Kᴴ alone.
     """
     index, d = row
     squares = squared_magnitude(rows[index])
@@ -77,7 +78,7 @@ def _with_every_row(parts: Split, take_in: Callable[..., Any]) -> tuple[Array, A
     """B, K and the weighted √d, for all the rows."""
     count, rank = parts.aside_rows.shape
     sizes = lax.stop_gradient(jnp.sum(squared_magnitude(parts.aside_rows), 1) + parts.aside_diag)
-    # The floor is far below rounding. It picks out the limit where the update would be 0 / 0.
+    # At d = 0 the update can be 0 / 0. A floor far below rounding gives its limit as d falls to 0.
     shares = at_least(epsilon(sizes) ** 3, parts.aside_diag / sizes)
     rows = times(lax.rsqrt(sizes)[:, None], parts.aside_rows)
     rows = jnp.vstack([rows, jnp.eye(rank, dtype=rows.dtype)])
@@ -120,7 +121,9 @@ def sampling_root(factor: Array, diag: Array) -> Root:
 
 @jax.jit
 def smooth_root(factor: Array, diag: Array) -> Root:
-    """A root that has derivatives where d is zero, for results that no choice of root affects.
+    """A root that has derivatives where d is zero, which the one for sampling lacks.
+
+    It serves where the result is the same for every root, as in conditioning.
 
     It is block triangular: R for the rows that are kept, and a Cholesky factor for the others.
     """

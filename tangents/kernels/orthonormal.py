@@ -16,7 +16,7 @@ from jaxtyping import Array
 from tangents.kernels.arrays import adjoint, cast, diagonal, epsilon, matmul, squared_magnitude
 from tangents.kernels.triangular import cholesky, invert_triangular, lower_half
 
-# A step gains two digits or more, so this covers any ratio of weights that a dtype can resolve.
+# Each step divides the condition number by 100 or more, so this many are enough for any dtype.
 MOST_STEPS = 40
 
 
@@ -46,8 +46,8 @@ def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     failed = is_number & jnp.isnan(root[0, 0])
     root = jnp.where(failed, identity, root)
     inverse = invert_triangular(adjoint(root), lower=False)
-    tame = jnp.sum(squared_magnitude(inverse)) < 2 * len(gram) + 2
-    is_last = ~is_number | (tame & ~failed & (shift == 0))
+    well_conditioned = jnp.sum(squared_magnitude(inverse)) < 2 * len(gram) + 2
+    is_last = ~is_number | (well_conditioned & ~failed & (shift == 0))
     return _Step(norms[:, None] * root, inverse / norms[:, None], failed, is_last)
 
 
@@ -58,7 +58,8 @@ def orthonormalise(a: Array, diag: Array) -> Orthonormal:
     This is the QR factorisation of A stacked on √diag, but its derivative is also right where
     `diag` is zero. If the sum is singular, the result is NaN or has pivots made of rounding.
     """
-    # Under `shard_map`, everything in the loop must vary wherever either argument does.
+    # Under `shard_map`, a loop's state must be marked from the start as differing between devices
+    # wherever either argument does. Multiplying by this 1 marks it.
     one = jnp.ones_like(a, shape=()) * jnp.ones_like(diag, a.dtype, shape=())
     identity = one * jnp.eye(len(diag), dtype=a.dtype)
     start = Orthonormal(a * one, identity, identity)

@@ -1,6 +1,7 @@
 """Primitives whose method is chosen at lowering.
 
-Only then are the platform and the whole batch known, `vmap`'s axes included.
+The best method depends on the platform, and on the size of the whole batch. While a function is
+traced, it knows neither: `vmap` may yet add axes. A primitive's lowering rule knows both.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ class Target(NamedTuple):
 
 
 def define(name: str, implementation: Callable[..., Any], results: int = 1) -> Primitive:
-    """A primitive for `implementation(target, *arrays)`, with results like its last array."""
+    """A primitive for `implementation(target, *arrays)`. Each result has its last array's type."""
     primitive = Primitive(name)
     primitive.multiple_results = results > 1
 

@@ -38,14 +38,15 @@ def _in_chunks(function: RowFunction, count: int, arrays: PyTree) -> tuple[PyTre
     size = -(-n // count)
 
     def step(so_far: tuple[PyTree, PyTree], first_new: Array) -> tuple[Any, None]:
-        # The last chunk is moved back to fit, so that one shape serves for all.
+        # A loop needs chunks of one shape, so the last one overlaps the one before it.
         start = jnp.minimum(first_new, n - size)
         chunk = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), arrays)
         rows, sums = function(start, start + jnp.arange(size, dtype=jnp.int32) >= first_new, chunk)
         store = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
         return (jax.tree.map(store, so_far[0], rows), jax.tree.map(jnp.add, so_far[1], sums)), None
 
-    zeros = jax.tree.map(jnp.zeros_like, _whole(function, arrays))  # only its types are used
+    # This call gives the results their shapes. Its values are unused, so XLA never computes them.
+    zeros = jax.tree.map(jnp.zeros_like, _whole(function, arrays))
     return lax.scan(step, zeros, jnp.arange(0, n, size, dtype=jnp.int32))[0]
 
 

@@ -10,8 +10,9 @@ from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
 def excess_over_log(e: Array, log_ratio: Array) -> Array:
     """e − log(1 + e), given log(1 + e) for use where e is far from zero.
 
-    With s = e / (2 + e), log(1 + e) = 2 atanh s and e − 2s = es, which leaves a short series
-    whose first term dominates.
+    Near zero the two terms cancel, so a series is used there. With s = e / (2 + e), log(1 + e) is
+    2s + 2s³/3 + 2s⁵/5 + …, and e − 2s is e s. That leaves s (e − 2s²/3 − 2s⁴/5 − …), in which the
+    first term dominates.
     """
     near = jnp.abs(e) < 0.5
     small = jnp.where(near, e, 0)
@@ -25,7 +26,8 @@ def excess_over_log(e: Array, log_ratio: Array) -> Array:
 def relative_difference(p: Array, q: Array, unit: Array) -> Array:
     """(p − q) / `unit`, for variances at any scale.
 
-    XLA flushes subnormal numbers to zero, and with them the difference of two tiny variances.
+    The difference of two tiny variances is subnormal, and XLA flushes such numbers to zero. So all
+    three are first multiplied by a power of two that brings `unit` near 1.
     """
     scale = power_of_two(-2 * unit_of_variance(unit), unit.dtype)
     # The barrier stops XLA from rewriting a later e / p as a division by p q, which overflows.

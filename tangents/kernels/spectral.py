@@ -39,7 +39,11 @@ def fix_gauge(vectors: Array) -> Array:
 
 
 def gauge_pullback(vectors: Array, ct: Array) -> Array:
-    """The part of `ct` that `fix_gauge` lets through: rescaling a column has no effect on it."""
+    """The pullback of `fix_gauge`, at `vectors` that it has already fixed.
+
+    Stretching a column, or turning its phase, does not change the result. So the parts of `ct`
+    that would reward either are removed.
+    """
     along = jnp.sum(ct * vectors, axis=0, keepdims=True)
     ct = ct - cast(along.real, ct.dtype) * vectors.conj()
     if not jnp.iscomplexobj(vectors):
@@ -79,10 +83,10 @@ def solve_lyapunov(a: Array, b: Array, values: Array, vectors: Array) -> Array:
 def divided_differences(f: Callable[[Array], Array], w: Array) -> Array:
     """The matrix of (f(a) − f(b)) / (a − b) over pairs from `w`, for a real scalar function.
 
-    The quotient cancels for close pairs. It is also the mean of f′ over the gap, and quadrature
-    gives that well for close pairs alone. Quadrature is used where it agrees with the quotient
-    to within the quotient's rounding error, or where the gap is tiny and two rules agree.
-    Neither test has a scale of its own.
+    The quotient cancels for close pairs. But it is also the mean of f′ over the gap, which Gauss's
+    three-point rule gives well for just those pairs. A fixed threshold for "close" would depend on
+    the scale of f. So Gauss's rule is used where it agrees with the quotient to within the
+    quotient's own rounding error, or where the gap is tiny and Simpson's rule confirms it.
     """
     u = epsilon(w)
     slope = jax.vmap(jax.vmap(jax.grad(f)))

@@ -22,13 +22,17 @@ from tangents.kernels.units import in_units, unit_of_variance
 def cholesky(a: Array) -> Array:
     """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite."""
     factor = _cholesky_p.bind(a)
-    # A bad entry anywhere reaches the diagonal, but LAPACK reports only a negative pivot.
+    # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
+    # matrix spoils the pivot of its row, so it is enough to check the pivots.
     pivots = diagonal(factor).real
     return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
 
 
 def rounding_allowance(a: Array, terms: int) -> float:
-    """How far below zero rounding can push an eigenvalue, given a unit diagonal and row length."""
+    """How far below zero rounding can push an eigenvalue of a semidefinite matrix.
+
+    The matrix has a unit diagonal, and `terms` non-zero entries in a row.
+    """
     return 64 * terms**0.5 * epsilon(a)
 
 
@@ -94,7 +98,8 @@ def _solve_batch(
     args: tuple[Array, Array], axes: tuple[Any, Any], *, lower: bool
 ) -> tuple[Array, int]:
     (a, b), (a_axis, b_axis) = args, axes
-    if a_axis is None:  # one matrix for the whole batch: more columns, not more solves
+    if a_axis is None:
+        # The batch shares one matrix, so its right-hand sides become the columns of one solve.
         b = jnp.moveaxis(b, b_axis, -2)
         x = solve_triangular(a, b.reshape(*b.shape[:-2], prod(b.shape[-2:])), lower=lower)
         return x.reshape(b.shape), b.ndim - 2

@@ -1,6 +1,6 @@
 """Ways to run a Cholesky factorisation or a triangular solve, and the choice between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -12,14 +12,16 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, identity_like, matmul
 from tangents.kernels.cpu import unfused
-from tangents.kernels.lapack import BATCHES_CAN_HANG, in_safe_chunks
+from tangents.kernels.lapack import BATCHES_CAN_HANG, cholesky_work, in_safe_chunks
 from tangents.kernels.primitives import Target
 
+# A batch of at least this many matrices, of at most this size, is eliminated row by row.
 BY_ROWS_UP_TO = 16
 BY_ROWS_FROM_BATCH = 12
 # OpenBLAS solves for at most this many entries without waking its threads.
 SERIAL_ENTRIES = 1023
-SERIAL_UP_TO = 64
+# Up to this size, LAPACK on one thread is the fastest way to treat a single matrix.
+LIBRARY_UP_TO = 64
 SUBSTITUTED_BLOCK = 32
 
 
@@ -41,10 +43,12 @@ def choose(target: Target, a: Array) -> Method:
         return Method(_cholesky_by_rows, _solve_by_rows)
     if members == 1 or not BATCHES_CAN_HANG:
         return Method(_library_cholesky, _serial_solve)
-    if target.partitioned:  # a loop over a sharded batch would gather it, so loop over columns
+    if target.partitioned:
+        # A loop over the members of a sharded batch would gather them onto one device. These
+        # methods loop over the columns of all the members at once.
         return Method(_scanned_cholesky, _scanned_solve)
     return Method(
-        lambda a: in_safe_chunks(_library_cholesky, n**3, a),
+        lambda a: in_safe_chunks(_library_cholesky, cholesky_work(n), a),
         lambda a, b, lower: in_safe_chunks(
             partial(_serial_solve, lower=lower), n * n * max(n, b.shape[-1]), a, b
         ),
@@ -59,17 +63,52 @@ def _library_solve(a: Array, b: Array, lower: bool) -> Array:
     return lax.linalg.triangular_solve(a, b, left_side=True, lower=lower)
 
 
+def _strips(count: int, length: Callable[[int], int]) -> Iterator[slice]:
+    """Cut `count` right-hand sides into strips that OpenBLAS solves on one thread.
+
+    A larger solve wakes its threads, which then spin and take cores from XLA. The right-hand sides
+    of a strip that ends at `stop` have `length(stop)` entries.
+    """
+    start = 0
+    for stop in range(1, count + 1):
+        if stop == count or (stop + 1 - start) * length(stop + 1) > SERIAL_ENTRIES:
+            yield slice(start, stop)
+            start = stop
+
+
 def _serial_solve(a: Array, b: Array, lower: bool) -> Array:
-    """A small solve in strips. Once woken, OpenBLAS's threads spin, and take cores from XLA."""
     n, k = b.shape[-2:]
-    if max(n, k) > SERIAL_UP_TO or n * k <= SERIAL_ENTRIES:
+    if max(n, k) > LIBRARY_UP_TO or n * k <= SERIAL_ENTRIES:
         return _library_solve(a, b, lower)
-    strips = jnp.array_split(b, -(-k // (SERIAL_ENTRIES // n)), axis=-1)
-    return jnp.concatenate([_library_solve(a, strip, lower) for strip in strips], axis=-1)
+    solved = [_library_solve(a, b[..., strip], lower) for strip in _strips(k, lambda _: n)]
+    return jnp.concatenate(solved, axis=-1)
+
+
+def left_inverse(solve: Callable[[Array, Array, bool], Array], factor: Array) -> Array:
+    """The W with W L = I, for a lower triangular L.
+
+    Solving L W = I would round differently. Gradients multiply by W from the left, so it is
+    W L − I that must be small, or they lose digits on ill-conditioned matrices.
+    """
+    return solve(factor.mT, identity_like(factor), False).mT
+
+
+def serial_inverse(factor: Array) -> Array:
+    """`left_inverse` for a small L, in strips of rows that leave out the zeros to their right."""
+    identity, n, rows = identity_like(factor), factor.shape[-1], []
+    for strip in _strips(n, lambda stop: stop):
+        corner = factor[..., : strip.stop, : strip.stop]
+        solved = lax.linalg.triangular_solve(corner, identity[..., strip, : strip.stop], lower=True)
+        rows.append(jnp.pad(solved, [(0, 0)] * (factor.ndim - 1) + [(0, n - strip.stop)]))
+    return jnp.concatenate(rows, axis=-2)
 
 
 def _cholesky_by_rows(a: Array) -> Array:
-    """Gaussian elimination. Each pivot is stored as its reciprocal, and roots are taken last."""
+    """Gaussian elimination, one row of every member at a time.
+
+    It finds the rows of U in A = Uᴴ D⁻¹ U, where D is the diagonal of U. Later rows divide by each
+    pivot, so its reciprocal is stored in its place. The factor is Uᴴ D^(-1/2).
+    """
     columns = lax.broadcast_to_rank(np.arange(a.shape[-1]), a.ndim - 1)
 
     def eliminate(_: Array, a: Array, above: list[Array]) -> Array:

@@ -62,7 +62,7 @@ def inverse_root(variance: Array) -> Array:
 
 
 def quotient(x: Array | float, y: Array) -> Array:
-    """x / y, with the same care. JAX's own derivative passes through 1 / y²."""
+    """x / y. JAX's own derivative forms 1 / y², which overflows long before x / y² does."""
     scale = power_of_two(-unit_of_deviation(y), y.dtype)
     return (x * scale) / (y * scale)
 
@@ -71,8 +71,8 @@ def reciprocal(x: Array) -> Array:
     return quotient(1, x)
 
 
-def if_harmless(unit: Array, rescaled: Array) -> Array:
-    """`unit`, or zero if it leaves entries far larger than the diagonal.
+def unit_if_harmless(unit: Array, rescaled: Array) -> Array:
+    """`unit`, or zero if the `rescaled` matrix has entries far larger than its diagonal.
 
     That cannot happen to a definite matrix. An indefinite one may have a diagonal near zero that
     says nothing about its units.
@@ -83,7 +83,7 @@ def if_harmless(unit: Array, rescaled: Array) -> Array:
 def unit_of_matrix(a: Array) -> Array:
     """The exponents that bring the diagonal of any square `a` near 1, where that is harmless."""
     unit = unit_of_variance(diagonal(a))
-    return if_harmless(unit, in_units(a, unit))
+    return unit_if_harmless(unit, in_units(a, unit))
 
 
 def in_units(a: Array, unit: Array) -> Array:

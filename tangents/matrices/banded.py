@@ -13,13 +13,13 @@ from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.kernels import banded
-from tangents.kernels.arrays import cast, plus, times
+from tangents.kernels.arrays import cast, plus, times, varying_like
 from tangents.kernels.triangular import rounding_allowance
 from tangents.kernels.units import (
-    if_harmless,
     power_of_two,
     reciprocal,
     sum_of_logs,
+    unit_if_harmless,
     unit_of_deviation,
     unit_of_variance,
 )
@@ -52,7 +52,7 @@ class AbstractBanded(AbstractLinearMatrix):
 
     @abc.abstractmethod
     def _sides(self) -> tuple[Array, Array]:
-        """The lower bands of one matrix, and those of its transpose."""
+        """The lower bands of one matrix, and the lower bands of its transpose."""
 
     def to_dense(self) -> Array:
         return self.entries(*jnp.indices(self.matrix_shape))
@@ -146,7 +146,7 @@ class AbstractSymmetricBanded(AbstractBanded):
     @whole_batch()
     def balanced_form(self) -> Balanced:
         unit = unit_of_variance(self.bands[0])
-        unit = if_harmless(unit, self._in_units(unit))
+        unit = unit_if_harmless(unit, self._in_units(unit))
         return Balanced.of(jax.tree.map(lambda _: self._in_units(unit), self), unit)
 
     def per_entry(self) -> Self:
@@ -171,7 +171,7 @@ class SymmetricBanded(AbstractSymmetricBanded):
         self.bands = _as_bands(bands)
 
     def solve_columns(self, x: Array) -> Array:
-        # Pivoting compares entries, so it must see them in comparable units.
+        # Pivoting picks the largest entry, which is right only if all have the same units.
         balanced: Any = self.balanced_form()
         scale = power_of_two(-balanced.unit, x.dtype)[:, None]
 
@@ -179,7 +179,7 @@ class SymmetricBanded(AbstractSymmetricBanded):
             upper, right = banded.eliminate_with_pivoting(balanced.matrix.bands, b)
             return banded.solve_triangular(upper, right, lower=False)
 
-        x = x * jnp.ones_like(self.bands[0, 0])  # under `shard_map`, vary wherever the bands do
+        x = varying_like(x, self.bands)
         product = balanced.matrix.matmul_columns
         return scale * jax.lax.custom_linear_solve(product, scale * x, solve, symmetric=True)
 

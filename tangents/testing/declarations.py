@@ -24,7 +24,7 @@ def check_traits(A: AbstractMatrix, dense: np.ndarray, rtol: float) -> None:
     if isinstance(A, AbstractPDMatrix) and not traits.definite:
         raise AssertionError(f"{name} is an AbstractPDMatrix, so its traits need definite=True.")
     rows, columns = np.indices(A.matrix_shape)
-    width = traits.half_bandwidth
+    width = traits.half_bandwidth or 0
     # For each promise that was made: a matrix that `dense` equals if the promise is kept.
     promises: dict[str, Any] = {
         "hermitian": lambda: dense.mT.conj(),

@@ -212,13 +212,13 @@ def check_matrix(
             )
         if definite is None:
             definite = A.matrix_traits.hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
+        check_traits(A, dense, rtol)
+        check_costs(A, definite)
         with jax.default_matmul_precision("highest"):
             pairs = eqx.filter_jit(lambda A, key: [*_pairs(A, key, definite).items()])(
                 A, jax.random.key(seed)
             )
     for what, (actual, expected) in pairs:
         assert_close(f"{what} of {type(A).__name__}", actual, expected, rtol, floor=rtol)
-    check_traits(A, dense, rtol)
-    check_costs(A, definite)
     if A.matrix_traits.definite and not A.stored_parts:
         _check_invalid_values(A, seed)

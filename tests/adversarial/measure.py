@@ -17,7 +17,7 @@ from jax.flatten_util import ravel_pytree
 
 import tangents as tg
 from tests.adversarial.operations import OPERATIONS, N, inv, logdet
-from tests.adversarial.structures import GRID, SIZE, TYPES, Draw, Ones
+from tests.adversarial.structures import GRID, SIZE, TYPES, Draw, Ones, are_alike
 from tests.zoo import twin
 
 BOUND = 20
@@ -217,7 +217,7 @@ def kl_errors(first, second, draws):
         # The gradients in p and in q are judged apart, so that the larger cannot hide the other.
         found = [norm(_flat(g) - e) for g, e in zip(gradient, exact, strict=True)]
         sizes, floor = list(map(norm, by_term)), SIZE
-        if first == second:
+        if are_alike(first, second):
             sizes, floor = np.minimum(sizes, norm(np.concatenate(exact))), 0
         in_value = _ratio(abs(value - expected), abs(expected) + floor)
         in_gradient = np.max(list(map(_ratio, found, sizes)))

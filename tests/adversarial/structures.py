@@ -56,6 +56,17 @@ class Draw:
         bands[0] = -least * (1 + self._spectrum(2).min())
         return bands / bands[0, 0]
 
+    def kernel(self, n):
+        basis = np.linalg.qr(self.rng.normal(size=(n, n)))[0]
+        matrix = basis * self.rng.choice([0, 1, 1, self.rng.random()], n) @ basis.T
+        return (matrix + matrix.T) / 2
+
+    def noise(self):
+        return self._spectrum(2).min()
+
+    def noise_factor(self, n):
+        return (self.definite(n) + np.eye(n)) * self.noise() ** 0.5
+
     def autocovariance(self, n):
         return (1 - self._spectrum(2).min() ** 0.5 / 1.1) ** np.arange(n)
 
@@ -113,6 +124,19 @@ def ragged(draw, units):
     return tg.BlockDiagonal([cholesky(draw, units[:2]), low_rank(1)(draw, units[2:])])
 
 
+def noisy_grid(draw, units):
+    """Kernels with zero and repeated eigenvalues, under noise that may be small."""
+    first, second = (draw.kernel(n) for n in GRID)
+    noise = tg.ScaledIdentity(draw.noise() * units[0] ** 2, SIZE)
+    return tg.SumOfKroneckers(tg.Kronecker(first * units[0] ** 2, second), noise)
+
+
+def two_grids(draw, units):
+    first = noisy_grid(draw, units).first
+    second = tg.Kronecker(draw.noise_factor(GRID[0]) * units[0] ** 2, draw.noise_factor(GRID[1]))
+    return tg.SumOfKroneckers(first, second)
+
+
 def inverse(build):
     return lambda draw, units: tg.Inverse(build(draw, 1 / units))
 
@@ -133,6 +157,15 @@ TYPES |= {
     "rank_above_n": low_rank(SIZE + 1),
     "ragged": ragged,
     "nested": kronecker(inverse(banded(1)), low_rank(1)),
+    "noisy_grid": noisy_grid,
+    "two_grids": two_grids,
+    "inverse_noisy_grid": inverse(noisy_grid),
     "user": lambda draw, units: Toeplitz(draw.autocovariance(len(units)) * units[0] ** 2),
     "user_factor": lambda draw, units: Factored(cholesky(draw, units).factor),
 }
+# Two of one of these have no form of KL that avoids cancelling, and get the bound of unlike types.
+NEVER_ALIKE = {"noisy_grid", "two_grids", "inverse_noisy_grid"}
+
+
+def are_alike(first, second):
+    return first == second and first not in NEVER_ALIKE

@@ -10,7 +10,7 @@ import jax
 from benchmarks.tables import header, row
 from tests.adversarial.measure import BOUND, kl_errors, operation_errors
 from tests.adversarial.operations import OPERATIONS
-from tests.adversarial.structures import TYPES
+from tests.adversarial.structures import TYPES, are_alike
 
 DRAWS = 40
 
@@ -20,7 +20,7 @@ def rows():
     for name, operation in product(TYPES, OPERATIONS):
         yield operation.split(" ")[0].strip(","), f"{operation} of {name}", (name, operation)
     for first, second in product(TYPES, TYPES):
-        group = "KL, like types" if first == second else "KL, unlike types"
+        group = "KL, like types" if are_alike(first, second) else "KL, unlike types"
         yield group, f"KL of {first} to {second}", (first, second)
 
 

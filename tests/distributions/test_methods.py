@@ -1,12 +1,14 @@
 """Each CPU method, at a size and a batch that select it, against dense autodiff or NumPy."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tangents as tg
-from tests.zoo import Maker, assert_close
+from tests.zoo import Maker, assert_close, dense_kl
 
 SHAPES = {
     "rows": (5, (3, 4)),
@@ -20,12 +22,10 @@ def kl(mean, P, Q):
     return tg.kl_divergence(tg.MvNormal(mean, P), tg.MvNormal(0, Q))
 
 
-def textbook_kl(mean, P, Q):
+def batched_dense_kl(mean, P, Q):
     def one(mean, P, Q):
-        P, Q = (P + P.T) / 2, (Q + Q.T) / 2
-        logdets = jnp.linalg.slogdet(Q)[1] - jnp.linalg.slogdet(P)[1]
-        second_moment = P + jnp.outer(mean, mean)
-        return (jnp.trace(jnp.linalg.solve(Q, second_moment)) - len(P) + logdets) / 2
+        p, q = (SimpleNamespace(mean=m, cov=(A + A.T) / 2) for m, A in ((mean, P), (0, Q)))
+        return dense_kl(p, q)
 
     # One at a time, because JAX's own batched calls can hang.
     n, P = len(mean), jnp.broadcast_to(P, Q.shape)
@@ -48,14 +48,14 @@ def test_two_orders_of_derivative(name):
         gradient = jax.value_and_grad(lambda *args: f(*args).sum(), (0, 1, 2))
         return jax.jit(lambda args, direction: jax.jvp(gradient, args, direction))(args, direction)
 
-    assert_close(derivatives(kl), derivatives(textbook_kl))
+    assert_close(derivatives(kl), derivatives(batched_dense_kl))
 
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_invalid_member_spoils_itself_alone(name):
     n, batch = SHAPES[name]
     mean, P, Q = arguments(0, n, batch)
-    expected = np.array(textbook_kl(mean, P, Q))
+    expected = np.array(batched_dense_kl(mean, P, Q))
     run = jax.jit(kl)
     expected.flat[-1] = np.nan
     for place, entry in ((0, 0), -1), ((-1, -1), -1), ((-1, 0), np.nan), ((1, 1), np.inf):

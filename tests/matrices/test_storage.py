@@ -22,6 +22,10 @@ FORMAT = [
     (tg.Inverse(tg.Diagonal(v)), {".operand.diag": v}),
     (tg.LowRankPlusDiagonal(S, v), {".factor": S, ".diag": v}),
     (tg.Kronecker(S, tg.Diagonal(v)), {".a": S, ".b.diag": v}),
+    (
+        tg.SumOfKroneckers(tg.Kronecker(S, 2 * S), tg.ScaledIdentity(3.0, 4)),
+        {".first.a": S, ".first.b": 2 * S, ".second.scale": 3.0},
+    ),
     (tg.BlockDiagonal(S[None]), {".blocks": S[None]}),
     (tg.BlockDiagonal([tg.Diagonal(v), S]), {".blocks[0].diag": v, ".blocks[1]": S}),
     (tg.SymmetricBanded(S), {".bands": S}),
