@@ -3,14 +3,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint bench accuracy examples docs install-check
+.PHONY: demo test test-all lint bench accuracy examples docs install-check
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/diabetes.py
 
+# A covering set of each cross product. `test-all` runs them whole.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not whole" $(ARGS)
+
+test-all: $(VENV)/.has-test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -141,9 +141,10 @@ class SumOfKroneckers(tg.AbstractPDMatrix):
         return _logdet(core) + sum(2 * n // len(L) * tg.logdet(tg.Triangular(L)) for L in roots)
 
     def inverse_diagonal(self) -> Array:
-        core, _, inverses = self._whitened()
+        matrix, r, _ = self._in_units()
+        core, _, inverses = matrix._whitened()
         frames = _adjoints(inverses) or _identities(core)
-        return _inverse_diagonal(core, frames, frames)
+        return r * _inverse_diagonal(core, frames, frames) * r
 
     def root(self) -> tg.AbstractMatrix:
         return _Root(self, adjoint=False)
@@ -156,13 +157,20 @@ class SumOfKroneckers(tg.AbstractPDMatrix):
     def positive_multiple(self, factor: Array, root: Array) -> "SumOfKroneckers":
         return _map_terms(self, lambda term: term.positive_multiple(factor, root))
 
-    def balanced_form(self) -> Balanced:
-        """Only a unit that all coordinates share keeps the noise a multiple of the identity."""
+    def _in_units(self) -> tuple["SumOfKroneckers", Array, Array]:
+        """r² Σ, whose largest variance is near 1, then r, which is 2 ** −unit, and that unit.
+
+        Derivatives hold squares of the inverse, which could overflow in the user's own units. Only
+        a unit that all coordinates share keeps the noise a multiple of the identity.
+        """
         largest = lax.stop_gradient(jnp.max(self.diagonal().real))
         limit = jnp.finfo(largest.dtype).maxexp // 2 - 2
         unit = jnp.clip(jnp.frexp(largest)[1] // 2, -limit, limit).astype(jnp.int32)
-        root = jnp.ldexp(jnp.ones_like(largest), -unit)
-        matrix = self.positive_multiple(root * root, root)
+        r = jnp.ldexp(jnp.ones_like(largest), -unit)
+        return self.positive_multiple(r * r, r), r.astype(self.dtype), unit
+
+    def balanced_form(self) -> Balanced:
+        matrix, _, unit = self._in_units()
         return Balanced.of(matrix, jnp.full(self.matrix_shape[0], unit))
 
     def marginal_form(self, indices: range | Array) -> tg.AbstractMatrix | None:
@@ -199,12 +207,14 @@ class _Root(tg.AbstractMatrix):
         return self.matmul_columns(jnp.eye(self.matrix_shape[0], dtype=self.dtype))
 
     def matmul_columns(self, x: Array) -> Array:
-        core, roots, _ = self.square._whitened()
+        matrix, r, _ = self.square._in_units()
+        core, roots, _ = matrix._whitened()
         x = _multiply(core, _inverse_root(core, _apply(_adjoints(roots), x) if self.adjoint else x))
-        return x if self.adjoint else _apply(roots, x)
+        return (x if self.adjoint else _apply(roots, x)) / r
 
     def solve_columns(self, x: Array) -> Array:
-        core, _, inverses = self.square._whitened()
+        matrix, r, _ = self.square._in_units()
+        (core, _, inverses), x = matrix._whitened(), r * x
         if self.adjoint:
             return _apply(_adjoints(inverses), _inverse_root(core, x))
         return _inverse_root(core, _apply(inverses, x))
@@ -302,8 +312,10 @@ def _in_the_eigenbasis(A: tg.Inverse, B: tg.Kronecker) -> Any:
         return NotImplemented
 
     def run() -> Array:
-        core, _, inverses = A.operand._whitened()
+        matrix, r, _ = A.operand._in_units()
+        core, _, inverses = matrix._whitened()
         frames = [as_matrix(factor).checked_dense().astype(A.dtype) for factor in _factors(B)]
+        frames[0] = r * frames[0] * r
         frames = _congruent(inverses, frames) if inverses else frames
         return jnp.sum(_inverse_diagonal(core, frames, _identities(core)))
 
@@ -317,12 +329,11 @@ def _without_subtracting_n(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
         return NotImplemented
 
     def run() -> Array:
-        balanced = Q.balanced_form()
-        root = balanced.divided(jnp.ones_like(p_mean))[0]
-        p, q = P.positive_multiple(root * root, root), balanced.matrix
+        q, r, _ = Q._in_units()
+        p = P.positive_multiple(r * r, r)
         of_p, of_q = (plan_trace(tg.Inverse(q), A).run() for A in (p, q))
         log_ratio = tg.logdet(q) - tg.logdet(p)
-        squares = tg.invquad(q, balanced.divided(p_mean - q_mean))
+        squares = tg.invquad(q, r * (p_mean - q_mean))
         value = (of_p - lax.stop_gradient(of_q) + log_ratio + squares) / 2
         return value * jnp.where(jnp.isfinite(log_ratio), 1, jnp.nan).astype(value.dtype)
 

@@ -1,4 +1,5 @@
 import os
+from fnmatch import fnmatchcase
 
 import jax
 import pytest
@@ -36,3 +37,16 @@ def optimised():
 def release_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as `whole` each case that a test's `covering` patterns do not choose.
+
+    `make test` leaves those out, and `make test-all` runs them. A pattern is matched against the id
+    in brackets. Choose so that every kind of check, and every type, stays in `make test`.
+    """
+    for item in items:
+        marker = item.get_closest_marker("covering")
+        if marker and not any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args):
+            item.add_marker("whole")

@@ -57,7 +57,8 @@ def assert_lowers(f, args, platforms):
     return products
 
 
-@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded"])
+@pytest.mark.covering("dense", "scaled", "low_rank", "blocks", "inverse_banded")
+@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded", "noisy_grid"])
 def test_gaussians_lower_for_accelerators(name):
     make = Maker(0, "float32")
     other = "banded" if name == "inverse_banded" else name
@@ -119,6 +120,7 @@ def assert_stays_sharded(f, sharded, args):
     tg.check_tangent(sharded, actual[1])
 
 
+@pytest.mark.covering("dense-dense-False-*", "diagonal-*")
 @pytest.mark.parametrize(
     ("first", "second", "shared", "n", "members"),
     [
@@ -129,6 +131,7 @@ def assert_stays_sharded(f, sharded, args):
         ("low_rank", "low_rank", False, 6, 8),
         ("diagonal", "cholesky", True, 6, 8),
         ("blocks", "banded", False, 6, 8),
+        ("kronecker", "noisy_grid", False, 6, 8),
     ],
 )
 def test_sharded_batch_stays_sharded(first, second, shared, n, members):
@@ -148,6 +151,7 @@ def test_sharded_batch_stays_sharded(first, second, shared, n, members):
     assert_stays_sharded(manual, sharded, args)
 
 
+@pytest.mark.covering("diagonal-*")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["diagonal", "low_rank"])
 def test_long_axis_stays_sharded(name, kind):
@@ -155,6 +159,7 @@ def test_long_axis_stays_sharded(name, kind):
     assert_stays_sharded(total, shard(args, mesh(kind), 64), args)
 
 
+@pytest.mark.covering("6-*")
 @pytest.mark.parametrize(("n", "members", "shared"), [(6, 8, False), (6, 8, True), (18, 12, True)])
 def test_explicitly_sharded_batch_stays_sharded(n, members, shared):
     args = (
@@ -204,5 +209,7 @@ def test_two_processes_match_one():
     assert all("matches" in output for output in outputs)
 
 
-def test_independent_batches_do_not_deadlock():
-    assert "finished" in finish(start("two_batches.py"))[0]
+@pytest.mark.covering("few")
+@pytest.mark.parametrize("work", ["kl", "few", "mapped", "one_sided", "spectral"])
+def test_independent_batches_do_not_deadlock(work):
+    assert "finished" in finish(start("two_batches.py", work))[0]

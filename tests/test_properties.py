@@ -84,9 +84,18 @@ def test_laws_of_projection(tree, batch, dtype, order):
         assert_close(actual, expected, tolerance(dtype))
 
 
+def test_kl_of_one_nesting_is_the_same_from_any_representation():
+    assert_same_from_any_representation(("listed", "scaled", ("inverse", "dense")), (2,), "float32")
+
+
+@pytest.mark.whole
 @quick
 @given(trees, batches, st.sampled_from(["float32", "float64"]))
 def test_kl_is_the_same_from_any_representation(tree, batch, dtype):
+    assert_same_from_any_representation(tree, batch, dtype)
+
+
+def assert_same_from_any_representation(tree, batch, dtype):
     P, Q = build(tree, Maker(0, dtype, batch)), build(tree, Maker(1, dtype))
 
     def results(P, Q):

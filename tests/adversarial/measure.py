@@ -63,7 +63,11 @@ def embedded(A):
     return _in(float, _dense_and_jacobian(_in(float, A)))
 
 
-def condition_number(a):
+def condition_number(a, A=None):
+    """Of the array `a`, which is the matrix `A` if that is given."""
+    A = A.operand if isinstance(A, tg.Inverse) else A
+    if isinstance(A, tg.SumOfKroneckers):  # it goes through eigenvectors, which mix coordinates
+        return max(np.linalg.cond(a), np.linalg.cond(embedded(A.second)[0]))
     deviations = np.sqrt(np.abs(np.diag(a)))
     return np.linalg.cond(a / np.outer(deviations, deviations)) if np.isfinite(a).all() else np.inf
 
@@ -147,7 +151,7 @@ def operation_errors(name, operation, draws):
         by_term = np.tensordot(natural, jacobian)
         exact = np.tensordot(cotangent.astype(float), by_term.sum(axis=0), expected.ndim)
         size = norm(by_term / np.asarray(answer.scale)[..., None])
-        kappa = value_kappa = condition_number(a)
+        kappa = value_kappa = condition_number(a, A)
         if answer.result is not None:  # a square-root form loses only the root of the result's κ
             value_kappa = max(kappa, condition_number(answer.result) ** 0.5)
             kappa = max(kappa, condition_number(answer.result))
@@ -221,7 +225,7 @@ def kl_errors(first, second, draws):
             sizes, floor = np.minimum(sizes, norm(np.concatenate(exact))), 0
         in_value = _ratio(abs(value - expected), abs(expected) + floor)
         in_gradient = np.max(list(map(_ratio, found, sizes)))
-        kappa = max(condition_number(p), condition_number(q))
+        kappa = max(condition_number(p, P), condition_number(q, Q))
         return in_value / kappa / U, in_gradient / kappa / U
 
     return _worst(map(errors, islice(_generators(first, second), draws)))

@@ -163,9 +163,8 @@ TYPES |= {
     "user": lambda draw, units: Toeplitz(draw.autocovariance(len(units)) * units[0] ** 2),
     "user_factor": lambda draw, units: Factored(cholesky(draw, units).factor),
 }
-# Two of one of these have no form of KL that avoids cancelling, and get the bound of unlike types.
-NEVER_ALIKE = {"noisy_grid", "two_grids", "inverse_noisy_grid"}
 
 
 def are_alike(first, second):
-    return first == second and first not in NEVER_ALIKE
+    """Two sums of Kronecker products have no form of KL that avoids cancelling."""
+    return first == second and "grid" not in first

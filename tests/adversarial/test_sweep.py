@@ -9,6 +9,7 @@ from tests.adversarial import measure
 from tests.adversarial.measure import kl_errors, operation_errors
 from tests.adversarial.operations import OPERATIONS, Operation
 from tests.adversarial.structures import TYPES
+from tests.zoo import STRUCTURES
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # the oracle is in float64
 
@@ -36,6 +37,7 @@ def test_operation_is_within_the_bound(name, operation):
     assert worst.passes, worst
 
 
+@pytest.mark.covering(*(f"{name}-{name}" for name in STRUCTURES), "user*", "*-user*")
 @pytest.mark.parametrize(("first", "second"), UNLIKE + [(name, name) for name in LIKE])
 def test_kl_is_within_the_bound(first, second):
     worst = kl_errors(first, second, DRAWS)

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("optimised")
 CASES = list(accuracy.cases(sizes=(3, 8, 261)))
 
 
+@pytest.mark.covering("*-3-*", "*-8-*", "dense-261-float32-*")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_kl_is_within_its_bound(case):
     (errors,) = accuracy.worst_errors(case, count=3 if case.n < 64 else 1)
@@ -24,12 +25,14 @@ def test_kl_is_within_its_bound(case):
     assert not any(np.any(x) for x in accuracy.ours(case.form, mean, q, mean, q))
 
 
+@pytest.mark.covering("*n=3,*", "*n=8,*")
 @pytest.mark.parametrize("case", [c for c in CASES if c.form == "dense" and c.scale == 1], ids=str)
 def test_log_prob_is_as_accurate_as_cho_solve(case):
     ours, theirs = accuracy.log_prob_errors(case, count=10)
     assert np.all(ours <= 10 * theirs), (ours, theirs)
 
 
+@pytest.mark.covering("*n=6,*")
 @pytest.mark.parametrize(
     "case",
     [c for c in accuracy.cases([6]) if c.form != "diagonal" and c.scale == 1]
@@ -44,6 +47,7 @@ def test_batches_of_small_matrices_are_within_the_bound(case):
         assert np.all(errors <= case.bound), errors
 
 
+@pytest.mark.covering("300")
 @pytest.mark.parametrize("n", [100, 300])
 def test_nearly_singular_kernel_has_a_density(n):
     """Blocks that are multiplied by an inverse, without refinement, make this indefinite."""
@@ -55,6 +59,7 @@ def test_nearly_singular_kernel_has_a_density(n):
     assert np.all(errors <= 1e12), errors
 
 
+@pytest.mark.whole
 def test_largest_grid_of_tiles_is_within_the_bound():
     for options in ({}, {"condition": 1e5, "kernel": True}):
         case = accuracy.Case("dense", 770, "float32", **options)
@@ -93,6 +98,7 @@ def test_scales_at_the_ends_of_the_range(form, p_scale, q_scale, distance):
     assert np.all(errors <= [50, 100]), errors
 
 
+@pytest.mark.covering("dense-*", "cholesky-*", "diagonal-*", "blocks-*")
 @pytest.mark.parametrize(
     ("name", "n"),
     [("dense", 2), ("dense", 9), ("cholesky", 3), ("diagonal", 3), ("blocks", 4), ("low_rank", 3)],

@@ -182,6 +182,7 @@ def test_repeated_nearly_exact_observations():
     assert_allclose(tg.logdet(posterior.cov), -np.log(1.5e9), rtol=1e-5)
 
 
+@pytest.mark.whole
 @pytest.mark.usefixtures("optimised")
 def test_kronecker_kernel_against_itself():
     t = np.linspace(0, 1, 100)
@@ -197,6 +198,7 @@ def test_scale_moved_between_kronecker_factors_changes_nothing(c):
     assert kl(p, q) <= (0 if c == 4 else 120 * (10 * U) ** 2)
 
 
+@pytest.mark.covering("low_rank", "banded")
 @pytest.mark.parametrize("name", ["low_rank", "kronecker", "banded", "inverse_low_rank", "nested"])
 def test_hessian_where_p_equals_q(name):
     make = Maker()

@@ -112,6 +112,7 @@ def spoil(cov, name, fault):
     return structure.unflatten([*leaves[:-1], leaf])
 
 
+@pytest.mark.covering("dense", "cholesky", "*diagonal", "scaled", "blocks", "toeplitz")
 @pytest.mark.parametrize(
     "name", [*STRUCTURES, "inverse_low_rank", "inverse_banded", "inverse_diagonal", "toeplitz"]
 )
@@ -138,6 +139,7 @@ def test_invalid_member_gives_nan_for_itself_alone(name):
             assert_close(*jax.tree.map(lambda x: x[0], ((value, gradient), expected)))
 
 
+@pytest.mark.covering("cholesky")
 @pytest.mark.parametrize("name", ["cholesky", "inverse_banded"])
 def test_junk_in_unread_storage_changes_nothing(name):
     p, q = Maker(0).gaussian(name, 5), Maker(1).gaussian(name, 5)
@@ -155,6 +157,7 @@ def test_junk_in_unread_storage_changes_nothing(name):
     assert_close(everything(N(junk.mean, junk.cov)), everything(p), 0)
 
 
+@pytest.mark.covering("0")
 @pytest.mark.parametrize("rank", [0, 5])
 def test_rank_zero_and_rank_above_n(rank):
     p, q = (N(1, Maker(seed).low_rank(3, rank)) for seed in (0, 1))
@@ -175,6 +178,7 @@ def test_one_dimension():
         assert_close(kl(N(0, cov), N(1, tg.Inverse(tg.scale(cov, 0.25)))), 0.25)
 
 
+@pytest.mark.covering("dense", "blocks")
 @pytest.mark.parametrize("name", ["dense", "low_rank", "blocks", "banded"])
 def test_empty_batch(name):
     p = N(0, Maker(batch=(0,))(name, 6))

@@ -26,8 +26,13 @@ embed = jax.jit(twin)
 through_embedding = jax.jit(lambda A, G: jax.vjp(twin, A)[1](G)[0])
 
 
-@pytest.mark.parametrize("second", COVARIANCES)
-@pytest.mark.parametrize("first", COVARIANCES)
+TYPES = [*COVARIANCES, "noisy_grid", "inverse_noisy_grid"]
+
+
+# Each type once as p and once as q. The sweep's own covering set has each against its like.
+@pytest.mark.covering(*map("{}-{}".format, TYPES, TYPES[5:] + TYPES[:5]))
+@pytest.mark.parametrize("second", TYPES)
+@pytest.mark.parametrize("first", TYPES)
 def test_pair_matches_dense_autodiff(first, second):
     p, q = Maker(0).gaussian(first, 6), Maker(1).gaussian(second, 6)
     value, (p_mean, P, q_mean, Q) = dense_reference(p.mean, embed(p.cov), q.mean, embed(q.cov))
@@ -39,6 +44,7 @@ def stores_dense(name):
     return name.removeprefix("inverse_") in ("dense", "cholesky")
 
 
+@pytest.mark.covering("dense", "banded", "inverse_kronecker")
 @pytest.mark.parametrize("first", COVARIANCES)
 def test_explain_kl_is_true_to_the_traced_program(first):
     n = 144
@@ -67,6 +73,7 @@ def test_promised_pairs_are_near_linear():
     assert "chunks" in tg.explain_kl(gaussians["inverse_banded"], gaussians["banded"]).rule
 
 
+@pytest.mark.covering("dense-cholesky", "scaled-diagonal", "banded-inverse_banded")
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -151,6 +158,7 @@ class Rank1Identity(tg.AbstractPDMatrix):
         return 1 - self.u**2 / (1 + self.u @ self.u)
 
 
+@pytest.mark.covering("low_rank*")
 @pytest.mark.parametrize(("other", "time"), [("low_rank", "O(n)"), ("banded", "O(n²)")])
 def test_users_type_that_answers_the_questions_is_fast(other, time):
     n = 64

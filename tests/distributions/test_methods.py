@@ -40,6 +40,7 @@ def arguments(seed, n, batch):
     return Maker(seed).normal(n), Maker(seed + 10).spd(n), Q
 
 
+@pytest.mark.covering("rows", "tiles, by halves")
 @pytest.mark.parametrize("name", SHAPES)
 def test_two_orders_of_derivative(name):
     args, direction = (arguments(seed, *SHAPES[name]) for seed in (0, 1))

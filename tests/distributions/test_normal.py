@@ -39,6 +39,7 @@ def test_kl_summed_by_hand_has_the_fused_gradient(wrap, prior):
         assert_close(result, (0.0050251679, 0.1010101010))
 
 
+@pytest.mark.covering("jacrev-jacfwd", "jacfwd-jacrev")
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_all_four_nestings(outer, inner):
@@ -86,7 +87,15 @@ def test_construction_gives_the_caller_a_canonical_gradient():
 
 @pytest.mark.parametrize(
     "name",
-    [*STRUCTURES, "inverse_dense", "inverse_low_rank", "inverse_banded", "ragged", "toeplitz"],
+    [
+        *STRUCTURES,
+        "inverse_dense",
+        "inverse_low_rank",
+        "inverse_banded",
+        "ragged",
+        "toeplitz",
+        "noisy_grid",
+    ],
 )
 def test_methods_match_scipy(name):
     p, x = Maker().gaussian(name, 6), Maker(1).normal(3, 6)
@@ -105,6 +114,7 @@ def test_methods_match_scipy(name):
     assert_close((draws.mean(0), np.cov(draws.T)), (p.mean, dense), 0.05)
 
 
+@pytest.mark.covering("dense")
 @pytest.mark.parametrize("name", ["dense", "inverse_low_rank"])
 def test_methods_pass_check_rule(name):
     def methods(p, x):

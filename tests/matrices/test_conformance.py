@@ -8,9 +8,8 @@ import tangents as tg
 from tangents.testing import check_matrix, check_projection
 from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
-TYPES = {
-    name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, "ragged", "toeplitz"]
-} | {
+OTHERS = ["ragged", "toeplitz", "noisy_grid", "two_grids"]
+TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *OTHERS]} | {
     "symmetric": lambda make: tg.Symmetric(make.array(3) * np.array([1, -1, 1])),
     "hermitian": lambda make: tg.Hermitian(make.array(3) * np.array([1, -1, 1])),
     "lower": lambda make: tg.Triangular(make.array(3)),
@@ -37,11 +36,28 @@ COMPLEX = [
     "unit_upper",
     "signed_diagonal",
 ]
-COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower"]
+COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower", "two_grids"]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
 
 
+@pytest.mark.covering(
+    "dense-complex*",
+    "cholesky-float*",
+    "diagonal-*",
+    "scaled-*",
+    "low_rank-float*",
+    "kronecker-complex*",
+    "blocks-*",
+    "toeplitz-*",
+    "symmetric-complex*",
+    "hermitian-float*",
+    "unit_upper-complex*",
+    "upper_banded-*",
+    "indefinite_banded-float*",
+    "inverse_array-complex*",
+    "noisy_grid-*",
+)
 @pytest.mark.parametrize(("name", "dtype", "batch"), CASES, ids=str)
 def test_type_passes_the_checkers(name, dtype, batch):
     A = TYPES[name](Maker(1, dtype, batch))
@@ -49,6 +65,7 @@ def test_type_passes_the_checkers(name, dtype, batch):
     check_projection(A)
 
 
+@pytest.mark.covering("complex128")
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_embeddings_match_their_definitions(dtype):
     examples = [build(Maker(2, dtype)) for build in TYPES.values()]

@@ -15,7 +15,6 @@ from statsmodels.datasets import elnino
 import tangents as tg
 from tangents import protocol, sum_of_kroneckers
 from tangents.optim import retract
-from tests.covering import rare, whole_only
 from tests.zoo import Maker, assert_close, dense_kl, largest_array, twin
 
 N = tg.MvNormal
@@ -64,6 +63,7 @@ POINTS = {
 }
 
 
+@pytest.mark.covering("log_prob", "inverse diagonal", "unwhiten")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_two_orders_match_dense_autodiff(name):
     _, unravel = ravel_pytree(noisy(*POINTS["all zero"]))
@@ -81,7 +81,7 @@ def test_two_orders_match_dense_autodiff(name):
         assert_close(actual(fields), expected(fields), 1e-11)
 
 
-@whole_only
+@pytest.mark.whole
 def test_third_derivative_of_logdet():
     a, b, noise = POINTS["repeated and zero"]
     da, db = Maker().spd(2), Maker().spd(3)
@@ -100,8 +100,9 @@ def nested(make):
     )
 
 
+@pytest.mark.covering("noise")
 @pytest.mark.parametrize(
-    "build", [lambda make: make.noisy_grid(36), rare(nested)], ids=["noise", "nested"]
+    "build", [lambda make: make.noisy_grid(36), nested], ids=["noise", "nested"]
 )
 def test_pair_above_the_size_that_is_formed(build):
     p, q = (N(make.normal(36), build(make)) for make in (Maker(0), Maker(1)))

@@ -1,5 +1,7 @@
 """Factorises two large batches at once, over and over. With JAX 0.10's own calls, this hangs."""
 
+import sys
+
 import jax
 import numpy as np
 
@@ -23,21 +25,25 @@ def spectral(a, b):
     return (tg.wasserstein2(p, q) + seen).sum() + (tg.logmh(a) + tg.sqrtmh(b)).sum()
 
 
-def main():
+# Each function, and how many times it is run.
+WORK = {
+    "kl": (kl, 40),
+    "few": (lambda a, b: kl(a[:11], b[:11]), 200),  # too few to go by rows, so LAPACK gets them
+    "mapped": (lambda a, b: jax.vmap(kl)(a, b).sum(), 10),
+    "one_sided": (lambda a, b: one_sided(a) + one_sided(b), 10),
+    "spectral": (spectral, 3),
+}
+
+
+def main(work):
     factors = np.random.default_rng(0).normal(size=(2, 1000, 32, 64)).astype("float32") / 8
     a, b = factors @ factors.mT
-    for f, repeats in [
-        (kl, 40),
-        (lambda a, b: kl(a[:11], b[:11]), 200),  # too few to go by rows, so LAPACK gets them
-        (lambda a, b: jax.vmap(kl)(a, b).sum(), 10),
-        (lambda a, b: one_sided(a) + one_sided(b), 10),
-        (spectral, 3),
-    ]:
-        gradient = jax.jit(jax.grad(f, (0, 1)))
-        for _ in range(repeats):
-            assert all(np.isfinite(g).all() for g in gradient(a, b))
+    f, repeats = WORK[work]
+    gradient = jax.jit(jax.grad(f, (0, 1)))
+    for _ in range(repeats):
+        assert all(np.isfinite(g).all() for g in gradient(a, b))
     print("finished")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -16,6 +16,7 @@ def rotated(values, dtype="float64", seed=0):
     return (basis * values @ basis.conj().T).astype(dtype)
 
 
+@pytest.mark.covering("complex128")
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_eig_and_eigh_pass_check_rule(dtype):
     A = Maker(3, dtype, (2,)).normal(3, 3)
