@@ -56,7 +56,7 @@ class SumOfKroneckers(tg.AbstractPDMatrix):
             singular.
         second: A `ScaledIdentity`, or a positive definite `Kronecker` with factors of those sizes.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> kernel = tg.Kronecker([[1, 1], [1, 1]], [[2, 1], [1, 2]])
         >>> cov = tg.SumOfKroneckers(kernel, tg.ScaledIdentity(1, 4))

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -110,6 +111,7 @@ def test_import_changes_no_setting_and_needs_no_extra():
 import sys, equinox, jax, jax.experimental.sparse
 before = dict(jax.config.values)
 import tangents
+import json
 assert dict(jax.config.values) == before
 assert not {"optax", "numpyro", "distrax", "lineax"} & set(sys.modules)
 """
@@ -127,3 +129,19 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 def test_code_in_the_docs_runs(page):
     """Each page in a new process with JAX's defaults, as a reader would run it."""
     subprocess.run([sys.executable, "-"], input=code_of(page), text=True, check=True)
+
+
+def test_notebook_builds_the_manuals_first_class_type():
+    cells = json.loads((ROOT / "examples/your_own_type.ipynb").read_text())["cells"]
+    notebook = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+    def definitions(code):
+        kinds = ast.ClassDef | ast.FunctionDef
+        return {
+            node.name: ast.dump(node) for node in ast.parse(code).body if isinstance(node, kinds)
+        }
+
+    manual = definitions(code_of(ROOT / "docs/types.md"))
+    del manual["Simplex"]
+    assert "Circulant" in manual
+    assert manual.items() <= definitions(notebook).items()

@@ -86,7 +86,7 @@ def align_batches(args: Sequence[PyTree], ranks: Sequence[int]) -> list[PyTree]:
     A constructor passes its fields through this. `ranks` are their numbers of axes in one value,
     where a matrix type counts as 2. Batch shapes that do not broadcast are refused.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from tangents.protocol import align_batches
         >>> [x.shape for x in align_batches([jnp.ones((5, 3, 2)), jnp.ones(3)], [2, 1])]

@@ -54,7 +54,7 @@ def check_tangent(primal: PyTree, tangent: PyTree) -> None:
         TangentMismatchError: With `kind` set to what differs: the `"tree"`, a `"field"` name,
             a `"shape"`, a `"dtype"`, the `"device"` or sharding, or the dense or sparse `"layout"`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> A = tg.Diagonal([1, 2])
         >>> tg.check_tangent(A, tg.project(A, [[1, 0], [0, 1]]))

@@ -38,7 +38,7 @@ def to_dense(x: Tangent) -> Array:
 
     Unlike other operations, this has no size limit.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.to_dense(tg.ScaledIdentity(3, 2)).tolist()
         [[3.0, 0.0], [0.0, 3.0]]
@@ -127,7 +127,7 @@ def project_tangent(primal: PyTree, tangent: Tangent) -> PyTree:
 
     A matrix direction `V` becomes the smallest field tangent whose image is nearest to it, J⁺V.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.project_tangent(tg.ScaledIdentity(2.0, 2), [[1, 7], [7, 4]]).scale)
         2.5
@@ -161,7 +161,7 @@ def pushforward(primal: PyTree, tangent: Tangent) -> Tangent:
 
     Containers keep their structure, and an `MvNormal` gives a `Structural`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> moved = tg.pushforward(tg.Cholesky([[3]]), tg.Structural(factor=[[1]]))
         >>> tg.to_dense(moved).tolist()  # L² moves by 2 L dL
@@ -185,7 +185,7 @@ def to_natural(primal: PyTree, cotangent: Tangent) -> Tangent:
 
     Containers keep their structure, and an `MvNormal` gives a `Structural`.
 
-    Example:
+    Examples:
         >>> import jax, tangents as tg
         >>> A = tg.ScaledIdentity(2.0, 2)
         >>> tg.to_dense(tg.to_natural(A, jax.grad(tg.trace)(A))).tolist()

@@ -24,7 +24,7 @@ class custom_jvp(Rule):
     The rule receives field tangents, which `pushforward` turns into matrices. What it returns
     goes through `project_tangent`.
 
-    Example:
+    Examples:
         >>> import jax, tangents as tg
         >>> factorise = tg.custom_jvp(tg.Cholesky.from_matrix)
         >>> @factorise.defjvp

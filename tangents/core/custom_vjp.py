@@ -37,7 +37,7 @@ class custom_vjp(Rule):
         forward_mode: Derive forward mode, and every higher order, by transposing the pullback,
             which must then be linear in its cotangent and made of transposable operations.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> total = tg.custom_vjp(lambda A: tg.to_dense(A).sum(), forward_mode=True)
         >>> total.defvjp(
@@ -206,7 +206,7 @@ def projected(x: PyTree) -> PyTree:
     Use it to make `jax.grad` apply a constraint, or to clean a gradient that came through raw
     fields.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> corner = lambda A: tg.projected(A).matrix[0, 1]
         >>> jax.grad(corner)(tg.Symmetric(jnp.eye(2))).matrix.tolist()

@@ -11,7 +11,7 @@ DENSE_LIMIT = 2**30
 class TangentError(ValueError):
     """The base of every error that `tangents` raises about its input.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> try:
         ...     tg.solve(tg.Diagonal([1, 2]), [1, 2, 3])
@@ -29,7 +29,7 @@ class TangentMismatchError(TangentError):
         path: Where in the primal, such as `['q'].cov.factor`.
         rule: The name of the rule that produced it, if one did.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, tangents as tg
         >>> try:
         ...     tg.project({"w": jnp.ones(2)}, {"w": jnp.ones(3)})
@@ -46,7 +46,7 @@ class TangentMismatchError(TangentError):
 class NotPositiveDefiniteError(TangentError):
     """A covariance is indefinite, not finite or not symmetric.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> try:
         ...     tg.MvNormal(0, [[1, 2], [2, 1]])
@@ -61,7 +61,7 @@ class SingularCovarianceWarning(UserWarning):
 
     It can be sampled, but its density, entropy and KL divergence have no correct digit.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, warnings, tangents as tg
         >>> with warnings.catch_warnings(record=True, action="always") as caught:
         ...     _ = tg.MvNormal(0, jnp.array([[1, 1], [1, 1 + 2**-22]], "float32"))
@@ -96,7 +96,7 @@ class Site(NamedTuple):
 def is_formable(shape: tuple[int, ...]) -> bool:
     """Whether the library will form a dense matrix of this shape from structured input.
 
-    Example:
+    Examples:
         >>> from tangents.protocol import is_formable
         >>> is_formable((1000, 1000)), is_formable((40_000, 40_000))
         (True, False)

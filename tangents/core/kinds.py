@@ -60,7 +60,7 @@ Tangent: TypeAlias = Union[AbstractTangent, PyTree]  # noqa: UP007 (PyTree has n
 class ZeroTangent(AbstractTangent):
     """Zero, for any primal, at no cost. `None` means the same.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.project(tg.Diagonal([1, 2]), tg.ZeroTangent()).diag.tolist()
         [0.0, 0.0]
@@ -73,7 +73,7 @@ class ZeroTangent(AbstractTangent):
 class NoTangent(AbstractTangent):
     """Stands for a primal that has no derivative. A `float0` array means the same.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> tg.project(jnp.arange(2), tg.NoTangent()).dtype == jax.dtypes.float0
         True
@@ -86,7 +86,7 @@ class NoTangent(AbstractTangent):
 class NotImplementedTangent(AbstractTangent):
     """A derivative that the rule does not provide. It raises only if it is needed.
 
-    Example:
+    Examples:
         >>> import jax, tangents as tg
         >>> f = tg.custom_vjp(lambda x, y: x * y)
         >>> missing = tg.NotImplementedTangent("y is always data")
@@ -104,7 +104,7 @@ class NotImplementedTangent(AbstractTangent):
 class Thunk(AbstractTangent):
     """`fn()`, of any kind, computed only if that derivative is needed.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, tangents as tg
         >>> tg.project(jnp.ones(2), tg.Thunk(lambda: jnp.arange(2))).tolist()
         [0.0, 1.0]
@@ -118,7 +118,7 @@ class Natural(AbstractTangent):
 
     A factor of shape `(...)` scales each matrix of a batch `(..., m, n)`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> A = tg.ScaledIdentity(1, 3)
         >>> float(tg.project(A, tg.Natural(A)).scale), float(tg.project(A, A).scale)
@@ -142,7 +142,7 @@ class Outer(AbstractTangent):
 
     A factor of shape `(...)` scales each matrix of a batch.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.project(tg.Diagonal([1, 1]), tg.Outer([1, 2], [3, 4])).diag.tolist()
         [3.0, 8.0]

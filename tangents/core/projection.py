@@ -52,7 +52,7 @@ def project(primal: PyTree, cotangent: Tangent) -> PyTree:
     has the primal's tree, shapes and dtypes, with `float0` for integers and `None` for leaves
     that are not numbers. Projecting it again changes nothing.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.project(tg.ScaledIdentity(2.0, 2), [[1, 7], [7, 4]]).scale)
         5.0
@@ -68,7 +68,7 @@ def accumulate(primal: PyTree, *cotangents: Tangent) -> PyTree:
 
     Contributions to one view are added first, so that its pullback runs once.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> A = tg.ScaledIdentity(1, 2)
         >>> float(tg.accumulate(A, [[1, 7], [7, 4]], tg.Structural(scale=10)).scale)

@@ -32,7 +32,7 @@ class Shortcuts:
         has_pattern: `x -> bool`, for sparse types: true if `x` brings its own pattern, and so
             is natural even for a primal of its class.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> class Constant(tg.AbstractMatrix):
         ...     value: jax.Array
@@ -131,7 +131,7 @@ def register(
             A field that holds a matrix type counts as 2.
         shortcuts: Hooks that avoid the dense embedding.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, equinox as eqx, tangents as tg
         >>> class Constant(eqx.Module):
         ...     value: jax.Array

@@ -45,7 +45,7 @@ class Reading:
 def zero_tangent(primal: PyTree) -> PyTree:
     """The canonical zero: zeros for floats, `float0` for integers, `None` for other leaves.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.zero_tangent(tg.Diagonal([1, 2])).diag.tolist()
         [0.0, 0.0]

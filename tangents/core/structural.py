@@ -24,7 +24,7 @@ class Structural(AbstractTangent):
     Omitted fields are zero, and each value may be of any kind. In a cotangent, a view that the
     primal's type declares may stand as a field. Fields read as attributes.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> A = tg.LowRankPlusDiagonal([[1], [2]], [1, 1])
         >>> gradient = tg.project(A, tg.Structural(diag=[3, 4]))

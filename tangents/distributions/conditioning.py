@@ -74,7 +74,7 @@ class Posterior(NamedTuple):
         cov: The covariance of x given y.
         shift: From columns `(m, k)` of the surprise y − H μ, to those `(n, k)` by which μ moves.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> from tangents.protocol import Posterior
         >>> class Variance(tg.AbstractPDMatrix):

@@ -56,7 +56,7 @@ def register_kl(P: type, Q: type) -> Callable[[F], F]:
     This is `register_pair("kl", P, Q)`, for a function of two single `MvNormal`s. It comes before
     the library's own rules, and may decline by returning `NotImplemented`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> class Unit(tg.AbstractPDMatrix):
         ...     def to_dense(self):
@@ -112,7 +112,7 @@ def kl_divergence(p: MvNormal, q: MvNormal) -> Array:
 
     It is never negative, and is NaN if a covariance is invalid. `explain_kl` gives its cost.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> p = tg.MvNormal([1, 0], tg.Diagonal([1, 4]))
         >>> round(float(tg.kl_divergence(p, tg.MvNormal(0, [[2, 1], [1, 2]]))), 4)
@@ -125,7 +125,7 @@ def kl_divergence(p: MvNormal, q: MvNormal) -> Array:
 def cross_entropy(p: MvNormal, q: MvNormal) -> Array:
     """−E[log q(x)] for x drawn from p: KL(p ‖ q) plus the entropy of p.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> p = tg.MvNormal(0, [[1]])
         >>> round(float(tg.cross_entropy(p, p)), 4)
@@ -139,7 +139,7 @@ def explain_kl(p: MvNormal, q: MvNormal) -> KLExplanation:
 
     Nothing is computed, so this is safe at any size.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> p, q = tg.MvNormal(0, tg.Diagonal([1, 2])), tg.MvNormal(0, tg.ScaledIdentity(1, 2))
         >>> print(tg.explain_kl(p, q))

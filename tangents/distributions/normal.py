@@ -53,7 +53,7 @@ class MvNormal(eqx.Module):
     Warns:
         SingularCovarianceWarning: If a checked dense covariance is singular to working precision.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> round(float(tg.MvNormal(0, [[2, 1], [1, 2]]).log_prob([1, 0])), 4)
         -2.7205

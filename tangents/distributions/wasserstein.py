@@ -76,7 +76,7 @@ def wasserstein2(p: MvNormal, q: MvNormal) -> Array:
     Its derivatives are right at the identity and at p = q. Diagonal and scaled pairs cost O(n),
     matching blocks are taken one by one, and other pairs are formed densely.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> p, q = tg.MvNormal(0, tg.Diagonal([1, 1])), tg.MvNormal([1, 0], tg.Diagonal([1, 9]))
         >>> float(tg.wasserstein2(p, q))

@@ -90,7 +90,7 @@ def _squared_row_norms(R: Any) -> Array:
 def to_distrax(p: MvNormal) -> distrax.Distribution:
     """A Distrax distribution that keeps the structure of `p`, and uses our KL.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.interop.distrax import to_distrax
         >>> to_distrax(tg.MvNormal(0, tg.Diagonal([1, 4]))).stddev().tolist()
@@ -104,7 +104,7 @@ def to_distrax(p: MvNormal) -> distrax.Distribution:
 def from_distrax(d: distrax.Distribution) -> MvNormal:
     """The `MvNormal` for a Distrax Gaussian over vectors, with its structure.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, distrax
         >>> from tangents.interop.distrax import from_distrax
         >>> d = distrax.MultivariateNormalDiag(scale_diag=jnp.array([1.0, 2.0]))

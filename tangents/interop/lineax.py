@@ -52,7 +52,7 @@ class StructuredOperator(lx.AbstractLinearOperator):
 class StructuredSolver(lx.AbstractLinearSolver):
     """A Lineax solver that calls `tangents.solve`. Lineax's own direct solvers form the matrix.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, lineax as lx, tangents as tg
         >>> from tangents.interop.lineax import StructuredSolver, to_lineax
         >>> operator = to_lineax(tg.Diagonal([2, 4]))
@@ -79,7 +79,7 @@ class StructuredSolver(lx.AbstractLinearSolver):
 def to_lineax(A: MatrixLike) -> lx.AbstractLinearOperator:
     """One matrix as a Lineax operator, whose products and tags come from its type.
 
-    Example:
+    Examples:
         >>> import lineax as lx, tangents as tg
         >>> from tangents.interop.lineax import to_lineax
         >>> lx.is_diagonal(to_lineax(tg.Diagonal([1, 2])))
@@ -96,7 +96,7 @@ def to_lineax(A: MatrixLike) -> lx.AbstractLinearOperator:
 def from_lineax(operator: lx.AbstractLinearOperator) -> MatrixOrArray:
     """The matrix type that a Lineax operator's class and tags imply, or else its dense array.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, lineax as lx
         >>> from tangents.interop.lineax import from_lineax
         >>> from_lineax(lx.DiagonalLinearOperator(jnp.array([1.0, 2.0]))).diag.tolist()

@@ -64,7 +64,7 @@ def to_numpyro(p: MvNormal) -> dist.Distribution:
     NumPyro's `kl_divergence`, and so `TraceMeanField_ELBO`, uses our KL between it and any
     Gaussian that `from_numpyro` accepts.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.interop.numpyro import to_numpyro
         >>> to_numpyro(tg.MvNormal(0, tg.Diagonal([1, 4]))).event_shape
@@ -81,7 +81,7 @@ def from_numpyro(d: dist.Distribution) -> MvNormal:
     That is a `MultivariateNormal`, a `LowRankMultivariateNormal`, a `Normal(...).to_event(1)`,
     a result of `to_numpyro`, or any of them expanded.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, numpyro.distributions as dist
         >>> from tangents.interop.numpyro import from_numpyro
         >>> from_numpyro(dist.Normal(0, jnp.array([1.0, 2.0])).to_event(1)).cov.diag.tolist()

@@ -37,7 +37,7 @@ def add(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
         NotPositiveDefiniteError: If a negative term breaks that. Traced, such a sum has NaN for
             its solves and its determinant.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.add(tg.Diagonal([1, 2]), tg.ScaledIdentity(10, 2)).diag.tolist()
         [11.0, 12.0]
@@ -54,7 +54,7 @@ def matmul(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
     Unlike `@`, this takes a pair of which neither is a matrix type, such as a `BCOO` and a list.
     As in NumPy, an array with one axis is a vector, and further leading axes are a batch.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.matmul([1, 1], tg.Diagonal([2, 3])).tolist()
         [2.0, 3.0]
@@ -77,7 +77,7 @@ def _trace_product(A: Any, B: Any) -> Array:
 def trace_product(A: MatrixLike, B: MatrixLike) -> Array:
     """tr(A B), of shape `(...)`, without forming the product, or either matrix if it is structured.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.trace_product(tg.Diagonal([1, 2]), [[3, 9], [9, 4]]))
         11.0
@@ -99,7 +99,7 @@ def scale(A: MatrixLike, s: ArrayInput) -> MatrixOrArray:
     A type keeps its class if it has a `positive_multiple`, as the built-in ones do. Others give a
     `PDMat` or an array.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.scale(tg.Cholesky([[1, 0], [2, 3]]), 4).factor.tolist()
         [[2.0, 0.0], [4.0, 6.0]]
@@ -125,7 +125,7 @@ def congruence(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
 
     A diagonal or banded `A` is taken to be positive, and judged by the result, as in `add`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.congruence(tg.Diagonal([1, 2]), [[1, 1]]).matrix.tolist()
         [[3.0]]
@@ -142,7 +142,7 @@ def inv(A: MatrixLike) -> MatrixOrArray:
 
     The inverse of an `Inverse` is its operand. Other composites give an `Inverse`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.inv(tg.Diagonal([2, 4])).diag.tolist()
         [0.5, 0.25]

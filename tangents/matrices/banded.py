@@ -82,7 +82,7 @@ class AbstractBanded(AbstractLinearMatrix):
 class TriangularBanded(AbstractBanded):
     """The lower triangular matrix whose entry (i + k, i) is `bands[k, i]`, or its transpose.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.to_dense(tg.TriangularBanded([[1, 2], [3, 0]])).tolist()
         [[1.0, 0.0], [3.0, 2.0]]
@@ -161,7 +161,7 @@ class SymmetricBanded(AbstractSymmetricBanded):
     This is SciPy's lower form: `bands` has shape `(..., p + 1, n)`, and the last k entries of
     row k are not read. The matrix need not be definite unless it serves as a covariance.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.to_dense(tg.SymmetricBanded([[2, 2], [-1, 0]])).tolist()
         [[2.0, -1.0], [-1.0, 2.0]]

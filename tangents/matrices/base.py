@@ -74,7 +74,7 @@ class Balanced(NamedTuple):
         unit: One integer for each coordinate.
         total: The sum of `unit`, as a float. A structure may know it without adding them up.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> balanced = tg.Diagonal([1, 16]).balanced_form()
         >>> balanced.matrix.diag.tolist(), balanced.unit.tolist()
@@ -116,7 +116,7 @@ class AbstractMatrix(Operators):
         has_direct_solve: True if JAX can differentiate `solve_columns` as it is written. Otherwise
             a solver with a `while_loop` is found by tracing, and is differentiated implicitly.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> class Rotation(tg.AbstractMatrix):
         ...     angle: jax.Array
@@ -419,7 +419,7 @@ class AbstractPDMatrix(AbstractMatrix):
 
     Solves and determinants go through `root`, and are NaN if the matrix has none.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> class Correlation(tg.AbstractPDMatrix):
         ...     rho: jax.Array
@@ -434,11 +434,18 @@ class AbstractPDMatrix(AbstractMatrix):
         return Traits(definite=True)
 
     def _cost_of_default(self, method: str) -> Cost:
-        by_root = method in ("matmul_columns", "solve_columns", "logdet")
+        by_inverse = method == "solve_columns" and self.implements("inverse_form")
+        by_root = method in ("matmul_columns", "solve_columns", "logdet") and not by_inverse
         if not (by_root and self.implements("root", "cholesky")):
             return super()._cost_of_default(method)
         found = []
-        trace_member(lambda A: found.append(A.root().cost_of(method)), self)
+
+        def ask_root(A: AbstractMatrix) -> None:
+            root = A.root()
+            # A root of the same class would hand the work to its own root, without end.
+            found.append(Cost.DENSE if type(root) is type(A) else root.cost_of(method))
+
+        trace_member(ask_root, self)
         return max(self.cost_of("root"), *found)
 
     def _has_structured_root(self) -> bool:

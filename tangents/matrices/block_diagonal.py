@@ -37,7 +37,7 @@ class BlockDiagonal(AbstractComposite):
     and matrices of any sizes and types. Listed blocks of one class and shape are computed
     together. The root for whitening and sampling is made of the blocks' roots.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.diag(tg.BlockDiagonal([[[2, 1], [1, 2]], tg.ScaledIdentity(3, 1)])).tolist()
         [2.0, 2.0, 3.0]

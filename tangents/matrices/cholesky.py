@@ -51,7 +51,7 @@ class Cholesky(AbstractPDMatrix):
             `Cholesky(*scipy.linalg.cho_factor(A))` is right. The field holds L all the same.
             `None` reads the lower triangle, but refuses a concrete array that is upper triangular.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.Cholesky([[2, 1], [0, 3]], lower=False).factor.tolist()
         [[2.0, 0.0], [1.0, 3.0]]

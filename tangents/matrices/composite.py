@@ -23,7 +23,7 @@ class AbstractComposite(AbstractMatrix):
     Its transpose and conjugate are taken part by part. As a covariance, each part is read, checked
     and kept positive as one. Parts are stored as users gave them, so a plain array stays one.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import AbstractComposite
         >>> class Hadamard(AbstractComposite):

@@ -1,5 +1,6 @@
 """Orders of cost: the words in which a type declares them, and how a traced program shows them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from math import prod
@@ -24,7 +25,7 @@ class Cost(IntEnum):
         CHUNKED: n products or solves with a vector, in O(n) memory.
         DENSE: It holds an n × n array.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.Diagonal([1, 2]).cost_of("logdet") < tg.Cost.DENSE
         True
@@ -81,19 +82,19 @@ def trace_member(function: Callable[[Any], Any], A: Any) -> Any:
     return jax.make_jaxpr(run)(member).jaxpr
 
 
-def traced_cost(A: Any, function: Callable[[Any], Any], floor: int = 0) -> Cost:
+def traced_cost(A: Any, function: Callable[[Any], Any]) -> Cost:
     """The least cost that the program of `function(A)` allows.
 
-    One program shows the arrays that it holds, and its loops over whole vectors. It cannot tell
-    `FACTORS` from `LINEAR`. Work on `floor` entries or fewer is never taken to be quadratic.
+    One program shows the arrays that it holds, and its loops over the matrix's rows or columns. It
+    cannot tell `FACTORS` from `LINEAR`.
     """
-    shape = A.matrix_shape
-    entries, cost = max(prod(shape), 1), Cost.LINEAR
+    shape, cost = A.matrix_shape, Cost.LINEAR
     for step, runs in traced_steps(trace_member(function, A)):
         for value in (*step.invars, *step.outvars):
             axes = getattr(value.aval, "shape", ())
-            if prod(axes) > max(floor, *shape) and prod(axes) % entries == 0:
+            if Counter(shape) <= Counter(axes):
                 return Cost.DENSE
-            if runs > 1 and set(shape) & set(axes) and runs * prod(axes) >= max(entries, 4 * floor):
+            holds_vectors = any(size in axes for size in shape)
+            if holds_vectors and 1 < runs <= max(shape) and runs * prod(axes) >= prod(shape):
                 cost = Cost.CHUNKED
     return cost

@@ -33,7 +33,7 @@ from tangents.matrices.table import (
 def plan_trace(A: AbstractMatrix, B: AbstractMatrix) -> Plan:
     """The table's `Plan` for tr(A B), for two single matrices. A rule can build on it.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import plan_trace
         >>> plan_trace(tg.LowRankPlusDiagonal([[1]], [1]), tg.PDMat([[2]])).method

@@ -88,7 +88,7 @@ def definite(cov: PyTree) -> AbstractMatrix:
     That is its own `covariance_form` if it has one. Otherwise its fast methods are kept where
     they allow it to be checked, and it becomes a `PDMat` where they do not.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import definite
         >>> float(definite(tg.Diagonal([1, -1])).logdet())
@@ -108,7 +108,7 @@ def definite(cov: PyTree) -> AbstractMatrix:
 def marginal_of(A: AbstractMatrix, indices: range | Array) -> AbstractMatrix:
     """One covariance's block on `indices`: its `marginal_form` if it has one, or else a `PDMat`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import marginal_of
         >>> marginal_of(tg.PDMat([[2, 1], [1, 3]]), range(1, 2)).matrix.tolist()

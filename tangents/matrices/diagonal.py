@@ -101,7 +101,7 @@ class AbstractDiagonal(AbstractLinearMatrix):
 class Diagonal(AbstractDiagonal):
     """The diagonal matrix with entries `diag`, of shape `(..., n)`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.solve(tg.Diagonal([2, 4]), [1, 1]).tolist()
         [0.5, 0.25]
@@ -133,7 +133,7 @@ class Diagonal(AbstractDiagonal):
 class ScaledIdentity(AbstractDiagonal):
     """`scale`, of shape `(...)`, times the n × n identity.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.trace(tg.ScaledIdentity(2, 1000)))
         2000.0

@@ -35,7 +35,7 @@ class Inverse(AbstractComposite):
 
     Its root for whitening and sampling is R⁻ᴴ, where R is the operand's.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.solve(tg.Inverse([[2, 1], [1, 2]]), [1, 0]).tolist()
         [2.0, 1.0]
@@ -159,7 +159,7 @@ class Inverse(AbstractComposite):
 def inverted(A: AbstractMatrix) -> AbstractMatrix:
     """A⁻¹: its `inverse_form` if it has one, or else an `Inverse`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import inverted
         >>> inverted(tg.Diagonal([2, 4])).diag.tolist()

@@ -30,7 +30,7 @@ class Kronecker(AbstractComposite):
 
     Its root for whitening and sampling is the Kronecker product of theirs.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.diag(tg.Kronecker(tg.Diagonal([1, 2]), [[3, 1], [1, 4]])).tolist()
         [3.0, 4.0, 6.0, 8.0]

@@ -26,7 +26,7 @@ class AbstractLinearMatrix(AbstractMatrix):
     `project_tangent` have closed forms, as do `scale` and the operators `+`, `-` and `*`. A
     subclass declares `leaf_ranks`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from tangents.protocol import AbstractLinearMatrix
         >>> class AntiDiagonal(AbstractLinearMatrix):

@@ -53,7 +53,7 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
     diagonal, W = D^(-1/2) U, and M is the Cholesky factor of I + Wᴴ W. Where an entry of `diag` is
     zero, the root is a limit of that, and has no derivative in that entry.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.to_dense(tg.LowRankPlusDiagonal([[1], [2]], [1, 1])).tolist()
         [[2.0, 2.0], [2.0, 5.0]]

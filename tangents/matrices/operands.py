@@ -44,7 +44,7 @@ def as_matrix(operand: PyTree) -> PyTree:
     The file of each such adapter registers it here. An array's adapter is the dense twin, to which
     the defaults of `AbstractMatrix` hand their work.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from tangents.protocol import as_matrix
         >>> as_matrix(jnp.ones((2, 3))).matrix_shape
@@ -57,7 +57,7 @@ def as_matrix(operand: PyTree) -> PyTree:
 def as_result(matrix: PyTree) -> PyTree:
     """A matrix as users should receive it: the adapter of an array becomes the array again.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from tangents.protocol import as_matrix, as_result
         >>> as_result(as_matrix(jnp.ones((1, 2))).transpose()).tolist()

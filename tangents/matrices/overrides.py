@@ -59,7 +59,7 @@ def whole_batch(*ranks: int | None) -> Callable[[F], F]:
     `ranks` are the numbers of axes that its arguments have for one matrix. Overrides in
     subclasses are mapped over the batch again, unless they are marked too.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> from tangents.protocol import whole_batch
         >>> class Outer(tg.AbstractMatrix):

@@ -24,7 +24,7 @@ class PDMat(AbstractDenseMatrix, AbstractPDMatrix):
     No factor is cached: to factorise once for many calls, hold a `Cholesky`. A cotangent may
     name the lower factor, as an array, through the view `Structural(chol=...)`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.cholesky(tg.PDMat([[4, 2], [2, 5]])).matrix.tolist()
         [[2.0, 0.0], [1.0, 2.0]]

@@ -65,7 +65,7 @@ def plan_by_asking(
 
     `ask` may be given B in other units, so it must not read B's fields.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import plan_by_asking
         >>> B = tg.Diagonal([1, 2])

@@ -20,7 +20,7 @@ from tangents.matrices.traits import Traits
 class Symmetric(AbstractDenseMatrix):
     """The symmetric part of `matrix`, of shape `(..., n, n)`. No conjugate is taken.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.to_dense(tg.Symmetric([[1, 4], [0, -1]])).tolist()
         [[1.0, 2.0], [2.0, -1.0]]
@@ -41,7 +41,7 @@ class Symmetric(AbstractDenseMatrix):
 class Hermitian(AbstractDenseMatrix):
     """The Hermitian part of `matrix`, of shape `(..., n, n)`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.to_dense(tg.Hermitian([[1, 4j], [0, 1]])).imag.tolist()
         [[0.0, 2.0], [-2.0, 0.0]]

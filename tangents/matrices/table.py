@@ -44,7 +44,7 @@ class Plan:
         run_in_units: For tr(A B) alone, and optional. Given integers e, it computes tr(A S B S)
             with S = diag(2ᵉ). KL then balances both matrices, and cannot overflow in any units.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.protocol import plan_trace
         >>> plan = plan_trace(tg.Diagonal([1, 2]), tg.Diagonal([3, 4]))
@@ -132,9 +132,10 @@ class Rules:
             if len(accepted) > 1:
                 tied = " and ".join(f"({', '.join(map(_name, m.patterns))})" for m, _ in accepted)
                 classes = f"{type(A).__name__}, {type(B).__name__}"
-                remedy = "register_kl(" if self is KL else f"register_pair({self.name!r}, "
+                name, remedy = self.name, f"register_pair({self.name!r}, "
+                name, remedy = ("KL", "register_kl(") if self is KL else (name, remedy)
                 raise TangentError(
-                    f"The {self.name} rules for {tied} match equally well. Break the tie with "
+                    f"The {name} rules for {tied} match equally well. Break the tie with "
                     f"{remedy}{classes})."
                 )
             if accepted:
@@ -200,7 +201,7 @@ def register_pair(
         batched: By default the rule sees single matrices, and is mapped over batches. With
             `True` it sees the whole batch, and can leave a field shared among its members.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> class Constant(tg.AbstractMatrix):
         ...     value: jax.Array

@@ -27,7 +27,7 @@ class Traits:
             so a rule may return it bare.
         stores_dense: Its fields are as large as the dense matrix, so forming that is never refused.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.Diagonal([1, 2]).matrix_traits.half_bandwidth
         0

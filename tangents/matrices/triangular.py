@@ -29,7 +29,7 @@ class Triangular(AbstractDenseMatrix):
 
     With `unit_diagonal`, the diagonal is 1, whatever is stored there.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.solve(tg.Triangular([[2, 9], [1, 1]]), [2, 3]).tolist()
         [1.0, 2.0]

@@ -139,7 +139,7 @@ def fisher_descent(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
     posterior. Diagonal, scaled and block covariances step within their family; others are
     refused. A step is halved only for as long as it would leave a covariance invalid.
 
-    Example:
+    Examples:
         >>> import jax, optax, tangents as tg
         >>> from tangents.optim import fisher_descent
         >>> q, target = tg.MvNormal(0, [[1]]), tg.MvNormal(3, [[4]])

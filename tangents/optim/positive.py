@@ -38,7 +38,7 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
     Every covariance is then still positive definite after the update has been rounded. Wrap the
     whole chain, or put this last in it: a later transformation would change the step again.
 
-    Example:
+    Examples:
         >>> import jax, optax, tangents as tg
         >>> from tangents.optim import keep_positive
         >>> A, optimizer = tg.PDMat([[0.1]]), keep_positive(optax.sgd(0.5))

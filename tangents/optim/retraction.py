@@ -13,7 +13,7 @@ from tangents.core.batching import MATRIX, reduce_shared, shares_leaves, vectori
 from tangents.core.conversions import field_tangent
 from tangents.core.kinds import Tangent
 from tangents.core.staging import compiled
-from tangents.core.trees import is_array, is_inexact, is_leaf, open_node
+from tangents.core.trees import is_array, is_inexact, is_leaf, open_node, split
 from tangents.distributions.normal import MvNormal
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.composite import AbstractComposite
@@ -34,7 +34,7 @@ def register_retraction(cls: type) -> Callable[[F], F]:
     It must agree with addition to first order. Subclasses inherit it, and registering again
     replaces it.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, equinox as eqx, tangents as tg
         >>> from tangents.optim import register_retraction, retract
         >>> class Direction(eqx.Module):
@@ -63,7 +63,10 @@ def _step_definite(x: Any, t: Any) -> Any:
     if isinstance(x, AbstractMatrix) or is_array(x):
         moved = as_matrix(x).positive_step(as_matrix(t))
         if moved is not None:
-            return as_result(moved)
+            moved = as_result(moved)
+            # A step that is written for one matrix moves a shared leaf once for each member.
+            shapes = [list(map(jnp.shape, split(y, is_array)[0])) for y in (x, moved)]
+            return moved if shapes[0] == shapes[1] else reduce_shared(x, moved, jnp.mean)
     # Any other type goes at most halfway to the cone's boundary.
     return keep_valid(x, _add(x, t), margin=2)
 
@@ -115,7 +118,7 @@ def retract(primal: PyTree, tangent: Tangent) -> PyTree:
     `MvNormal`, stays positive definite, up to rounding, for a step of any size. Everything else
     is plainly added, unless `register_retraction` says otherwise.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.optim import retract
         >>> A = retract(tg.PDMat([[0.1]]), tg.PDMat([[-0.5]]))

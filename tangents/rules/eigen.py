@@ -82,7 +82,7 @@ def eig(A: MatrixLike) -> tuple[Array, Array]:
     eigenvalue's condition number exceeds 0.1/√u, or u^(-1/4) for one that repeats. Those of the
     vectors are NaN where eigenvalues are equal to within rounding.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> values, vectors = tg.eig([[0, -2], [2, 0]])
         >>> sorted(round(float(w.imag), 4) for w in values)
@@ -120,7 +120,7 @@ def eigh(A: MatrixLike, select: slice | None = None) -> tuple[Array, Array]:
         A: Matrices `(..., n, n)`.
         select: A slice of the eigenpairs, such as `slice(-1, None)` for the largest.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> values, vectors = tg.eigh([[2, 1], [1, 2]], select=slice(-1, None))
         >>> round(float(values[0]), 4), vectors.shape

@@ -75,7 +75,7 @@ def sqrtmh(A: MatrixLike) -> MatrixOrArray:
 
     Its derivatives are right at every order wherever the matrix is definite.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.sqrtmh(tg.Diagonal([4, 9])).diag.tolist()
         [2.0, 3.0]
@@ -86,7 +86,7 @@ def sqrtmh(A: MatrixLike) -> MatrixOrArray:
 def logmh(A: MatrixLike) -> MatrixOrArray:
     """The logarithm of a positive definite matrix. See `funmh`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> round(float(tg.trace(tg.logmh([[2, 1], [1, 2]]))), 4)  # log 3
         1.0986
@@ -97,7 +97,7 @@ def logmh(A: MatrixLike) -> MatrixOrArray:
 def expmh(A: MatrixLike) -> MatrixOrArray:
     """The exponential of a Hermitian matrix. See `funmh`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> round(float(tg.expmh([[0, 1], [1, 0]])[0, 0]), 4)  # cosh 1
         1.5431
@@ -114,7 +114,7 @@ def powmh(A: MatrixLike, p: ArrayInput) -> MatrixOrArray:
 
     `A` must be positive definite, unless `p` is an integer.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> round(float(tg.powmh([[2, 1], [1, 2]], 2)[0, 1]), 4)
         4.0
@@ -142,7 +142,7 @@ def funmh(A: MatrixLike, f: Scalar) -> MatrixOrArray:
         A: Matrices `(..., n, n)`.
         f: A differentiable function from one real number to another.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp, tangents as tg
         >>> round(float(tg.funmh([[0, 3], [3, 0]], jnp.abs)[0, 0]), 4)
         3.0

@@ -28,7 +28,7 @@ _dot = compiled(vectorize(dot_rule, 1, 1))
 def dot(x: ArrayInput, y: ArrayInput) -> Array:
     """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> complex(tg.dot([1j, 2], [1j, 1]))
         (1+0j)
@@ -46,7 +46,7 @@ def dot(x: ArrayInput, y: ArrayInput) -> Array:
 def vdot(x: ArrayInput, y: ArrayInput) -> Array:
     """Σ x̄ᵢ yᵢ: `dot`, with the first argument conjugated.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> complex(tg.vdot([1j, 2], [1j, 1]))
         (3+0j)

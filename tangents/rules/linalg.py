@@ -167,7 +167,7 @@ def _logdet(A: Any) -> Array:
 def logdet(A: MatrixLike) -> Array:
     """log |det A|, of shape `(...)`. It is NaN for a positive definite type that is not so.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> round(float(tg.logdet([[2, 1], [1, 2]])), 4)  # log 3
         1.0986
@@ -183,7 +183,7 @@ def _trace(A: Any) -> Array:
 def trace(A: MatrixLike) -> Array:
     """The sum of the diagonal, of shape `(...)`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.trace(tg.Cholesky([[1, 0], [2, 3]])))
         14.0
@@ -199,7 +199,7 @@ def _diag(A: Any) -> Array:
 def diag(A: MatrixLike) -> Array:
     """The diagonal, of shape `(..., n)`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.diag(tg.Cholesky([[1, 0], [2, 3]])).tolist()
         [1.0, 13.0]
@@ -226,7 +226,7 @@ def solve(A: MatrixLike, b: MatrixLike) -> MatrixOrArray:
     `b` may be a matrix type. Two diagonal matrices give a diagonal one, and matching blocks or
     Kronecker factors keep that structure.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.solve([[2, 0], [2, 4]], [2, 4]).tolist()
         [1.0, 0.5]
@@ -246,7 +246,7 @@ def _form(form_rule: custom_vjp, A: Any, x: Array) -> Array:
 def quad(A: MatrixLike, x: ArrayInput) -> Array:
     """xᴴ A x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.quad(tg.Diagonal([2, 4]), [1, 2]))
         18.0
@@ -257,7 +257,7 @@ def quad(A: MatrixLike, x: ArrayInput) -> Array:
 def invquad(A: MatrixLike, x: ArrayInput) -> Array:
     """xᴴ A⁻¹ x, for x of shape `(..., n)`. It is real if the type of `A` is Hermitian.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> float(tg.invquad(tg.Diagonal([2, 4]), [1, 2]))
         1.5
@@ -277,7 +277,7 @@ def cholesky(A: MatrixLike) -> AbstractMatrix:
     It is NaN if `A` is not positive definite. For low rank and `Inverse` it is a dense
     `Triangular`; at scale, use `whiten` and `unwhiten`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.cholesky(tg.Diagonal([4, 9])).diag.tolist()
         [2.0, 3.0]
@@ -298,7 +298,7 @@ def whiten(A: MatrixLike, x: ArrayInput) -> Array:
 
     Unless it says otherwise, R is the Cholesky factor.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.whiten([[4, 2], [2, 5]], [2, 5]).tolist()
         [1.0, 2.0]
@@ -309,7 +309,7 @@ def whiten(A: MatrixLike, x: ArrayInput) -> Array:
 def unwhiten(A: MatrixLike, x: ArrayInput) -> Array:
     """R x, the inverse of `whiten`.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> tg.unwhiten([[4, 2], [2, 5]], [1, 2]).tolist()
         [2.0, 5.0]

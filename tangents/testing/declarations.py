@@ -78,14 +78,11 @@ def check_costs(A: AbstractMatrix, definite: bool) -> None:
         own = A.implements(method)
         claim = A.method_costs.get(method, A.method_costs.get("*") if own else None)
         applies = definite if method in _ROOTS else m == n or method in _FOR_ANY_SHAPE
-        if claim is None or not applies or (own and stored >= m * n):
+        # If the fields are nearly as large as the matrix, an n × n array proves nothing.
+        if claim is None or not applies or (own and 4 * stored >= m * n):
             continue
-        # In a small example, a few copies of the fields can be as large as the matrix by chance.
-        if own:
-            found = traced_cost(A, partial(_with_gradient, method), 4 * stored)
-        else:
-            found = A.cost_of(method)
-        if found > max(claim, A.cost_of(method) if own else claim):
+        found = traced_cost(A, partial(_with_gradient, method)) if own else A.cost_of(method)
+        if found > (A.cost_of(method) if own else claim):
             evidence = "holds an n × n array" if found is Cost.DENSE else "loops over n vectors"
             raise AssertionError(
                 f"{name} declares that {method} is {claim.name}, but it is {found.name}: "

@@ -19,6 +19,7 @@ from tangents.kernels.arrays import adjoint, cast, matmul
 from tangents.matrices import AbstractMatrix, Inverse, algebra
 from tangents.matrices.algebra import add, congruence, scale
 from tangents.matrices.definite import definite as as_covariance
+from tangents.matrices.linear import is_real
 from tangents.rules import linalg
 from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures, floats
 from tangents.testing.declarations import check_costs, check_traits
@@ -47,8 +48,55 @@ def _unbalanced(A: AbstractMatrix) -> Array:
     return vectorize(single, MATRIX)(A)
 
 
-def _squared(root: AbstractMatrix) -> Array:
-    return matmul(to_dense(root), adjoint(to_dense(root)))
+def _squared_root(A: AbstractMatrix) -> Array:
+    root = to_dense(as_covariance(A).smooth_root())
+    return matmul(root, adjoint(root))
+
+
+def _covariance_overrides(A: AbstractMatrix) -> Operations:
+    """The overrides that only a covariance uses, for those of them that the type has."""
+    n = A.matrix_shape[0]
+    checks: Operations = {}
+
+    def marginal(indices: Any, represent: Callable[[Any], Any], A: Any) -> Any:
+        return MvNormal(0, represent(A), validate=False).marginal(indices).cov
+
+    def block(indices: Any, represent: Callable[[Any], Any], a: Array) -> Array:
+        return represent(a)[..., indices, :][..., indices]
+
+    forms: dict[str, Any] = {
+        "marginal_form": (lambda A: A, lambda a: a),
+        "marginal_precision": (Inverse, jnp.linalg.inv),
+    }
+    for (name, (ours, dense)), i in product(forms.items(), (slice(n // 2, n), np.arange(n)[::-2])):
+        if A.implements(name) and is_real(A):
+            checks[f"{name}({i})"] = partial(marginal, i, ours), partial(block, i, dense)
+    if A.implements("smooth_root"):
+        checks["smooth_root, squared,"] = _squared_root, lambda a: a
+    if A.implements("semidefiniteness"):
+        checks["semidefiniteness"] = (
+            lambda A: A.semidefiniteness().astype(A.dtype),
+            lambda a: jnp.ones(a.shape[:-2], a.dtype),
+        )
+    if A.implements("positive_step"):
+        checks["positive_step, to first order,"] = (
+            lambda A: _step_error(A) + to_dense(A),
+            lambda a: a,
+        )
+    return checks
+
+
+def _step_error(A: AbstractMatrix) -> Array:
+    """How the derivative of `positive_step` differs from that of adding the fields."""
+    leaves, rebuild = split(A, is_inexact)
+
+    def difference(size: Array) -> Array:
+        step = [x * size.astype(x.dtype) for x in leaves]
+        moved = A.positive_step(rebuild(step))
+        added = rebuild([x + t for x, t in zip(leaves, step, strict=True)])
+        return to_dense(added if moved is None else moved) - to_dense(added)
+
+    return jax.jacfwd(difference)(jnp.zeros((), jnp.finfo(A.dtype).dtype))
 
 
 def _operations(
@@ -103,17 +151,7 @@ def _operations(
             root = jnp.moveaxis(linalg.unwhiten(A, identity), 0, -1)
             return matmul(root, adjoint(root))
 
-        if A.implements("marginal_form") and not jnp.issubdtype(dtype, jnp.complexfloating):
-            for indices in (slice(n // 2, None), np.arange(n)[::-2]):
-                rest[f"marginal({indices})"] = (
-                    partial(lambda i, A: MvNormal(0, A, validate=False).marginal(i).cov, indices),
-                    partial(lambda i, a: a[..., i, :][..., i], indices),
-                )
-        if A.implements("smooth_root"):
-            rest["smooth_root, squared,"] = (
-                lambda A: _squared(as_covariance(A).smooth_root()),
-                lambda a: a,
-            )
+        rest |= _covariance_overrides(A)
         differentiated["cholesky"] = (linalg.cholesky, jnp.linalg.cholesky)
         rest["R Rᴴ, for the R of unwhiten,"] = (root_squared, lambda a: a)
         rest["whiten after unwhiten"] = (
@@ -186,7 +224,7 @@ def check_matrix(
 
     What the type declares is checked too: its `matrix_traits` against the dense array, and its
     `method_costs` against the traced programs. Those show a false cost only if the example is large
-    enough to tell an n × n array from the fields: take n ≥ 20, for a type that stores n numbers.
+    enough to tell an n × n array from the fields: n² must be over four times their size.
 
     For a definite type, fields that make it indefinite are tried. Its `logdet` must not be finite
     there.
@@ -198,7 +236,7 @@ def check_matrix(
         rtol: By default the square root of the machine epsilon.
         seed: Chooses the vectors that `A` acts on.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.testing import check_matrix
         >>> check_matrix(tg.Diagonal([1, 2]))

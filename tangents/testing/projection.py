@@ -76,7 +76,7 @@ def check_projection(x: PyTree, *, rtol: float | None = None, seed: int = 0) -> 
     The law is checked if the type of `x` has an embedding. `rtol` is by default the square root
     of the machine epsilon.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.testing import check_projection
         >>> check_projection(tg.ScaledIdentity(2, 3))

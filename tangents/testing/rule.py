@@ -136,7 +136,7 @@ def check_rule(
         rtol: By default 1e-6 in float64, and 1e-2 in float32.
         seed: Chooses the directions.
 
-    Example:
+    Examples:
         >>> import tangents as tg
         >>> from tangents.testing import check_rule
         >>> check_rule(tg.logdet, tg.Diagonal([1, 2]))

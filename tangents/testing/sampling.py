@@ -41,7 +41,7 @@ def random_like(key: PRNGKeyArray, x: PyTree) -> PyTree:
 def random_tangent(key: PRNGKeyArray, x: PyTree) -> PyTree:
     """A random field tangent of `x`: symmetric, triangular or constrained, as its types ask.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
         >>> from tangents.testing import random_tangent
         >>> t = random_tangent(jax.random.key(0), tg.Cholesky(jnp.eye(2)))

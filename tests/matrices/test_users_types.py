@@ -201,6 +201,15 @@ def test_override_may_call_a_default_that_would_call_it_back():
     assert_close([tg.diag(A), tg.cholesky(A).diag, A @ A.d], (A.d, jnp.sqrt(A.d), A.d**2))
 
 
+def test_root_may_be_of_the_types_own_class():
+    class OwnRoot(OnlyFactor):
+        def root(self):
+            return OwnRoot(jnp.sqrt(self.d))
+
+    A = OwnRoot(jnp.array([1.0, 4, 9]))
+    assert_close([A @ A.d, tg.diag(A)], (A.d**2, A.d))
+
+
 def test_fields_may_have_everyday_names():
     names = ["size", "inverse", "scale", "cost", "traits", "parts", "bandwidth", "is_hermitian"]
     body = {"__annotations__": dict.fromkeys(names, jax.Array), "to_dense": lambda A: A.size * S}
@@ -252,6 +261,22 @@ def test_protocol_keeps_a_users_class():
     for result, expected in results:
         assert type(result) is LogDiagonal
         assert_close(result.logs, expected)
+
+
+def test_step_keeps_a_shared_field_shared():
+    class Product(tg.AbstractPDMatrix):
+        shared: jax.Array
+        own: jax.Array
+        leaf_ranks = {"shared": 0, "own": 1}
+
+        def to_dense(self):
+            return self.shared * jnp.diag(self.own)
+
+        def positive_step(self, tangent):
+            return jax.tree.map(lambda x, t: x * jnp.exp(t / x), self, tangent)
+
+    A = Product(jnp.ones(1), jnp.ones((3, 2)))
+    assert_close(retract(A, A), jax.tree.map(jnp.exp, A))
 
 
 def test_traits_bring_the_built_in_rules():

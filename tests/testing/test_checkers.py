@@ -80,6 +80,8 @@ def test_check_projection_catches():
     ("method", "wrong", "words"),
     [
         ("logdet", lambda A: jnp.log(A.column[0]), "^logdet"),
+        ("positive_step", lambda A, t: type(A)(A.column + t.column / 2), "^positive_step"),
+        ("marginal_form", lambda A, i: tg.ScaledIdentity(1, len(i)), "^marginal_form"),
         ("inverse_diagonal", lambda A: 1 / A.diagonal(), "^inverse_diagonal"),
         (
             "matmul_columns",

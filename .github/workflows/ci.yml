@@ -1,0 +1,25 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # the install check clones this checkout
+      - uses: actions/setup-python@v5
+        with:
+          # The last becomes `python3`. The script finds the other for its run on a newer JAX.
+          python-version: |
+            3.13
+            3.11
+      - run: .ci/run
