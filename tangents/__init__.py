@@ -20,7 +20,9 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
 from tangents.distributions.kl import cross_entropy, explain_kl, kl_divergence, register_kl
+from tangents.distributions.members import broadcast
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.product import product
 from tangents.distributions.wasserstein import wasserstein2
 from tangents.matrices import (
     AbstractMatrix,
@@ -31,9 +33,11 @@ from tangents.matrices import (
     Hermitian,
     Inverse,
     Kronecker,
+    LowRank,
     LowRankPlusDiagonal,
     PDMat,
     ScaledIdentity,
+    Semidefinite,
     Symmetric,
     SymmetricBanded,
     Triangular,
@@ -107,6 +111,8 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "Triangular",
     "Inverse",
     "LowRankPlusDiagonal",
+    "LowRank",
+    "Semidefinite",
     "Kronecker",
     "SumOfKroneckers",
     "BlockDiagonal",
@@ -141,6 +147,8 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "funmh",
     # Gaussians
     "MvNormal",
+    "product",
+    "broadcast",
     "kl_divergence",
     "cross_entropy",
     "wasserstein2",

@@ -374,7 +374,9 @@ def _congruent(maps: Factors, factors: Factors) -> Factors:
 
 def _grid(vectors: Factors) -> Array:
     """The outer product of the vectors, with one axis for each."""
-    return reduce(partial(jnp.tensordot, axes=0), vectors)
+    return reduce(
+        lambda grid, v: grid[..., None] * lax.broadcast_to_rank(v, grid.ndim + 1), vectors
+    )
 
 
 def _apply(factors: Factors, x: Array) -> Array:

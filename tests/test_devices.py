@@ -18,6 +18,9 @@ from tests.zoo import STRUCTURES, Maker, assert_close
 
 # JAX lowers `eig` for CUDA, but does not promise that a saved copy of that call stays loadable.
 EIG = [jax.export.DisabledSafetyCheck.custom_call("cuhybrid_eig_real")]
+GATHERS_FOR_EIGH = pytest.mark.skipif(
+    jax.__version_info__ < (0, 11, 1), reason="the guard against a deadlock loops over the batch"
+)
 PROGRAMS = Path(__file__).parent / "programs"
 
 
@@ -131,7 +134,7 @@ def assert_stays_sharded(f, sharded, args):
         ("low_rank", "low_rank", False, 6, 8),
         ("diagonal", "cholesky", True, 6, 8),
         ("blocks", "banded", False, 6, 8),
-        ("kronecker", "noisy_grid", False, 6, 8),
+        pytest.param("kronecker", "noisy_grid", False, 6, 8, marks=GATHERS_FOR_EIGH),
     ],
 )
 def test_sharded_batch_stays_sharded(first, second, shared, n, members):

@@ -77,6 +77,18 @@ class Maker:
     def low_rank(self, n, k=2):
         return tg.LowRankPlusDiagonal(self.normal(n, k) / 2, self.positive(n))
 
+    def factor_only(self, n, k=2):
+        return tg.LowRank(self.normal(n, k))
+
+    def wide_factor(self, n):
+        return tg.LowRank(np.concatenate([self.array(n), self.normal(n, 1)], axis=-1))
+
+    def singular(self, n):
+        return tg.Semidefinite(tg.to_dense(self.factor_only(n, n - 2)))
+
+    def semidefinite(self, n):
+        return tg.Semidefinite(self.spd(n))
+
     def kronecker(self, n):
         m = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
         return tg.Kronecker(self.dense(m), self.cholesky(n // m))
@@ -131,7 +143,7 @@ COVARIANCES = STRUCTURES + [f"inverse_{name}" for name in STRUCTURES]
 def twin(A):
     """One matrix as a dense array, straight from the definitions."""
     match A:
-        case tg.PDMat() | tg.Hermitian():
+        case tg.PDMat() | tg.Hermitian() | tg.Semidefinite():
             return (A.matrix + A.matrix.conj().T) / 2
         case tg.Symmetric():
             return (A.matrix + A.matrix.T) / 2
@@ -148,6 +160,8 @@ def twin(A):
             return jnp.linalg.inv(twin(A.operand))
         case tg.LowRankPlusDiagonal():
             return A.factor @ A.factor.conj().T + jnp.diag(A.diag.real).astype(A.factor.dtype)
+        case tg.LowRank():
+            return A.factor @ A.factor.conj().T
         case tg.Kronecker():
             return jnp.kron(*_alike(twin(A.a), twin(A.b)))
         case tg.SumOfKroneckers():

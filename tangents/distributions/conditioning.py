@@ -1,4 +1,4 @@
-"""The posterior of a Gaussian, given linear observations with Gaussian noise.
+"""The posterior of one Gaussian, given linear observations with Gaussian noise.
 
 No covariance is ever subtracted from another, and none is formed from its root. So the result
 stays positive definite and accurate however vague the prior or precise the observations.
@@ -7,72 +7,74 @@ Below, H and the surprise y − H μ are whitened by the noise, so that the mean
 ‖H x − surprise‖² + xᵀ Σ⁻¹ x. A QR factorisation solves that, but under a vague prior the
 surprise is huge, and its rounding leaks into the directions that were not observed. So each
 solution is refined once, from its residual, which is small.
+
+Singular priors and exact observations are the exception: see `kernels/semidefinite.py`.
 """
 
 from collections.abc import Callable
+from functools import partial
+from math import log, pi
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from tangents.core.batching import MATRIX, vectorize
-from tangents.core.errors import TangentError, require_formable
-from tangents.core.staging import eagerly_if_known
-from tangents.distributions.covariance import as_covariance, spoiled_unless, validated
-from tangents.distributions.transforms import as_linear_map
+from tangents.core.errors import require_formable
+from tangents.distributions.covariance import spoiled_unless
+from tangents.distributions.density import log_density
+from tangents.distributions.singular import is_covariance, may_be_singular, rooted
 from tangents.kernels import low_rank
-from tangents.kernels.arrays import matmul, nan_unless, plus
+from tangents.kernels.arrays import diagonal, matmul, nan_unless
 from tangents.kernels.orthonormal import orthonormalise
+from tangents.kernels.semidefinite import (
+    Regression,
+    Rooted,
+    is_singular,
+    least_norm_regression,
+    mapped_root,
+    regress,
+    without_rounding,
+)
 from tangents.kernels.triangular import lower_half, solve_triangular
-from tangents.kernels.units import power_of_two
+from tangents.kernels.units import inverse_root, power_of_two, quotient, sum_of_logs
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
     Inverse,
+    LowRank,
     LowRankPlusDiagonal,
+    ScaledIdentity,
+    Semidefinite,
 )
 from tangents.matrices.definite import definite
-from tangents.matrices.inputs import promote
 from tangents.matrices.inverse import inverted, opened
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_vectors, operation
+from tangents.matrices.operands import as_matrix
 from tangents.matrices.pairs import congruent, sum_of
-from tangents.matrices.table import BY_DIAGONAL, BY_THIN_FACTORS, CONDITION, LAST_RESORT, built_in
-
-
-def condition(mean: Array, cov: Any, H: Any, y: Any, noise: Any) -> tuple[Array, Any]:
-    require_one_order({"H's rows": (H, 0), "y": (y, -1)} | both_axes("the noise", noise))
-    H = as_linear_map(H, "H", mean.shape[-1])
-    m = as_matrix(H).matrix_shape[0]
-    with eagerly_if_known(noise):
-        noise = validated(as_covariance(noise, "The noise"), None, "The noise")
-    if as_matrix(noise).matrix_shape[0] != m:
-        raise TangentError(
-            f"The noise must be {m} × {m}, as H has {m} rows, but has shape "
-            f"{as_matrix(noise).shape}."
-        )
-    return _condition(mean, cov, H, as_vectors(y, "y", m, "H's rows"), noise)
-
-
-@operation
-def _condition(mean: Array, cov: Any, H: Any, y: Array, noise: Any) -> tuple[Array, Any]:
-    mean, cov, H, y, noise = promote(mean, as_matrix(cov), as_matrix(H), y, as_matrix(noise))
-    surprise = vectorize(
-        lambda mean, H, y: y[:, None] - H.matmul_columns(mean[:, None]), 1, MATRIX, 1
-    )(mean, H, y)
-    # The covariance does not depend on y. Mapping it separately lets a batch of y share one.
-    posterior = vectorize(lambda *model: _posterior(*model).cov, MATRIX, MATRIX, MATRIX)
-    shift = vectorize(lambda x, *model: _posterior(*model).shift(x), 2, MATRIX, MATRIX, MATRIX)
-    return plus(mean, shift(surprise, cov, H, noise)[..., 0]), posterior(cov, H, noise)
+from tangents.matrices.table import (
+    ADD,
+    BUILT_IN,
+    BY_DENSE_CLASS,
+    BY_DIAGONAL,
+    BY_THIN_FACTORS,
+    CONDITION,
+    LAST_RESORT,
+    built_in,
+)
+from tangents.rules.linalg import balanced_logdet
 
 
 class Posterior(NamedTuple):
     """What a rule for `"condition"` returns, for one prior and observations y = H x + ε.
 
+    A rule is asked only if the noise is definite. Missing entries reach it as rows of zeros in H.
+
     Attributes:
         cov: The covariance of x given y.
         shift: From columns `(m, k)` of the surprise y − H μ, to those `(n, k)` by which μ moves.
+        log_evidence: Optional. From one surprise `(m,)` to its log-density. By default that is
+            found from the densities of the prior, the noise and the posterior.
 
     Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
@@ -93,14 +95,146 @@ class Posterior(NamedTuple):
 
     cov: AbstractMatrix
     shift: Callable[[Array], Array]
+    log_evidence: Callable[[Array], Array] | None = None
 
 
-def _posterior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    noise = definite(noise)
+def find_posterior(
+    cov: AbstractMatrix,
+    H: AbstractMatrix,
+    noise: AbstractMatrix,
+    *,
+    direct: bool = False,
+    exact: bool = False,
+) -> Posterior:
+    """The posterior by the best rule, with its evidence, and NaN throughout if it is not valid.
+
+    `direct` says that the user gave no H, and `exact` that they gave no noise.
+    """
     # Observations can outweigh a negative precision, so the result would not show that fault.
-    valid = jnp.isfinite(definite(cov).logdet() + noise.logdet())
-    posterior, shift = CONDITION(cov, H, noise)
-    return Posterior(spoiled_unless(valid, posterior), lambda x: nan_unless(valid, shift(x)))
+    valid = is_covariance(cov)
+    found: Any
+    if may_be_singular(noise) and (exact or not isinstance(cov, Cholesky)):
+        valid &= noise.semidefiniteness()
+        thin = exact and isinstance(cov, LowRank)
+        found = (_exactly_in_latent_space if thin else _by_joseph)(cov, H, noise)
+    else:
+        as_given, noise = noise, definite(noise)
+        valid &= jnp.isfinite(noise.logdet())
+        found = CONDITION(cov, H, noise, above=BUILT_IN)
+        found = found or (direct and _keeping_more_structure(cov, H, as_given))
+        found = found or CONDITION(cov, H, noise, at_most=BUILT_IN)
+    evidence = found.log_evidence or partial(_evidence_by_densities, cov, H, noise, found)
+    return Posterior(
+        spoiled_unless(valid, as_matrix(found.cov)),
+        lambda surprise: nan_unless(valid, found.shift(surprise)),
+        lambda surprise: nan_unless(valid, evidence(surprise)),
+    )
+
+
+def _evidence_by_densities(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, found: Posterior, surprise: Array
+) -> Array:
+    """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
+    shift = found.shift(surprise[:, None])
+    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
+    peak = log_density(jnp.zeros_like(shift[:, 0]), definite(found.cov))
+    return likelihood + (log_density(shift[:, 0], definite(cov)) - peak)
+
+
+def _constant(surprise: Array) -> float:
+    return len(surprise) * log(2 * pi) / 2
+
+
+def _as_posterior(
+    cov: AbstractMatrix, shift: Callable[[Array], Array], found: Regression, noise: AbstractMatrix
+) -> Posterior:
+    # Definite noise keeps observations apart, however alike they are.
+    valid = ~is_singular(found.predicted) if may_be_singular(noise) else jnp.array(True)
+    return Posterior(
+        spoiled_unless(valid, cov),
+        lambda surprise: nan_unless(valid, shift(surprise)),
+        lambda surprise: nan_unless(valid, found.log_evidence(surprise) - _constant(surprise)),
+    )
+
+
+@built_in("condition", AbstractMatrix, AbstractMatrix)
+def _singular_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
+    return _by_joseph(cov, H, noise) if may_be_singular(cov) else NotImplemented
+
+
+def _by_joseph(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    found = regress(rooted(cov), H.checked_dense(), rooted(noise))
+    return _as_posterior(Semidefinite(found.cov), found.shift, found, noise)
+
+
+def _exactly_in_latent_space(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    """x = μ + U z. Exact observations project z, and a projection is its own root."""
+    seen = mapped_root(H.checked_dense(), cov.factor)
+    identity = jnp.eye(seen.shape[1], dtype=seen.dtype)
+    found = regress(Rooted(identity, identity), seen, rooted(noise))
+    sizes = jnp.linalg.norm(lax.stop_gradient(cov.factor), axis=1)
+    factor = without_rounding(matmul(cov.factor, found.cov), sizes)
+    return _as_posterior(
+        LowRank(factor), lambda x: matmul(cov.factor, found.shift(x)), found, noise
+    )
+
+
+@built_in("condition", LowRank, AbstractMatrix)
+def _in_latent_space(cov: LowRank, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    """x = μ + U z, so it is enough to condition the k standard normal numbers z."""
+    identity = Cholesky(jnp.eye(cov.factor.shape[1], dtype=cov.dtype), lower=True)
+    seen = as_matrix(H.matmul_columns(cov.factor))
+    latent: Any = _whitened(_from_covariance_root, identity, seen, noise)
+    return Posterior(
+        LowRank(matmul(cov.factor, latent.cov.factor)),
+        lambda surprise: matmul(cov.factor, latent.shift(surprise)),
+        latent.log_evidence,
+    )
+
+
+def _keeping_more_structure(
+    cov: AbstractMatrix, H: AbstractMatrix, as_given: AbstractMatrix
+) -> Posterior | None:
+    """With no H, results may have tighter classes than the released ones for a diagonal H."""
+    traits, noise = cov.matrix_traits, definite(as_given)
+    if traits.stores_dense or traits.may_be_singular or noise.matrix_traits.stores_dense:
+        return None
+    if isinstance(cov, LowRankPlusDiagonal) and opened(noise).matrix_traits.diagonal:
+        # Given z, the coordinates of x = U z + √d ε are independent, and each is shrunk by itself.
+        h, r = H.diagonal(), opened(noise).diagonal()
+        spread = r + h * h * cov.diag
+        latent = orthonormalise(
+            (h * inverse_root(spread))[:, None] * cov.factor, jnp.ones_like(cov.factor[0])
+        )
+        kept = quotient(r, spread)
+        posterior: AbstractMatrix = LowRankPlusDiagonal(
+            kept[:, None] * matmul(cov.factor, latent.inverse), kept * cov.diag
+        )
+    else:
+        added: Any = _precision(as_given)
+        if not isinstance(
+            H, ScaledIdentity
+        ):  # a mask puts zeros in H, which an inverse cannot hold
+            added = congruent(added, H) if added.matrix_traits.diagonal else None
+        total = added and ADD(_precision(cov), as_matrix(added), above=BY_DENSE_CLASS + 1)
+        if total is None:
+            return None
+        posterior = _precision(as_matrix(total))
+    solve = definite(posterior).matmul_columns
+    return Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
+
+
+def reversed_map(
+    cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix
+) -> tuple[Array, AbstractMatrix]:
+    """The gain, and the covariance of x, given A x + noise."""
+    valid = is_covariance(cov) & is_covariance(noise)
+    if may_be_singular(cov) or may_be_singular(noise):
+        gain, rest = least_norm_regression(rooted(cov), A.checked_dense(), rooted(noise))
+        return nan_unless(valid, gain), Semidefinite(nan_unless(valid, rest))
+    posterior = _whitened(_from_covariance_root, definite(cov), A, definite(noise))
+    gain = posterior.shift(jnp.eye(A.matrix_shape[0], dtype=cov.dtype))
+    return nan_unless(valid, gain), spoiled_unless(valid, posterior.cov)
 
 
 def _precision(cov: AbstractMatrix) -> AbstractMatrix:
@@ -131,8 +265,13 @@ def _whitened(
 ) -> Posterior:
     """An `update` that is written for standard normal noise, applied to any."""
     whiten = noise.smooth_root().solve_columns
-    posterior, shift = update(prior, whiten(H.checked_dense()))
-    return Posterior(posterior, lambda surprise: shift(whiten(surprise)))
+    posterior, shift, evidence = update(prior, whiten(H.checked_dense()))
+
+    def log_evidence(surprise: Array) -> Array:
+        assert evidence
+        return evidence(whiten(surprise[:, None])[:, 0]) - balanced_logdet(noise) / 2
+
+    return Posterior(posterior, lambda x: shift(whiten(x)), evidence and log_evidence)
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_THIN_FACTORS)
@@ -197,7 +336,16 @@ def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
         x, pull = matmul(factor, whitened), matmul(shrinkage.T, matmul(shrinkage, whitened))
         return x + matmul(factor, matmul(seen.T, surprise - matmul(H, x)) - pull)
 
-    return Posterior(Cholesky(factor), shift)
+    def log_evidence(surprise: Array) -> Array:
+        # The shift in the prior's own units is K Fᵀ Hᵀ times the surprise, and det K is what the
+        # observations take from the prior's volume. Neither needs a solve with the prior.
+        column = surprise[:, None]
+        residual = column - matmul(H, shift(column))
+        moved = matmul(shrinkage, matmul(seen.T, column))
+        squares = jnp.sum(residual * residual) + jnp.sum(moved * moved)
+        return sum_of_logs(diagonal(shrinkage)) - squares / 2 - _constant(surprise)
+
+    return Posterior(Cholesky(factor), shift, log_evidence)
 
 
 @jax.custom_jvp

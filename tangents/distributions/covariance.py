@@ -16,10 +16,11 @@ from tangents.core.batching import MATRIX, batch_shape, leaf_batches, vectorize
 from tangents.core.conversions import field_tangent
 from tangents.core.errors import NotPositiveDefiniteError, SingularCovarianceWarning, TangentError
 from tangents.core.registry import is_embedded
-from tangents.core.staging import compiled
+from tangents.core.staging import compiled, eagerly_if_known
 from tangents.core.trees import flatten, is_array, is_inexact, is_traced
-from tangents.kernels.arrays import align, diagonal, epsilon, nan_unless, symmetric_part
-from tangents.kernels.triangular import cholesky, solve_cholesky
+from tangents.distributions.singular import is_covariance, may_be_singular
+from tangents.kernels.arrays import align, diagonal, nan_unless, symmetric_part
+from tangents.kernels.semidefinite import is_singular
 from tangents.kernels.units import inverse_root
 from tangents.matrices import (
     AbstractMatrix,
@@ -28,14 +29,13 @@ from tangents.matrices import (
 )
 from tangents.matrices.base import has_dense_logdet
 from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.definite import definite
 from tangents.matrices.inputs import as_array
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, require_square
 from tangents.matrices.triangular import refuse_factor
 
 ASYMMETRY_TOLERANCE = 1e-3  # of the product of the two deviations that an entry joins
-SINGULAR_BELOW = 4  # machine epsilons, for the least eigenvalue of the correlation matrix
+WARN_BELOW = 4  # machine epsilons, for the least eigenvalue of the correlation matrix
 
 _FAULTS = (
     "is not finite. Look for NaN or infinity in what it was computed from.",
@@ -43,7 +43,12 @@ _FAULTS = (
     "Cholesky(L.T) for an upper one.",
     "is not symmetric. If you mean its symmetric part, pass Symmetric(matrix).",
     "is not positive definite at this precision. Variances must be positive. If the matrix is "
-    "singular by rounding, add a small multiple of the identity, or use float64.",
+    "singular by rounding, add a small multiple of the identity, or use float64. If it is "
+    "singular by design, pass Semidefinite(matrix).",
+)
+_INDEFINITE = (
+    "has a negative eigenvalue, beyond what rounding explains. If you computed it by subtraction, "
+    "let `condition` or `given` do that, or pass a root of it as LowRank(root)."
 )
 
 
@@ -94,24 +99,12 @@ def spoiled_unless(valid: Array, x: Any, rank: int = MATRIX) -> Any:
     return structure.unflatten(map(spoiled, leaves, leaf_batches([x], [rank])))
 
 
-def _is_singular(correlations: Array) -> Array:
-    """Whether the least eigenvalue is within rounding of zero, by inverse iteration."""
-    factor = cholesky(correlations)
-    # Any fixed start will do, as long as no structure makes it orthogonal to a null vector.
-    x = jnp.sin(jnp.arange(1, len(factor) + 1, dtype=factor.dtype) ** 1.5)[:, None]
-    for _ in range(2):
-        x = solve_cholesky(factor, x / jnp.linalg.norm(x))
-    # Rounding can also make this factorisation fail where that of the covariance did not.
-    return ~(jnp.linalg.norm(x) * (SINGULAR_BELOW * epsilon(factor)) <= 1)
-
-
 def _findings_of_array(a: Array) -> Array:
     scale = inverse_root(jnp.abs(diagonal(a)))
-    correlations = a * scale[:, None] * scale[None]
     difference = jnp.abs(a - a.T) * scale[:, None] * scale[None]
     asymmetric = jnp.any(difference > ASYMMETRY_TOLERANCE)
     one_sided = ~jnp.any(jnp.triu(a, 1)) | ~jnp.any(jnp.tril(a, -1))
-    singular = _is_singular(symmetric_part(correlations))
+    singular = is_singular(symmetric_part(a), WARN_BELOW)
     return jnp.stack([asymmetric & one_sided, asymmetric, singular])
 
 
@@ -122,6 +115,8 @@ def _dense_findings(A: AbstractMatrix) -> Array:
         # A part may have axes beyond the batch, as stacked blocks do.
         depth = len(batch_shape(A))
         return reduce(or_, align(*(jnp.any(x, range(depth, x.ndim - 1)) for x in found)))
+    if A.matrix_traits.may_be_singular:
+        return jnp.zeros((*batch_shape(A), 3), bool)
     if isinstance(A, PDMat | General):  # asymmetry shows only in the array as it is stored
         return vectorize(_findings_of_array, 2)(A.matrix)
     if has_dense_logdet(A) and not A.implements("root", "cholesky"):
@@ -133,7 +128,7 @@ def _dense_findings(A: AbstractMatrix) -> Array:
 def _findings(cov: Any) -> Array:
     """Which of the last three `_FAULTS` each member has, and whether it is singular."""
     cov = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, cov)
-    invalid = ~jnp.isfinite(definite(cov).logdet())[..., None]
+    invalid = ~is_covariance(as_matrix(cov))[..., None]
     found = _dense_findings(as_matrix(cov))
     return jnp.concatenate([found[..., :2], invalid, found[..., 2:]], axis=-1)
 
@@ -173,4 +168,26 @@ def _raise_first(cov: Any, faults: np.ndarray, name: str) -> None:
     *member, fault = np.argwhere(faults)[0].tolist()
     read = jax.tree.leaves(field_tangent(cov, cov))  # without the storage that is not read
     finite = all(np.isfinite(x).all() for x in read if is_inexact(x))
-    raise NotPositiveDefiniteError(f"{name}{_member(member)} {_FAULTS[fault + 1 if finite else 0]}")
+    words = _INDEFINITE if fault == 2 and may_be_singular(cov) else _FAULTS[fault + 1]
+    raise NotPositiveDefiniteError(f"{name}{_member(member)} {words if finite else _FAULTS[0]}")
+
+
+def as_noise(noise: Any, size: int, of: str, *, allow_zeros: bool = False) -> Any:
+    """The covariance of the noise on `size` rows of the map named `of`, checked if it is concrete.
+
+    With `allow_zeros`, a diagonal one may have variances of zero.
+    """
+    with eagerly_if_known(noise):
+        noise = as_covariance(noise, "The noise")
+        A = as_matrix(noise)
+        lenient = allow_zeros and A.matrix_traits.diagonal and not is_traced(noise)
+        if not (lenient and jnp.all(_semidefiniteness(A))):
+            noise = validated(noise, None, "The noise")
+    if A.matrix_shape[0] != size:
+        raise TangentError(
+            f"The noise must be {size} × {size}, as {of} has {size} rows, but has shape {A.shape}."
+        )
+    return noise
+
+
+_semidefiniteness = compiled(lambda A: A.semidefiniteness())

@@ -11,6 +11,7 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.distributions.kl_rules import describe
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.singular import with_density
 from tangents.kernels.arrays import at_least, plus
 from tangents.matrices.costs import Cost
 from tangents.matrices.inputs import in_common_precision
@@ -119,7 +120,8 @@ def kl_divergence(p: MvNormal, q: MvNormal) -> Array:
         0.8562
     """
     check_pair(p, q)
-    return _kl_divergence(p, q)
+    means = p.mean, q.mean
+    return with_density(_kl_divergence(p, q), "KL divergence", p.cov, q.cov, points=means)
 
 
 def cross_entropy(p: MvNormal, q: MvNormal) -> Array:

@@ -58,10 +58,11 @@ def describe(P: Any, Q: Any) -> tuple[str, Cost | None]:
     def ask(P: Any, Q: Any) -> None:
         A = as_matrix(P)
         mean = jnp.zeros(A.matrix_shape[0], A.dtype)
-        found.append(KL(P, Q, mean, mean))
+        plan = KL(P, Q, mean, mean)
+        found.append((plan.method, plan.cost))  # not the plan itself, which holds tracers
 
     trace_member(lambda pair: ask(*pair), (P, Q))
-    return found[0].method, found[0].cost
+    return found[0]
 
 
 def _route_by_parts(P: Any, Q: Any, route: Callable[[Any, Any], _Route]) -> _Route | None:

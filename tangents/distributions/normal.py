@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from math import log, pi
-from typing import Any, final
+from types import EllipsisType
+from typing import Any, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -16,11 +17,15 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
-from tangents.distributions import conditioning, transforms
+from tangents.distributions import coordinates, transforms, updating
 from tangents.distributions.covariance import as_covariance, validated
 from tangents.distributions.density import log_density
+from tangents.distributions.masks import as_mask, masked_log_density, seen_entries
+from tangents.distributions.members import members
+from tangents.distributions.singular import is_covariance, may_be_singular, with_density
 from tangents.kernels.arrays import nan_unless, plus
-from tangents.matrices import Inverse
+from tangents.matrices import AbstractMatrix, Inverse
+from tangents.matrices.algebra import inv
 from tangents.matrices.base import MatrixLike
 from tangents.matrices.definite import definite
 from tangents.matrices.inputs import (
@@ -31,8 +36,10 @@ from tangents.matrices.inputs import (
     with_precision,
 )
 from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_vectors, operation
-from tangents.rules.linalg import balanced_logdet
+from tangents.matrices.operands import as_matrix, as_real_vectors, as_vectors, operation
+from tangents.rules.linalg import balanced_logdet, solve
+
+Index: TypeAlias = "int | slice | EllipsisType | ArrayInput | tuple[Index, ...] | None"
 
 
 @final
@@ -41,7 +48,8 @@ class MvNormal(eqx.Module):
 
     Args:
         mean: Shape `(..., n)`, or a scalar, which is broadcast.
-        cov: A matrix type, or an array `(..., n, n)`, which becomes a `PDMat`.
+        cov: A matrix type, or an array `(..., n, n)`, which becomes a `PDMat`. Only a
+            `Semidefinite` or a `LowRank`, or a composite of those, may be singular.
         validate: `None` checks the covariance if its values are known, `True` checks it under
             `jit` too, and `False` never does. Unchecked, an invalid one gives NaN in values and
             gradients.
@@ -87,6 +95,24 @@ class MvNormal(eqx.Module):
             cov = Inverse(as_covariance(precision, "The precision"))
         return cls(mean, cov, validate=validate)
 
+    @classmethod
+    def from_natural(
+        cls, information: ArrayInput, precision: MatrixLike, *, validate: bool | None = None
+    ) -> "MvNormal":
+        """The Gaussian with these natural parameters, Σ⁻¹ μ and Σ⁻¹. It undoes `natural`."""
+        labelled = {"The information": (information, -1)} | both_axes("the precision", precision)
+        require_one_order(labelled)
+        with eagerly_if_known(precision):
+            centred = cls(0, inv(as_covariance(precision, "The precision")), validate=validate)
+        information = as_real_vectors(information, "information", centred.event_size, "precision")
+        return cls(_applied(centred.cov, information, False), centred.cov, validate=False)
+
+    def natural(self) -> tuple[Array, AbstractMatrix]:
+        """The natural parameters: the information Σ⁻¹ μ, and the precision `tg.inv(cov)`."""
+        information = _applied(self.cov, self.mean, True)
+        with_density(information, "natural parameters", self.cov, points=self.mean)
+        return information, inv(definite(self.cov) if may_be_singular(self.cov) else self.cov)  # type: ignore[return-value]
+
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """That of the mean and of the covariance, broadcast together."""
@@ -97,12 +123,25 @@ class MvNormal(eqx.Module):
         """The length n of one draw."""
         return self.mean.shape[-1]
 
-    def log_prob(self, x: ArrayInput) -> Array:
-        """The log-density at `x`, `(..., n)`, whose leading axes broadcast with the batch."""
-        x = as_vectors(x, "x", self.event_size, "the mean")
-        if jnp.iscomplexobj(x):
-            raise TangentError("x is complex, but MvNormal is real. Pass `x.real`.")
-        return _log_prob(self, x)
+    def __getitem__(self, index: Index) -> "MvNormal":
+        """Members of the batch. The index applies to the batch axes alone, as NumPy's would."""
+        return members(self, index)
+
+    __iter__ = None  # so that nothing takes a Gaussian for a sequence because it can be indexed
+
+    def log_prob(self, x: ArrayInput, *, observed: ArrayInput | None = None) -> Array:
+        """The log-density at `x`, `(..., n)`, whose leading axes broadcast with the batch.
+
+        With a boolean mask `observed`, it is that of the entries which the mask selects. The others
+        may hold NaN, and get gradient zero.
+        """
+        require_one_order({"x": (x, -1), "observed": (observed, -1)})
+        x = as_real_vectors(x, "x", self.event_size, "the mean")
+        if observed is None:
+            return with_density(_log_prob(self, x), "density", self.cov, points=(self.mean, x))
+        observed = as_mask(observed, self.event_size, "x")
+        value, offset = _masked_log_prob(self, x, observed)
+        return with_density(value, "density", self.cov, points=offset)
 
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Array:
         """Reparameterised draws, of shape `shape + batch_shape + (n,)`."""
@@ -110,32 +149,84 @@ class MvNormal(eqx.Module):
 
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
-        return _entropy(self)
+        return with_density(_entropy(self), "entropy", self.cov)
 
-    def variance(self) -> Array:
-        """The diagonal of the covariance, of shape `batch_shape + (n,)`."""
-        return _variance(self)
+    def variance(self, A: MatrixLike | None = None) -> Array:
+        """The diagonal of the covariance, of shape `batch_shape + (n,)`.
 
-    def affine(self, A: MatrixLike, b: ArrayInput | None = None) -> "MvNormal":
-        """The distribution of A x + b. Its covariance is `congruence(cov, A)`.
-
-        If `A` has more rows than columns, it has a mean and variances, but no density.
+        Given `A`, `(..., m, n)`, it is the m variances of A x. Their covariance is never formed.
         """
-        return MvNormal(*transforms.affine(self.mean, self.cov, A, b), validate=False)
+        if A is None:
+            return _variance(self)
+        found = transforms.variances(self.cov, transforms.as_linear_map(A, "A", self.event_size))
+        batch = batch_shape([self, found[..., None]])
+        return jnp.broadcast_to(found, (*batch, found.shape[-1]))
+
+    def affine(
+        self, A: MatrixLike, b: ArrayInput | None = None, *, noise: MatrixLike | None = None
+    ) -> "MvNormal":
+        """The distribution of A x + b + ε, where ε is independent of x and has covariance `noise`.
+
+        With no noise, the covariance is `congruence(cov, A)`, but a `Semidefinite` if `A` is tall.
+        With noise, a `Cholesky` and a `Semidefinite` each keep their class.
+        """
+        return MvNormal(*transforms.affine(self.mean, self.cov, A, b, noise), validate=False)
 
     def marginal(self, indices: slice | ArrayInput) -> "MvNormal":
         """The distribution of `x[indices]`, for a slice, distinct integers or a boolean mask."""
-        return MvNormal(*transforms.marginal(self.mean, self.cov, indices), validate=False)
+        return MvNormal(*coordinates.marginal(self.mean, self.cov, indices), validate=False)
 
-    def condition(self, H: MatrixLike, y: ArrayInput, noise: MatrixLike) -> "MvNormal":
+    def given(self, indices: slice | ArrayInput, values: ArrayInput) -> "MvNormal":
+        """The other coordinates, in their order, given that `x[indices]` equals `values`."""
+        return MvNormal(*coordinates.given(self.mean, self.cov, indices, values), validate=False)
+
+    def condition(
+        self,
+        H: MatrixLike | None,
+        y: ArrayInput,
+        noise: MatrixLike | None,
+        *,
+        observed: ArrayInput | None = None,
+    ) -> "MvNormal":
         """The posterior of x, given y = H x + ε.
 
         Args:
-            H: An array or matrix `(..., m, n)`.
+            H: An array or matrix `(..., m, n)`. `None` is the identity.
             y: The observations, `(..., m)`.
-            noise: The covariance of ε, such as `ScaledIdentity(variance, m)`.
+            noise: The covariance of ε, such as `ScaledIdentity(variance, m)`. With `None`, the
+                observations are exact, and the posterior is singular.
+            observed: A boolean mask `(..., m)` of the entries of y that were seen. It may be
+                traced. The others may hold NaN, and get gradient zero.
+
+        Raises:
+            NotPositiveDefiniteError: If exact observations are redundant. Traced, they give NaN.
         """
-        return MvNormal(*conditioning.condition(self.mean, self.cov, H, y, noise), validate=False)
+        mean, cov, _ = updating.update(self.mean, self.cov, H, y, noise, observed, False)
+        return MvNormal(mean, cov, validate=False)
+
+    def update(
+        self,
+        H: MatrixLike | None,
+        y: ArrayInput,
+        noise: MatrixLike | None,
+        *,
+        observed: ArrayInput | None = None,
+    ) -> tuple["MvNormal", Array]:
+        """`condition`'s posterior, and the log evidence log p(y), which share their work."""
+        mean, cov, evidence = updating.update(self.mean, self.cov, H, y, noise, observed, True)
+        return MvNormal(mean, cov, validate=False), evidence
+
+    def reverse(
+        self, A: MatrixLike, b: ArrayInput | None = None, *, noise: MatrixLike | None
+    ) -> tuple[Array, Array, AbstractMatrix]:
+        """`(gain, offset, cov)`: given z = A x + b + ε, x is N(gain z + offset, cov).
+
+        This is the backward step of a smoother. `cov` is a `Semidefinite` if this Gaussian or the
+        noise is of a type that may be singular, and otherwise a `Cholesky`. Where z has a singular
+        covariance, the gain is the one of least norm, and has derivatives only along changes that
+        keep that rank.
+        """
+        return updating.reverse(self.mean, self.cov, A, b, noise)
 
 
 register(MvNormal, ranks={"mean": 1, "cov": MATRIX})
@@ -149,11 +240,28 @@ def _log_prob(p: MvNormal, x: Array) -> Array:
 
 
 @operation
+def _masked_log_prob(p: MvNormal, x: Array, observed: Array) -> tuple[Array, Array]:
+    """The log-density, and the observed entries' offsets from the mean."""
+    p, x = in_common_precision(p, x)
+    batch_shape([p, x[..., None], observed[..., None]])
+    offset = seen_entries(plus(x, -p.mean), observed)
+    return vectorize(masked_log_density, 1, MATRIX, 1)(offset, as_matrix(p.cov), observed), offset
+
+
+@operation
+def _applied(cov: Any, x: Array, inverse: bool) -> Array:
+    """Σ x or Σ⁻¹ x, and NaN if Σ is not a valid covariance."""
+    A = definite(cov)
+    image = (solve(A, x[..., None]) if inverse else A @ x[..., None])[..., 0]  # type: ignore[index]
+    return nan_unless(jnp.isfinite(A.logdet())[..., None], image)
+
+
+@operation
 def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    cov = definite(p.cov)
-    noise = jax.random.normal(key, (*shape, *p.batch_shape, p.event_size, 1), p.mean.dtype)
-    draws = cov.root().matmul_columns(noise)[..., 0]
-    return plus(p.mean, nan_unless(jnp.isfinite(cov.logdet())[..., None], draws))
+    root = (p.cov if may_be_singular(p.cov) else definite(p.cov)).root()
+    noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
+    draws = root.matmul_columns(noise)[..., 0]
+    return plus(p.mean, nan_unless(is_covariance(as_matrix(p.cov))[..., None], draws))
 
 
 @operation
@@ -166,7 +274,7 @@ def _entropy(p: MvNormal) -> Array:
 @operation
 def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
-    if cov.stored_parts:  # an inverse inside it needs a valid operand
+    if cov.stored_parts and not may_be_singular(cov):  # an inverse in it needs a valid operand
         cov = definite(cov)
     variances = cov.diagonal()
     valid = jnp.all(jnp.isfinite(variances) & (variances >= 0), axis=-1, keepdims=True)

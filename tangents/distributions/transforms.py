@@ -1,22 +1,35 @@
-"""The mean and covariance of an affine image, and of a marginal."""
+"""The image of a Gaussian under a linear map with noise, and that image's variances."""
 
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
-from tangents.core.errors import TangentError
-from tangents.core.trees import is_traced
-from tangents.distributions.covariance import spoiled_unless
-from tangents.kernels.arrays import nan_unless, plus
-from tangents.matrices.algebra import unchecked_congruence
-from tangents.matrices.definite import marginal_of
+from tangents.core.errors import TangentError, require_formable
+from tangents.distributions.covariance import as_noise, spoiled_unless
+from tangents.distributions.singular import may_be_singular, refuse_nan, rooted
+from tangents.kernels import banded, semidefinite
+from tangents.kernels.arrays import at_least, matmul, nan_unless, plus
+from tangents.kernels.chunks import sum_over_columns
+from tangents.matrices import (
+    AbstractMatrix,
+    Cholesky,
+    Inverse,
+    Kronecker,
+    LowRank,
+    PDMat,
+    Semidefinite,
+    Symmetric,
+)
+from tangents.matrices.definite import definite
 from tangents.matrices.guards import require_invertible_map
-from tangents.matrices.inputs import as_array
-from tangents.matrices.labels import require_one_order
+from tangents.matrices.inputs import as_array, in_common_precision
+from tangents.matrices.inverse import opened
+from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operation
+from tangents.matrices.pairs import congruent
+from tangents.matrices.table import ADD, BY_DENSE_CLASS, CONGRUENCE, LAST_RESORT
 
 
 def as_linear_map(A: Any, name: str, n: int) -> Any:
@@ -29,18 +42,31 @@ def as_linear_map(A: Any, name: str, n: int) -> Any:
     return A
 
 
-def affine(mean: Array, cov: Any, A: Any, b: Any) -> tuple[Array, Any]:
-    require_one_order({"A's rows": (A, 0), "b": (b, -1)})
+def as_offset(b: Any, size: int) -> Array | None:
+    if b is None:
+        return None
+    b = as_array(b, "b")
+    return as_vectors(b, "b", size, "A's rows") if b.ndim else b
+
+
+def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, Any]:
+    require_one_order({"A's rows": (A, 0), "b": (b, -1)} | both_axes("the noise", noise))
     A = as_linear_map(A, "A", mean.shape[-1])
-    image, mapped = _image(mean, cov, A)
+    m = as_matrix(A).matrix_shape[0]
+    b = as_offset(b, m)
+    noise = None if noise is None else as_noise(noise, m, "A", allow_zeros=True)
+    image, mapped = _image(mean, cov, A, noise)
     require_invertible_map(cov, A, mapped)
-    if b is not None:
-        b = as_array(b, "b")
-        image = plus(image, as_vectors(b, "b", image.shape[-1], "A's rows") if b.ndim else b)
-    return image, mapped
+    if noise is not None and isinstance(cov, Cholesky):
+        message = (
+            "The image is singular, because the noise does not fill what A leaves out, and a "
+            "Cholesky cannot hold it. Start from a Semidefinite."
+        )
+        refuse_nan(mapped, (cov, A, noise), message)
+    return image if b is None else plus(image, b), mapped
 
 
-def _if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
+def if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
     """The result, or NaN if `source` is no covariance, since the result need not show that.
 
     A singular `source`, such as a projection leaves, has no density but does have an image.
@@ -50,53 +76,102 @@ def _if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
 
 
 @operation
-def _image(mean: Array, cov: Any, A: Any) -> tuple[Array, Any]:
-    return _if_valid(cov, (as_matrix(A) @ mean[..., None])[..., 0], unchecked_congruence(cov, A))
+def _image(mean: Array, cov: Any, A: Any, noise: Any) -> tuple[Array, Any]:
+    mean, cov, A, noise = in_common_precision(mean, cov, A, noise)
+    cov, A = as_matrix(cov), as_matrix(A)
+    image = A.matmul_columns(mean[..., None])[..., 0]
+    if noise is None:
+        return if_valid(cov, image, _exact_image(cov, A))
+    return if_valid(noise, *if_valid(cov, image, _noisy_image(cov, A, as_matrix(noise))))
 
 
-def marginal(mean: Array, cov: Any, indices: Any) -> tuple[Array, Any]:
-    n = mean.shape[-1]
-    if is_traced(indices):
-        return _marginal(mean, cov, jnp.asarray(indices))
-    run = range(n)[indices] if isinstance(indices, slice) else None
-    chosen = np.asarray(indices if run is None else run)
-    _check_indices(chosen, n)
-    # Structure follows from the argument's type, never its values, so only a slice keeps more.
-    if run is not None and run.step == 1:
-        return _marginal(mean, cov, run)
-    return _marginal(mean, cov, np.arange(n)[chosen])
+def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix | None) -> Array:
+    """A Σ Aᵀ + noise, as an array that rounding has left semidefinite."""
+    m = A.matrix_shape[0]
+    require_formable((m, m), cov, A)
+
+    def one(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
+        return semidefinite.image(rooted(cov), A.checked_dense(), rooted(noise)).matrix
+
+    noise = LowRank(jnp.zeros((m, 0), cov.dtype)) if noise is None else noise
+    return vectorize(one, MATRIX, MATRIX, MATRIX)(cov, A, noise)
 
 
-def _check_indices(indices: np.ndarray, n: int) -> None:
-    if indices.dtype == bool and indices.shape == (n,) and indices.any():
-        return
-    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
-        raise TangentError(
-            f"marginal needs a slice, a list of integers or a boolean mask of length {n}, which "
-            f"selects something, but got {indices!r}. For one coordinate, pass [i]."
-        )
-    if (
-        indices.min() < -n
-        or indices.max() >= n
-        or len(np.unique(indices.astype(int) % n)) < len(indices)
-    ):
-        raise TangentError(
-            f"marginal needs distinct indices below {n}, but got {indices}. A repeated one would "
-            "make the covariance singular."
-        )
+def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> AbstractMatrix:
+    """`congruence`'s result, with a `Semidefinite` for each dense part that may be singular."""
+    if isinstance(cov, LowRank) and A.matrix_traits.stores_dense:
+        return LowRank(vectorize(semidefinite.mapped_root, 2, 2)(A.to_dense(), cov.factor))
+    result, (m, n) = congruent(cov, A), A.matrix_shape
+    if isinstance(result, Kronecker) and isinstance(A, Kronecker):
+        return Kronecker(*map(_exact_image, cov.matrix_parts, A.matrix_parts))  # type: ignore[attr-defined]
+    if type(result) is Symmetric and (m > n or may_be_singular(cov)):
+        return Semidefinite(_dense_image(cov, A, None))
+    return result
+
+
+def _holds_inverse(A: Any) -> bool:
+    parts = A.stored_parts if isinstance(A, AbstractMatrix) else []
+    return isinstance(A, Inverse) or any(map(_holds_inverse, parts))
+
+
+def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
+    m, n = A.matrix_shape
+    if isinstance(cov, Cholesky):
+
+        def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
+            lower = jnp.tril(cov.factor)
+            return semidefinite.factor_of_image(lower, A.checked_dense(), rooted(noise))
+
+        return Cholesky(vectorize(factor, MATRIX, MATRIX, MATRIX)(cov, A, noise), lower=True)
+    if isinstance(cov, Semidefinite):
+        return Semidefinite(_dense_image(cov, A, noise))
+    cov, noise = opened(cov), opened(noise)
+    # An inverse cannot hold a map with a zero on its diagonal, although the sum may be definite.
+    # And with singular noise, the parts of a composite could be left singular in definite classes.
+    unsafe = _holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))
+    mapped = None if unsafe else CONGRUENCE(cov, A, above=LAST_RESORT)
+    if mapped is None and m > n and noise.matrix_traits.diagonal and not may_be_singular(cov):
+        mapped = LowRank(A.matmul_columns(definite(cov).smooth_root().checked_dense()))
+    total = None if mapped is None else ADD(as_matrix(mapped), noise, above=BY_DENSE_CLASS + 1)
+    if total is not None:
+        return as_matrix(total)
+    if may_be_singular(noise) or may_be_singular(cov):
+        dense = _dense_image(cov, A, noise)
+        return Semidefinite(dense) if may_be_singular(noise) else PDMat(dense)
+    require_formable((m, m), cov, A)
+    outer = A.checked_dense()
+    return PDMat(plus(matmul(outer, cov.matmul_columns(outer.mT)), noise.checked_dense()))
 
 
 @operation
-def _marginal(mean: Array, cov: Any, indices: range | Array) -> tuple[Array, Any]:
-    n = mean.shape[-1]
-    if isinstance(indices, range):
-        part = vectorize(lambda A: marginal_of(A, indices), MATRIX)(as_matrix(cov))
-        return _if_valid(cov, mean[..., indices.start : indices.stop], part)
-    if indices.ndim != 1 or not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise TangentError("Traced indices must be a vector of integers, whose length is known.")
-    # Traced indices cannot be refused. A repeated one leaves the mean right, but no density.
-    inside = jnp.all((indices >= -n) & (indices < n))
-    distinct = jnp.all(jnp.diff(jnp.sort(indices % n)) > 0)
-    part = vectorize(lambda A: marginal_of(A, indices % n), MATRIX)(as_matrix(cov))
-    part = spoiled_unless(inside & distinct, part)
-    return _if_valid(cov, nan_unless(inside, mean[..., indices]), part)
+def variances(cov: Any, A: Any) -> Array:
+    """The diagonal of A Σ Aᵀ."""
+    cov, A = map(as_matrix, in_common_precision(cov, A))
+    found = at_least(0.0, vectorize(_variances, MATRIX, MATRIX)(cov, A))
+    return nan_unless(cov.semidefiniteness()[..., None], found)
+
+
+def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
+    traits, (m, _) = A.matrix_traits, A.matrix_shape
+    if _holds_inverse(cov) and not may_be_singular(cov):
+        cov = opened(definite(cov))  # its solves then use the operand's Cholesky factor
+    if traits.stores_dense:
+        return cov.quad_columns(A.to_dense().T)
+    if traits.diagonal:
+        return A.diagonal() * cov.diagonal() * A.diagonal()
+    if traits.half_bandwidth is not None:
+        # Row i of A reaches only the coordinates near i, and so only entries near Σ's diagonal.
+        width, rows = traits.half_bandwidth, jnp.arange(m)[:, None]
+        near = rows + jnp.arange(-width, width + 1)[None]
+        inside, near = (near >= 0) & (near < m), jnp.clip(near, 0, m - 1)
+        weights = jnp.where(inside, A.entries(jnp.broadcast_to(rows, near.shape), near), 0)
+        bands = cov.lower_bands(2 * width)
+        blocks = banded.entries(bands, bands, *jnp.broadcast_arrays(near[..., None], near[:, None]))
+        return jnp.sum(weights[..., None] * blocks * weights[:, None], axis=(1, 2))
+    if (mapped := CONGRUENCE(cov, A, above=LAST_RESORT)) is not None:
+        return as_matrix(mapped).diagonal()
+
+    def chunk(identity: Array, _: Array) -> Array:
+        return matmul(identity, cov.quad_columns(A.transpose().matmul_columns(identity))[:, None])
+
+    return sum_over_columns(chunk, m, cov.dtype)[:, 0]

@@ -10,6 +10,7 @@ from tangents.core.custom_vjp import rule
 from tangents.core.errors import require_formable
 from tangents.distributions.kl import check_pair
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.singular import with_density
 from tangents.kernels import lapack
 from tangents.kernels.arrays import matmul, nan_unless
 from tangents.kernels.spectral import solve_lyapunov
@@ -83,4 +84,5 @@ def wasserstein2(p: MvNormal, q: MvNormal) -> Array:
         5.0
     """
     check_pair(p, q)
-    return _wasserstein2(p, q)
+    what = "Wasserstein distance here"
+    return with_density(_wasserstein2(p, q), what, p.cov, q.cov, points=(p.mean, q.mean))

@@ -8,10 +8,12 @@ from tangents.matrices.block_diagonal import BlockDiagonal
 from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.diagonal import Diagonal, ScaledIdentity
 from tangents.matrices.general import General
+from tangents.matrices.gram import LowRank
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
 from tangents.matrices.low_rank import LowRankPlusDiagonal
 from tangents.matrices.pdmat import PDMat
+from tangents.matrices.semidefinite import Semidefinite
 from tangents.matrices.symmetric import Hermitian, Symmetric
 from tangents.matrices.triangular import Triangular
 
@@ -25,9 +27,11 @@ __all__ = [
     "Hermitian",
     "Inverse",
     "Kronecker",
+    "LowRank",
     "LowRankPlusDiagonal",
     "PDMat",
     "ScaledIdentity",
+    "Semidefinite",
     "Symmetric",
     "SymmetricBanded",
     "Triangular",

@@ -69,6 +69,7 @@ class AbstractComposite(AbstractMatrix):
             hermitian=all(part.hermitian for part in parts),
             definite=all(part.definite for part in parts),
             taken_as_definite=all(part.taken_as_definite for part in parts),
+            may_be_singular=any(part.may_be_singular for part in parts),
         )
 
     def transpose(self) -> AbstractMatrix:

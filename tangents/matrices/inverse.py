@@ -115,7 +115,8 @@ class Inverse(AbstractComposite):
 
     @property
     def matrix_traits(self) -> Traits:
-        return replace(super().matrix_traits, stores_dense=self._inner.matrix_traits.stores_dense)
+        dense = self._inner.matrix_traits.stores_dense
+        return replace(super().matrix_traits, stores_dense=dense, may_be_singular=False)
 
     def cost_of(self, method: str) -> Cost:
         if method in ("cholesky", "trace"):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import singledispatch, wraps
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from tangents.core.conversions import to_dense
@@ -108,6 +109,13 @@ def as_vectors(x: Any, name: str, size: int, against: str) -> Array:
             f"{name} must have shape (..., {size}) to match {against}, but has shape {x.shape}. "
             "Vectors lie along the last axis, and a size of 1 is not broadcast there."
         )
+    return x
+
+
+def as_real_vectors(x: Any, name: str, size: int, against: str) -> Array:
+    x = as_vectors(x, name, size, against)
+    if jnp.iscomplexobj(x):
+        raise TangentError(f"{name} is complex, but MvNormal is real. Pass `{name}.real`.")
     return x
 
 

@@ -16,7 +16,6 @@ from tangents.matrices.table import BY_DENSE_CLASS, built_in
 from tangents.matrices.traits import Traits
 
 
-@final
 class Symmetric(AbstractDenseMatrix):
     """The symmetric part of `matrix`, of shape `(..., n, n)`. No conjugate is taken.
 
@@ -60,7 +59,8 @@ class Hermitian(AbstractDenseMatrix):
 
 @built_in("add", Symmetric, AbstractMatrix, BY_DENSE_CLASS)
 def _add_to_symmetric(A: Symmetric, B: AbstractMatrix) -> Any:
-    return Symmetric(plus(*formed(A, B))) if B.matrix_traits.symmetric else NotImplemented
+    both = A.matrix_traits.symmetric and B.matrix_traits.symmetric
+    return Symmetric(plus(*formed(A, B))) if both else NotImplemented
 
 
 @built_in("add", Hermitian, AbstractMatrix, BY_DENSE_CLASS)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
+from math import inf
 from types import GenericAlias, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
@@ -121,9 +122,14 @@ class Rules:
             if self.commutes and _matches(B, first) and _matches(A, second):
                 yield _Match(priority, (second, first), True, rule)
 
-    def __call__(self, A: Any, B: Any, *extra: Any) -> Any:
-        """The result of the best rule that does not decline, or `None` if all do."""
-        waiting = list(self._matching(A, B))
+    def __call__(
+        self, A: Any, B: Any, *extra: Any, above: float = -inf, at_most: float = inf
+    ) -> Any:
+        """The result of the best rule that does not decline, or `None` if all do.
+
+        `above` and `at_most` limit the priorities that are tried.
+        """
+        waiting = [m for m in self._matching(A, B) if above < m.priority <= at_most]
         while waiting:
             best = [m for m in waiting if not any(other.outranks(m) for other in waiting)]
             best = [m for m in best if not m.swapped] or best

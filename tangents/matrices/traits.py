@@ -17,6 +17,8 @@ class Traits:
             `hermitian` and `taken_as_definite`.
         taken_as_definite: Adding it is taken to keep a positive definite matrix so, as with a
             real `Diagonal`. A concrete sum is checked.
+        may_be_singular: As a covariance it need only be semidefinite. It is then sampled through
+            its own `root`, which may have any width, and checked by `semidefiniteness`.
         diagonal: It is square, and zero off its diagonal. That implies `symmetric`, and a
             `half_bandwidth` of 0.
         half_bandwidth: It is square, and zero further than this from its diagonal.
@@ -37,6 +39,7 @@ class Traits:
     symmetric: bool = False
     definite: bool = False
     taken_as_definite: bool = False
+    may_be_singular: bool = False
     diagonal: bool = False
     half_bandwidth: int | None = None
     triangle: Literal["lower", "upper"] | None = None

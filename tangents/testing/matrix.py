@@ -48,9 +48,8 @@ def _unbalanced(A: AbstractMatrix) -> Array:
     return vectorize(single, MATRIX)(A)
 
 
-def _squared_root(A: AbstractMatrix) -> Array:
-    root = to_dense(as_covariance(A).smooth_root())
-    return matmul(root, adjoint(root))
+def _squared(root: AbstractMatrix) -> Array:
+    return matmul(to_dense(root), adjoint(to_dense(root)))
 
 
 def _covariance_overrides(A: AbstractMatrix) -> Operations:
@@ -72,7 +71,10 @@ def _covariance_overrides(A: AbstractMatrix) -> Operations:
         if A.implements(name) and is_real(A):
             checks[f"{name}({i})"] = partial(marginal, i, ours), partial(block, i, dense)
     if A.implements("smooth_root"):
-        checks["smooth_root, squared,"] = _squared_root, lambda a: a
+        checks["smooth_root, squared,"] = (
+            lambda A: _squared(as_covariance(A).smooth_root()),
+            lambda a: a,
+        )
     if A.implements("semidefiniteness"):
         checks["semidefiniteness"] = (
             lambda A: A.semidefiniteness().astype(A.dtype),
@@ -122,10 +124,24 @@ def _operations(
     }
     if m == n:
         differentiated |= {
-            "solve": (lambda A: linalg.solve(A, X), lambda a: matmul(inv(a), X)),
-            "logdet": (linalg.logdet, lambda a: jnp.linalg.slogdet(a)[1]),
             "trace": (linalg.trace, lambda a: _diagonal(a).sum(-1)),
             "quad": (lambda A: linalg.quad(A, x), form),
+        }
+        rest |= {
+            "lower_bands": (lambda A: A.lower_bands(1), _bands),
+            "the balanced form": (_unbalanced, lambda a: a),
+            "congruence": (
+                lambda A: congruence(A, X.mT),
+                lambda a: matmul(X.mT, matmul(a, X.conj())),
+            ),
+        }
+    if A.matrix_traits.may_be_singular:
+        rest["R Rᴴ, for its root,"] = (lambda A: _squared(A.root()), lambda a: a)
+        rest |= {k: v for k, v in _covariance_overrides(A).items() if "step" not in k}
+    if m == n and (definite or not A.matrix_traits.may_be_singular):
+        differentiated |= {
+            "solve": (lambda A: linalg.solve(A, X), lambda a: matmul(inv(a), X)),
+            "logdet": (linalg.logdet, lambda a: jnp.linalg.slogdet(a)[1]),
             "invquad": (lambda A: linalg.invquad(A, x), lambda a: form(inv(a))),
         }
         rest |= {
@@ -135,14 +151,8 @@ def _operations(
                 lambda a: inv(a)[..., rows, columns],
             ),
             "inv": (algebra.inv, inv),
-            "the balanced form": (_unbalanced, lambda a: a),
             "inverse_diagonal": (lambda A: A.inverse_diagonal(), lambda a: _diagonal(inv(a))),
-            "lower_bands": (lambda A: A.lower_bands(1), _bands),
             "inverse_bands": (lambda A: A.inverse_bands(1), lambda a: _bands(inv(a))),
-            "congruence": (
-                lambda A: congruence(A, X.mT),
-                lambda a: matmul(X.mT, matmul(a, X.conj())),
-            ),
         }
     if definite:
 
@@ -217,6 +227,12 @@ def _check_invalid_values(A: AbstractMatrix, seed: int) -> None:
             )
 
 
+def _is_definite(dense: np.ndarray, A: AbstractMatrix) -> bool:
+    spectrum = np.linalg.eigvalsh(dense)
+    rounding = 100 * coarsest_epsilon(A) * spectrum[..., -1:] * A.matrix_traits.may_be_singular
+    return bool(np.all(spectrum > rounding))
+
+
 def check_matrix(
     A: AbstractMatrix, *, definite: bool | None = None, rtol: float | None = None, seed: int = 0
 ) -> None:
@@ -249,7 +265,7 @@ def check_matrix(
                 f"A is {A.dtype}{A.shape}, but its twin is {dense.dtype}{dense.shape}."
             )
         if definite is None:
-            definite = A.matrix_traits.hermitian and bool(np.all(np.linalg.eigvalsh(dense) > 0))
+            definite = A.matrix_traits.hermitian and _is_definite(dense, A)
         check_traits(A, dense, rtol)
         check_costs(A, definite)
         with jax.default_matmul_precision("highest"):

@@ -100,81 +100,188 @@ def conditioning(rows, part):
     return Operation(ours, dense)
 
 
-PART = np.array([4, 0, 3])
+PART, REST = np.array([4, 0, 3]), np.array([1, 2, 5])
+SEEN = np.isin(np.arange(SIZE), PART)
 
-OPERATIONS = {
-    "to_dense": Operation(lambda A, x, s: without(s, A), lambda a, x, _: covariance(a)),
-    "product": Operation(
-        lambda A, x, s: A @ (x / s) / s, lambda a, x, _: Answer((a @ x)[None], deviations(a))
+
+def log_normal(x, a, logs=0.0):
+    return scalar(-x @ inv(a) @ x / 2, -logdet(a) / 2, -logs - len(x) * log(2 * pi) / 2)
+
+
+def hidden(y):
+    return jnp.where(SEEN, y, jnp.nan)
+
+
+def gain_and_rest(a, H, noise):
+    gain = a @ H.T @ inv(H @ a @ H.T + noise)
+    return gain, a - gain @ H @ a
+
+
+def regression(a, H, noise, part):
+    """A posterior that is not small beside its prior is judged in the prior's units."""
+    gain, rest = gain_and_rest(a, H, noise)
+    predicted = H @ a @ H.T + noise
+    if part == "gain":
+        scale = jnp.outer(deviations(a), 1 / deviations(predicted))
+        return Answer(gain[None], scale, result=predicted)
+    return Answer(jnp.stack([a, rest - a]), covariance(a).scale, floor=1.0, result=predicted)
+
+
+def design(x):
+    return mixing(x, 5)[np.array([0, 1, 3, 4])]
+
+
+def noise_of(x, units=1.0):
+    return tg.Diagonal((1 + x**2) * units**2)
+
+
+ALGEBRA = {
+    "affine, with noise": Operation(
+        lambda A, x, s: tg.to_dense(N(A).affine(mixing(x, 4) / s, noise=noise_of(x[:4])).cov),
+        lambda a, x, _: covariance(mixing(x, 4) @ a @ mixing(x, 4).T + jnp.diag(1 + x[:4] ** 2)),
     ),
-    "solve": Operation(
-        lambda A, x, s: tg.solve(A, x * s) * s,
-        lambda a, x, _: Answer((inv(a) @ x)[None], 1 / deviations(a)),
-    ),
-    "quad": Operation(
-        lambda A, x, s: tg.quad(A, x / s), lambda a, x, _: scalar(x @ a @ x, floor=0)
-    ),
-    "invquad": Operation(
-        lambda A, x, s: tg.invquad(A, x * s), lambda a, x, _: scalar(x @ inv(a) @ x, floor=0)
-    ),
-    "logdet": Operation(
-        lambda A, x, s: tg.logdet(A), lambda a, x, logs: scalar(logdet(a), 2 * logs)
-    ),
-    "cholesky": Operation(
-        lambda A, x, s: tg.to_dense(tg.cholesky(A)) / s[:, None],
-        lambda a, x, _: Answer(jnp.linalg.cholesky(a)[None], deviations(a)[:, None]),
-    ),
-    "unwhiten": Operation(
-        lambda A, x, s: root_squared(A, s), lambda a, x, _: covariance(a), smooth_at_zero=False
-    ),
-    "whiten": Operation(
-        lambda A, x, s: jnp.sum(tg.whiten(A, x * s) ** 2),
-        lambda a, x, _: scalar(x @ inv(a) @ x, floor=0),
-        smooth_at_zero=False,
-    ),
-    "log_prob": Operation(
-        lambda A, x, s: N(A).log_prob(x * s),
-        lambda a, x, logs: scalar(
-            -x @ inv(a) @ x / 2, -logdet(a) / 2, -logs - SIZE * log(2 * pi) / 2
+    "update: evidence": Operation(
+        lambda A, x, s: N(A).update(mixing(x, 4) / s, x[:4], noise_of(x[:4]))[1],
+        lambda a, x, _: log_normal(
+            x[:4], mixing(x, 4) @ a @ mixing(x, 4).T + jnp.diag(1 + x[:4] ** 2)
         ),
     ),
-    "entropy": Operation(
-        lambda A, x, s: N(A).entropy(),
-        lambda a, x, logs: scalar(logdet(a) / 2, logs + SIZE * (1 + log(2 * pi)) / 2),
+    "update, masked: covariance": Operation(
+        lambda A, x, s: without(
+            s, N(A).update(None, hidden(x * s), noise_of(x, s), observed=SEEN)[0].cov
+        ),
+        lambda a, x, _: regression(a, jnp.eye(SIZE)[PART], jnp.diag(1 + x[PART] ** 2), "rest"),
     ),
-    "variance": Operation(
-        lambda A, x, s: N(A).variance() / s / s,
-        lambda a, x, _: Answer(jnp.diag(a)[None], deviations(a) ** 2),
+    "update, exact: covariance": Operation(
+        lambda A, x, s: without(s, N(A).condition(design(x) / s, x[:4], None).cov),
+        lambda a, x, _: regression(a, design(x), 0, "rest"),
     ),
-    "inv": Operation(lambda A, x, s: without(1 / s, tg.inv(A)), lambda a, x, _: covariance(inv(a))),
-    "scale": Operation(
-        lambda A, x, s: without(s, tg.scale(A, x[0] ** 2)),
-        lambda a, x, _: covariance(x[0] ** 2 * a),
+    "update, exact: evidence": Operation(
+        lambda A, x, s: N(A).update(design(x) / s, x[:4], None)[1],
+        lambda a, x, _: log_normal(x[:4], design(x) @ a @ design(x).T)._replace(
+            result=design(x) @ a @ design(x).T
+        ),
     ),
-    "trace": Operation(
-        lambda A, x, s: tg.trace(A), lambda a, x, _: scalar(jnp.trace(a), floor=0), any_units=False
+    "reverse: gain": Operation(
+        lambda A, x, s: N(A).reverse(design(x) / s, noise=noise_of(x[:4]))[0] / s[:, None],
+        lambda a, x, _: regression(a, design(x), jnp.diag(1 + x[:4] ** 2), "gain"),
     ),
-    "wasserstein2": Operation(
-        lambda A, x, s: tg.wasserstein2(N(A), N(tg.Diagonal(1 + x**2))), bures, any_units=False
+    "given: mean": Operation(
+        lambda A, x, s: N(A).given(PART, (x * s)[PART]).mean / s[REST],
+        lambda a, x, _: Answer(
+            (gain_and_rest(a, jnp.eye(SIZE)[PART], 0)[0] @ x[PART])[None, REST],
+            deviations(a)[REST],
+            floor=1.0,
+            result=a,
+        ),
     ),
-    "add": Operation(
-        lambda A, x, s: without(s, tg.add(A, tg.Diagonal((x * s) ** 2))),
-        lambda a, x, _: covariance(a + jnp.diag(x**2)),
+    "given: covariance": Operation(
+        lambda A, x, s: without(s[REST], N(A).given(PART, (x * s)[PART]).cov),
+        lambda a, x, _: covariance(inv(inv(a)[np.ix_(REST, REST)]))._replace(result=a),
     ),
-    "marginal": Operation(
-        lambda A, x, s: without(s[PART], N(A).marginal(PART).cov),
-        lambda a, x, _: covariance(a[np.ix_(PART, PART)]),
+    "log_prob, masked": Operation(
+        lambda A, x, s: N(A).log_prob(hidden(x), observed=SEEN),
+        lambda a, x, _: log_normal(x[PART], a[np.ix_(PART, PART)]),
+        any_units=False,
     ),
-    "affine": Operation(
-        lambda A, x, s: tg.to_dense(N(A).affine(mixing(x, 2) / s[None]).cov),
-        lambda a, x, _: covariance(mixing(x, 2) @ a @ mixing(x, 2).T),
+    "variance of a map": Operation(
+        lambda A, x, s: N(A).variance(mixing(x, 4) / s),
+        lambda a, x, _: Answer(
+            jnp.diag(mixing(x, 4) @ a @ mixing(x, 4).T)[None],
+            (abs(mixing(x, 4)) @ deviations(a)) ** 2,
+        ),
     ),
-    "affine, by a diagonal": Operation(
-        lambda A, x, s: tg.to_dense(N(A).affine(tg.Diagonal(x / s)).cov),
-        lambda a, x, _: covariance(a * jnp.outer(x, x)),
+    "product: log_z": Operation(
+        lambda A, x, s: tg.product(N(A), N(noise_of(x, s), x * s))[1],
+        lambda a, x, logs: log_normal(x, a + jnp.diag(1 + x**2), logs),
     ),
-} | {
-    f"condition on {name}: {part}": conditioning(rows, part)
-    for name, rows in {"few rows": 4, "many rows": 7, "coordinates": 0}.items()
-    for part in ("mean", "covariance")
+    "natural: information": Operation(
+        lambda A, x, s: N(A, x * s).natural()[0] * s,
+        lambda a, x, _: Answer((inv(a) @ x)[None], 1 / deviations(a)),
+    ),
 }
+
+OPERATIONS = (
+    {
+        "to_dense": Operation(lambda A, x, s: without(s, A), lambda a, x, _: covariance(a)),
+        "product": Operation(
+            lambda A, x, s: A @ (x / s) / s, lambda a, x, _: Answer((a @ x)[None], deviations(a))
+        ),
+        "solve": Operation(
+            lambda A, x, s: tg.solve(A, x * s) * s,
+            lambda a, x, _: Answer((inv(a) @ x)[None], 1 / deviations(a)),
+        ),
+        "quad": Operation(
+            lambda A, x, s: tg.quad(A, x / s), lambda a, x, _: scalar(x @ a @ x, floor=0)
+        ),
+        "invquad": Operation(
+            lambda A, x, s: tg.invquad(A, x * s), lambda a, x, _: scalar(x @ inv(a) @ x, floor=0)
+        ),
+        "logdet": Operation(
+            lambda A, x, s: tg.logdet(A), lambda a, x, logs: scalar(logdet(a), 2 * logs)
+        ),
+        "cholesky": Operation(
+            lambda A, x, s: tg.to_dense(tg.cholesky(A)) / s[:, None],
+            lambda a, x, _: Answer(jnp.linalg.cholesky(a)[None], deviations(a)[:, None]),
+        ),
+        "unwhiten": Operation(
+            lambda A, x, s: root_squared(A, s), lambda a, x, _: covariance(a), smooth_at_zero=False
+        ),
+        "whiten": Operation(
+            lambda A, x, s: jnp.sum(tg.whiten(A, x * s) ** 2),
+            lambda a, x, _: scalar(x @ inv(a) @ x, floor=0),
+            smooth_at_zero=False,
+        ),
+        "log_prob": Operation(
+            lambda A, x, s: N(A).log_prob(x * s),
+            lambda a, x, logs: scalar(
+                -x @ inv(a) @ x / 2, -logdet(a) / 2, -logs - SIZE * log(2 * pi) / 2
+            ),
+        ),
+        "entropy": Operation(
+            lambda A, x, s: N(A).entropy(),
+            lambda a, x, logs: scalar(logdet(a) / 2, logs + SIZE * (1 + log(2 * pi)) / 2),
+        ),
+        "variance": Operation(
+            lambda A, x, s: N(A).variance() / s / s,
+            lambda a, x, _: Answer(jnp.diag(a)[None], deviations(a) ** 2),
+        ),
+        "inv": Operation(
+            lambda A, x, s: without(1 / s, tg.inv(A)), lambda a, x, _: covariance(inv(a))
+        ),
+        "scale": Operation(
+            lambda A, x, s: without(s, tg.scale(A, x[0] ** 2)),
+            lambda a, x, _: covariance(x[0] ** 2 * a),
+        ),
+        "trace": Operation(
+            lambda A, x, s: tg.trace(A),
+            lambda a, x, _: scalar(jnp.trace(a), floor=0),
+            any_units=False,
+        ),
+        "wasserstein2": Operation(
+            lambda A, x, s: tg.wasserstein2(N(A), N(tg.Diagonal(1 + x**2))), bures, any_units=False
+        ),
+        "add": Operation(
+            lambda A, x, s: without(s, tg.add(A, tg.Diagonal((x * s) ** 2))),
+            lambda a, x, _: covariance(a + jnp.diag(x**2)),
+        ),
+        "marginal": Operation(
+            lambda A, x, s: without(s[PART], N(A).marginal(PART).cov),
+            lambda a, x, _: covariance(a[np.ix_(PART, PART)]),
+        ),
+        "affine": Operation(
+            lambda A, x, s: tg.to_dense(N(A).affine(mixing(x, 2) / s[None]).cov),
+            lambda a, x, _: covariance(mixing(x, 2) @ a @ mixing(x, 2).T),
+        ),
+        "affine, by a diagonal": Operation(
+            lambda A, x, s: tg.to_dense(N(A).affine(tg.Diagonal(x / s)).cov),
+            lambda a, x, _: covariance(a * jnp.outer(x, x)),
+        ),
+    }
+    | ALGEBRA
+    | {
+        f"condition on {name}: {part}": conditioning(rows, part)
+        for name, rows in {"few rows": 4, "many rows": 7, "coordinates": 0}.items()
+        for part in ("mean", "covariance")
+    }
+)

@@ -36,6 +36,9 @@ class Draw:
     def factor(self, n):
         return np.linalg.cholesky(self.definite(n)) * self.rng.choice([-1, 1], n)
 
+    def wide_factor(self, n):
+        return self.factor(n) @ np.linalg.qr(self.rng.normal(size=(n + 1, n)))[0].T
+
     def low_rank(self, n, rank):
         """A factor beside its diagonal, with vanishing variances and dependent columns."""
         factor, diag = self.rng.normal(size=(n, rank)) / rank**0.5, self.variances(n)
@@ -157,6 +160,8 @@ TYPES |= {
     "rank_above_n": low_rank(SIZE + 1),
     "ragged": ragged,
     "nested": kronecker(inverse(banded(1)), low_rank(1)),
+    "semidefinite": lambda draw, units: tg.Semidefinite(dense(draw, units).matrix),
+    "wide_factor": lambda draw, units: tg.LowRank(draw.wide_factor(SIZE) * units[:, None]),
     "noisy_grid": noisy_grid,
     "two_grids": two_grids,
     "inverse_noisy_grid": inverse(noisy_grid),
@@ -166,5 +171,5 @@ TYPES |= {
 
 
 def are_alike(first, second):
-    """Two sums of Kronecker products have no form of KL that avoids cancelling."""
-    return first == second and "grid" not in first
+    """These few have no form of KL that avoids cancelling."""
+    return first == second and "grid" not in first and first != "wide_factor"

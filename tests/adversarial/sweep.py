@@ -18,7 +18,7 @@ DRAWS = 40
 def rows():
     """The group and the name of each row, and how to measure it."""
     for name, operation in product(TYPES, OPERATIONS):
-        yield operation.split(" ")[0].strip(","), f"{operation} of {name}", (name, operation)
+        yield operation.split(" ")[0].strip(",:"), f"{operation} of {name}", (name, operation)
     for first, second in product(TYPES, TYPES):
         group = "KL, like types" if are_alike(first, second) else "KL, unlike types"
         yield group, f"KL of {first} to {second}", (first, second)

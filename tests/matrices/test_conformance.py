@@ -9,6 +9,7 @@ from tangents.testing import check_matrix, check_projection
 from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
 OTHERS = ["ragged", "toeplitz", "noisy_grid", "two_grids"]
+OTHERS += ["factor_only", "wide_factor", "singular", "semidefinite"]
 TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *OTHERS]} | {
     "symmetric": lambda make: tg.Symmetric(make.array(3) * np.array([1, -1, 1])),
     "hermitian": lambda make: tg.Hermitian(make.array(3) * np.array([1, -1, 1])),
@@ -37,6 +38,7 @@ COMPLEX = [
     "signed_diagonal",
 ]
 COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower", "two_grids"]
+COMPLEX += ["wide_factor", "semidefinite"]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
 
@@ -57,6 +59,8 @@ CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)
     "indefinite_banded-float*",
     "inverse_array-complex*",
     "noisy_grid-*",
+    "factor_only-*",
+    "semidefinite-complex*",
 )
 @pytest.mark.parametrize(("name", "dtype", "batch"), CASES, ids=str)
 def test_type_passes_the_checkers(name, dtype, batch):

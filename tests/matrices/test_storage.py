@@ -17,6 +17,8 @@ FORMAT = [
     (tg.Diagonal(v), {".diag": v}),
     (tg.ScaledIdentity(3.0, 2), {".scale": 3.0}),
     (tg.Symmetric(S), {".matrix": S}),
+    (tg.Semidefinite(S), {".matrix": S}),
+    (tg.LowRank(S), {".factor": S}),
     (tg.Hermitian(S), {".matrix": S}),
     (tg.Triangular(S, lower=False, unit_diagonal=True), {".matrix": S}),
     (tg.Inverse(tg.Diagonal(v)), {".operand.diag": v}),

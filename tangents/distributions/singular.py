@@ -1,0 +1,62 @@
+"""Gaussians whose covariance may be singular: their dense forms, and refusals of what they lack."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.errors import NotPositiveDefiniteError
+from tangents.core.trees import is_array, is_inexact, is_traced
+from tangents.kernels.semidefinite import Rooted, pivoted_root
+from tangents.matrices import AbstractMatrix
+from tangents.matrices.definite import definite
+from tangents.matrices.operands import as_matrix
+
+
+def may_be_singular(cov: Any) -> bool:
+    return isinstance(cov, AbstractMatrix) and cov.matrix_traits.may_be_singular
+
+
+def is_covariance(cov: AbstractMatrix) -> Array:
+    """Whether its values are valid for its type: semidefinite if that is allowed, else definite."""
+    return cov.semidefiniteness() if may_be_singular(cov) else jnp.isfinite(definite(cov).logdet())
+
+
+def rooted(cov: AbstractMatrix) -> Rooted:
+    """One covariance as an array, with the most accurate root that its type offers."""
+    fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, cov)
+    traits = cov.matrix_traits
+    if traits.diagonal:
+        root = jnp.diag(jnp.sqrt(fixed.diagonal()))
+    elif traits.definite or (traits.may_be_singular and not traits.stores_dense):
+        root = fixed.smooth_root().checked_dense()
+    else:
+        root = pivoted_root(fixed.checked_dense())[0]
+    return Rooted(cov.checked_dense(), root)
+
+
+def refuse_nan(result: Any, sources: Any, message: str) -> None:
+    """Raise if a concrete `result` holds NaN although all its `sources` are finite."""
+
+    def floats(tree: Any) -> list[np.ndarray]:
+        return [np.asarray(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
+
+    if is_traced((result, sources)) or not any(np.isnan(x).any() for x in floats(result)):
+        return
+    if all(np.isfinite(x).all() for x in floats(sources)):
+        raise NotPositiveDefiniteError(message)
+
+
+def with_density(result: Any, what: str, *covariances: Any, points: Any = None) -> Any:
+    """The result of an operation that needs a density, unless a singular covariance spoiled it."""
+    if singular := [type(cov).__name__ for cov in covariances if may_be_singular(as_matrix(cov))]:
+        refuse_nan(
+            result,
+            (covariances, points),
+            f"This {singular[0]} covariance is singular, so its Gaussian has no {what}. Take the "
+            "marginal of coordinates that are independent, or add noise with `affine`.",
+        )
+    return result
