@@ -5,6 +5,7 @@ theme:
 nav:
   - A first fit: index.md
   - Choosing a covariance: covariances.md
+  - The algebra of Gaussians: algebra.md
   - Optimisers and adapters: fitting.md
   - Writing a rule: rules.md
   - Registering a type: types.md

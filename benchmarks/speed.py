@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.sweep import sweep
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Workers, check_agreement
-from benchmarks.workloads import Job
+from benchmarks.workloads import FILTERS, STEPS, Job
 
 PEERS = ("PyTorch", "NumPyro")
 HEADLINE = {
@@ -83,6 +83,15 @@ def grid():
         row(f"{side} × {side}", *times, f"{ours.peak_gib:.2f} GiB", *cells)
 
 
+def filters():
+    title = f"A Kalman filter over {STEPS:,} steps: the evidence and every gradient, float64"
+    header(title, "state", "size", "tangents", "first call", "Joseph's form in JAX")
+    for state, n in itertools.product(FILTERS, (2, 8, 32)):
+        with Workers() as workers:
+            ours, cells = compare(workers, Job(state, n), ["by hand"], turns=3)
+        row(state, n, duration(ours.seconds[0]), duration(ours.first_call), *cells)
+
+
 def eig():
     header("eig, with both outputs used", "work", "tangents", "PyTorch", "JAX")
     cases = [*itertools.product(["backward"], (10, 100, 1000)), ("gradient", 1000)]
@@ -103,7 +112,7 @@ def describe_machine():
 
 
 def main():
-    sections = {f.__name__: f for f in (headline, eager, scale, grid, eig, sweep)}
+    sections = {f.__name__: f for f in (headline, eager, scale, grid, filters, eig, sweep)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {list(sections)}")
     chosen = parser.parse_args().sections or sections

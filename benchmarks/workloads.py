@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Job(NamedTuple):
-    work: str  # "kl", "factor_kl", "log_prob", "grid", "eig", or two structures as "p/q"
+    work: str  # "kl", "factor_kl", "log_prob", "grid", "eig", a filter's state class, or "p/q"
     n: int
     dtype: str = "float64"
     batch: tuple[int, ...] = ()
@@ -16,7 +16,8 @@ class Job(NamedTuple):
     vmap: bool = False
 
 
-RANK, BANDWIDTH = 16, 4
+RANK, BANDWIDTH, STEPS = 16, 4, 10_000
+FILTERS = ("Cholesky", "Semidefinite")
 
 
 def covariances(rng, n, batch=()):
@@ -50,6 +51,10 @@ def _inputs(job, near):
         points = np.linspace(0, 1, math.isqrt(job.n))
         distances = (points[:, None] - points) ** 2
         arrays = [m, np.exp(-distances / 0.02), np.exp(-distances / 0.005), np.array(0.1), other]
+    elif job.work in FILTERS:
+        n, seen = job.n, job.n // 2
+        F, H = 0.9 * np.linalg.qr(rng.normal(size=(n, n)))[0], rng.normal(size=(seen, n))
+        arrays = [F, covariances(rng, n), H, covariances(rng, seen), rng.normal(size=(STEPS, seen))]
     elif job.work == "kl":
         P, Q = covariances(rng, job.n, (2, *job.batch))
         arrays = [m, P, m + 1e-4 * other, P + 1e-4 * (Q - P)] if near else [m, P, other, Q]
@@ -65,6 +70,9 @@ def _inputs(job, near):
 
 
 def tangents_function(work):
+    import jax
+    import jax.numpy as jnp
+
     import tangents as tg
 
     def normal(mean, cov):
@@ -81,7 +89,15 @@ def tangents_function(work):
             normal(m, first(*fields[:2])), normal(fields[2], second(*fields[3:]))
         )
 
+    def filtered(F, Q, H, R, ys):
+        def step(p, y):
+            p, evidence = p.update(H, y, R, observed=~jnp.isnan(y))
+            return p.affine(F, noise=Q), evidence
+
+        return jax.lax.scan(step, normal(0, getattr(tg, work)(jnp.eye(len(F)))), ys)[1]
+
     return {
+        **dict.fromkeys(FILTERS, filtered),
         "kl": lambda m, P, k, Q: tg.kl_divergence(normal(m, P), normal(k, Q)),
         "factor_kl": lambda m, P, k, Q: tg.kl_divergence(
             normal(m, tg.Cholesky(P)), normal(k, tg.Cholesky(Q))
@@ -139,6 +155,26 @@ def grid_by_hand():
     return log_prob
 
 
+def joseph_filter(F, Q, H, R, ys):
+    """The evidence of each step, by Joseph's form in plain JAX. It has no mask and no checks."""
+    import jax
+    import jax.numpy as jnp
+
+    Q, R, identity = (Q + Q.T) / 2, (R + R.T) / 2, jnp.eye(len(F))
+
+    def step(state, y):
+        mean, cov = state
+        factor = jnp.linalg.cholesky(H @ cov @ H.T + R)
+        gain, surprise = jax.scipy.linalg.cho_solve((factor, True), H @ cov).T, y - H @ mean
+        whitened = jax.scipy.linalg.solve_triangular(factor, surprise, lower=True)
+        evidence = -(whitened**2 + math.log(2 * math.pi)) / 2 - jnp.log(jnp.diag(factor))
+        left = identity - gain @ H
+        cov = left @ cov @ left.T + gain @ R @ gain.T
+        return (F @ (mean + gain @ surprise), F @ cov @ F.T + Q), evidence.sum()
+
+    return jax.lax.scan(step, (jnp.zeros(len(F)), identity), ys)[1]
+
+
 def function(library, work):
     if library == "tangents":
         return tangents_function(work)
@@ -147,7 +183,7 @@ def function(library, work):
 
         return torch.linalg.eig if work == "eig" else peer_function(work, torch.distributions)
     if library == "by hand":
-        return grid_by_hand()
+        return joseph_filter if work in FILTERS else grid_by_hand()
     if library == "JAX":
         from jax.lax.linalg import eig
 

@@ -49,7 +49,7 @@ from tangents.matrices import (
     Semidefinite,
 )
 from tangents.matrices.definite import definite
-from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.inverse import holds_inverse, inverted, opened
 from tangents.matrices.operands import as_matrix
 from tangents.matrices.pairs import congruent, sum_of
 from tangents.matrices.table import (
@@ -221,7 +221,12 @@ def _keeping_more_structure(
             return None
         posterior = _precision(as_matrix(total))
     solve = definite(posterior).matmul_columns
-    return Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
+    found = Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
+    # Where the covariance of y has a structure, its own density is cheaper, and cancels less.
+    cov, as_given = opened(cov), opened(as_given)
+    mapped: Any = None if holds_inverse(cov) else CONGRUENCE(cov, H, above=LAST_RESORT)
+    total = mapped and ADD(as_matrix(mapped), as_given, above=BY_DENSE_CLASS + 1)
+    return found._replace(log_evidence=total and partial(log_density, cov=definite(total)))
 
 
 def reversed_map(

@@ -15,7 +15,6 @@ from tangents.kernels.chunks import sum_over_columns
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
-    Inverse,
     Kronecker,
     LowRank,
     PDMat,
@@ -25,7 +24,7 @@ from tangents.matrices import (
 from tangents.matrices.definite import definite
 from tangents.matrices.guards import require_invertible_map
 from tangents.matrices.inputs import as_array, in_common_precision
-from tangents.matrices.inverse import opened
+from tangents.matrices.inverse import holds_inverse, opened
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operation
 from tangents.matrices.pairs import congruent
@@ -109,11 +108,6 @@ def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> AbstractMatrix:
     return result
 
 
-def _holds_inverse(A: Any) -> bool:
-    parts = A.stored_parts if isinstance(A, AbstractMatrix) else []
-    return isinstance(A, Inverse) or any(map(_holds_inverse, parts))
-
-
 def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
     m, n = A.matrix_shape
     if isinstance(cov, Cholesky):
@@ -128,7 +122,7 @@ def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) 
     cov, noise = opened(cov), opened(noise)
     # An inverse cannot hold a map with a zero on its diagonal, although the sum may be definite.
     # And with singular noise, the parts of a composite could be left singular in definite classes.
-    unsafe = _holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))
+    unsafe = holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))
     mapped = None if unsafe else CONGRUENCE(cov, A, above=LAST_RESORT)
     if mapped is None and m > n and noise.matrix_traits.diagonal and not may_be_singular(cov):
         mapped = LowRank(A.matmul_columns(definite(cov).smooth_root().checked_dense()))
@@ -153,7 +147,7 @@ def variances(cov: Any, A: Any) -> Array:
 
 def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     traits, (m, _) = A.matrix_traits, A.matrix_shape
-    if _holds_inverse(cov) and not may_be_singular(cov):
+    if holds_inverse(cov) and not may_be_singular(cov):
         cov = opened(definite(cov))  # its solves then use the operand's Cholesky factor
     if traits.stores_dense:
         return cov.quad_columns(A.to_dense().T)

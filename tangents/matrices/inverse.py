@@ -176,6 +176,12 @@ def opened(A: AbstractMatrix) -> AbstractMatrix:
     return A if form is None else opened(form)
 
 
+def holds_inverse(A: Any) -> bool:
+    """Whether it is an `Inverse`, or is built from one. Such a matrix cannot turn singular."""
+    parts = A.stored_parts if isinstance(A, AbstractMatrix) else []
+    return isinstance(A, Inverse) or any(map(holds_inverse, parts))
+
+
 def _once_opened(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def rule(A: AbstractMatrix, B: AbstractMatrix) -> Any:
         a, b = opened(A), opened(B)

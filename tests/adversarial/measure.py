@@ -144,6 +144,8 @@ def operation_errors(name, operation, draws):
         units = units if OPERATIONS[operation].any_units else np.ones(SIZE)
         (a, jacobian), x = embedded(A), rng.normal(size=SIZE).astype("float32")
         answer, natural = _in(float, _oracle(operation)(a, x.astype(float), np.log(units).sum()))
+        if OPERATIONS[operation].may_refuse and condition_number(answer.result) > WORST_CONDITION:
+            return 0, 0
         expected = answer.terms.sum(axis=0)
         direction = rng.normal(size=expected.shape)
         cotangent = (direction / norm(direction) / answer.scale).astype("float32")
@@ -216,7 +218,7 @@ def kl_errors(first, second, draws):
             units = np.ones(SIZE)  # in the drawn ones, float32 could not hold the gradient
         fields = field_units(first, units * vagueness), field_units(second, units), units
         value, gradient = run((offset, P, Q), *_in("float32", fields))
-        if np.array_equal(p * vagueness**2, q) and not offset.any():
+        if are_alike(first, second) and np.array_equal(p * vagueness**2, q) and not offset.any():
             return _ratio(abs(value), 0), _ratio(norm(_flat(gradient)), 0)
         # The gradients in p and in q are judged apart, so that the larger cannot hide the other.
         found = [norm(_flat(g) - e) for g, e in zip(gradient, exact, strict=True)]

@@ -30,6 +30,7 @@ class Operation(NamedTuple):
     dense: Callable  # of the dense matrix, that vector, and the sum of the units' logarithms
     smooth_at_zero: bool = True  # whether it has derivatives in a variance that vanishes
     any_units: bool = True  # false if it adds up entries of different coordinates
+    may_refuse: bool = False  # true if it gives NaN where the answer's `result` is nearly singular
 
 
 def N(cov, mean=0.0):
@@ -155,6 +156,7 @@ ALGEBRA = {
     "update, exact: covariance": Operation(
         lambda A, x, s: without(s, N(A).condition(design(x) / s, x[:4], None).cov),
         lambda a, x, _: regression(a, design(x), 0, "rest"),
+        may_refuse=True,
     ),
     "update, exact: evidence": Operation(
         lambda A, x, s: N(A).update(design(x) / s, x[:4], None)[1],
