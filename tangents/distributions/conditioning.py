@@ -1,4 +1,4 @@
-"""The posterior of one Gaussian, given linear observations with Gaussian noise.
+"""The rules that condition a definite Gaussian on linear observations with definite noise.
 
 No covariance is ever subtracted from another, and none is formed from its root. So the result
 stays positive definite and accurate however vague the prior or precise the observations.
@@ -7,58 +7,34 @@ Below, H and the surprise y − H μ are whitened by the noise, so that the mean
 ‖H x − surprise‖² + xᵀ Σ⁻¹ x. A QR factorisation solves that, but under a vague prior the
 surprise is huge, and its rounding leaks into the directions that were not observed. So each
 solution is refined once, from its residual, which is small.
-
-Singular priors and exact observations are the exception: see `kernels/semidefinite.py`.
 """
 
 from collections.abc import Callable
-from functools import partial
 from math import log, pi
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
-from tangents.distributions.covariance import spoiled_unless
-from tangents.distributions.density import log_density
-from tangents.distributions.singular import is_covariance, may_be_singular, rooted
 from tangents.kernels import low_rank
-from tangents.kernels.arrays import diagonal, matmul, nan_unless
+from tangents.kernels.arrays import diagonal, matmul
 from tangents.kernels.orthonormal import orthonormalise
-from tangents.kernels.semidefinite import (
-    Regression,
-    Rooted,
-    is_singular,
-    least_norm_regression,
-    mapped_root,
-    regress,
-    without_rounding,
-)
 from tangents.kernels.triangular import lower_half, solve_triangular
-from tangents.kernels.units import inverse_root, power_of_two, quotient, sum_of_logs
+from tangents.kernels.units import power_of_two, sum_of_logs
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
     Inverse,
-    LowRank,
     LowRankPlusDiagonal,
-    ScaledIdentity,
-    Semidefinite,
 )
 from tangents.matrices.definite import definite
-from tangents.matrices.inverse import holds_inverse, inverted, opened
-from tangents.matrices.operands import as_matrix
+from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.pairs import congruent, sum_of
 from tangents.matrices.table import (
-    ADD,
-    BUILT_IN,
-    BY_DENSE_CLASS,
     BY_DIAGONAL,
     BY_THIN_FACTORS,
-    CONDITION,
     LAST_RESORT,
     built_in,
 )
@@ -98,151 +74,11 @@ class Posterior(NamedTuple):
     log_evidence: Callable[[Array], Array] | None = None
 
 
-def find_posterior(
-    cov: AbstractMatrix,
-    H: AbstractMatrix,
-    noise: AbstractMatrix,
-    *,
-    direct: bool = False,
-    exact: bool = False,
-) -> Posterior:
-    """The posterior by the best rule, with its evidence, and NaN throughout if it is not valid.
-
-    `direct` says that the user gave no H, and `exact` that they gave no noise.
-    """
-    # Observations can outweigh a negative precision, so the result would not show that fault.
-    valid = is_covariance(cov)
-    found: Any
-    if may_be_singular(noise) and (exact or not isinstance(cov, Cholesky)):
-        valid &= noise.semidefiniteness()
-        thin = exact and isinstance(cov, LowRank)
-        found = (_exactly_in_latent_space if thin else _by_joseph)(cov, H, noise)
-    else:
-        as_given, noise = noise, definite(noise)
-        valid &= jnp.isfinite(noise.logdet())
-        found = CONDITION(cov, H, noise, above=BUILT_IN)
-        found = found or (direct and _keeping_more_structure(cov, H, as_given))
-        found = found or CONDITION(cov, H, noise, at_most=BUILT_IN)
-    evidence = found.log_evidence or partial(_evidence_by_densities, cov, H, noise, found)
-    return Posterior(
-        spoiled_unless(valid, as_matrix(found.cov)),
-        lambda surprise: nan_unless(valid, found.shift(surprise)),
-        lambda surprise: nan_unless(valid, evidence(surprise)),
-    )
-
-
-def _evidence_by_densities(
-    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, found: Posterior, surprise: Array
-) -> Array:
-    """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
-    shift = found.shift(surprise[:, None])
-    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
-    peak = log_density(jnp.zeros_like(shift[:, 0]), definite(found.cov))
-    return likelihood + (log_density(shift[:, 0], definite(cov)) - peak)
-
-
-def _constant(surprise: Array) -> float:
+def normalising_constant(surprise: Array) -> float:
     return len(surprise) * log(2 * pi) / 2
 
 
-def _as_posterior(
-    cov: AbstractMatrix, shift: Callable[[Array], Array], found: Regression, noise: AbstractMatrix
-) -> Posterior:
-    # Definite noise keeps observations apart, however alike they are.
-    valid = ~is_singular(found.predicted) if may_be_singular(noise) else jnp.array(True)
-    return Posterior(
-        spoiled_unless(valid, cov),
-        lambda surprise: nan_unless(valid, shift(surprise)),
-        lambda surprise: nan_unless(valid, found.log_evidence(surprise) - _constant(surprise)),
-    )
-
-
-@built_in("condition", AbstractMatrix, AbstractMatrix)
-def _singular_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
-    return _by_joseph(cov, H, noise) if may_be_singular(cov) else NotImplemented
-
-
-def _by_joseph(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    found = regress(rooted(cov), H.checked_dense(), rooted(noise))
-    return _as_posterior(Semidefinite(found.cov), found.shift, found, noise)
-
-
-def _exactly_in_latent_space(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    """x = μ + U z. Exact observations project z, and a projection is its own root."""
-    seen = mapped_root(H.checked_dense(), cov.factor)
-    identity = jnp.eye(seen.shape[1], dtype=seen.dtype)
-    found = regress(Rooted(identity, identity), seen, rooted(noise))
-    sizes = jnp.linalg.norm(lax.stop_gradient(cov.factor), axis=1)
-    factor = without_rounding(matmul(cov.factor, found.cov), sizes)
-    return _as_posterior(
-        LowRank(factor), lambda x: matmul(cov.factor, found.shift(x)), found, noise
-    )
-
-
-@built_in("condition", LowRank, AbstractMatrix)
-def _in_latent_space(cov: LowRank, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    """x = μ + U z, so it is enough to condition the k standard normal numbers z."""
-    identity = Cholesky(jnp.eye(cov.factor.shape[1], dtype=cov.dtype), lower=True)
-    seen = as_matrix(H.matmul_columns(cov.factor))
-    latent: Any = _whitened(_from_covariance_root, identity, seen, noise)
-    return Posterior(
-        LowRank(matmul(cov.factor, latent.cov.factor)),
-        lambda surprise: matmul(cov.factor, latent.shift(surprise)),
-        latent.log_evidence,
-    )
-
-
-def _keeping_more_structure(
-    cov: AbstractMatrix, H: AbstractMatrix, as_given: AbstractMatrix
-) -> Posterior | None:
-    """With no H, results may have tighter classes than the released ones for a diagonal H."""
-    traits, noise = cov.matrix_traits, definite(as_given)
-    if traits.stores_dense or traits.may_be_singular or noise.matrix_traits.stores_dense:
-        return None
-    if isinstance(cov, LowRankPlusDiagonal) and opened(noise).matrix_traits.diagonal:
-        # Given z, the coordinates of x = U z + √d ε are independent, and each is shrunk by itself.
-        h, r = H.diagonal(), opened(noise).diagonal()
-        spread = r + h * h * cov.diag
-        latent = orthonormalise(
-            (h * inverse_root(spread))[:, None] * cov.factor, jnp.ones_like(cov.factor[0])
-        )
-        kept = quotient(r, spread)
-        posterior: AbstractMatrix = LowRankPlusDiagonal(
-            kept[:, None] * matmul(cov.factor, latent.inverse), kept * cov.diag
-        )
-    else:
-        added: Any = _precision(as_given)
-        if not isinstance(
-            H, ScaledIdentity
-        ):  # a mask puts zeros in H, which an inverse cannot hold
-            added = congruent(added, H) if added.matrix_traits.diagonal else None
-        total = added and ADD(_precision(cov), as_matrix(added), above=BY_DENSE_CLASS + 1)
-        if total is None:
-            return None
-        posterior = _precision(as_matrix(total))
-    solve = definite(posterior).matmul_columns
-    found = Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
-    # Where the covariance of y has a structure, its own density is cheaper, and cancels less.
-    cov, as_given = opened(cov), opened(as_given)
-    mapped: Any = None if holds_inverse(cov) else CONGRUENCE(cov, H, above=LAST_RESORT)
-    total = mapped and ADD(as_matrix(mapped), as_given, above=BY_DENSE_CLASS + 1)
-    return found._replace(log_evidence=total and partial(log_density, cov=definite(total)))
-
-
-def reversed_map(
-    cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix
-) -> tuple[Array, AbstractMatrix]:
-    """The gain, and the covariance of x, given A x + noise."""
-    valid = is_covariance(cov) & is_covariance(noise)
-    if may_be_singular(cov) or may_be_singular(noise):
-        gain, rest = least_norm_regression(rooted(cov), A.checked_dense(), rooted(noise))
-        return nan_unless(valid, gain), Semidefinite(nan_unless(valid, rest))
-    posterior = _whitened(_from_covariance_root, definite(cov), A, definite(noise))
-    gain = posterior.shift(jnp.eye(A.matrix_shape[0], dtype=cov.dtype))
-    return nan_unless(valid, gain), spoiled_unless(valid, posterior.cov)
-
-
-def _precision(cov: AbstractMatrix) -> AbstractMatrix:
+def precision_of(cov: AbstractMatrix) -> AbstractMatrix:
     return opened(inverted(cov))
 
 
@@ -253,16 +89,16 @@ def _is_thin(precision: AbstractMatrix) -> bool:
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_DIAGONAL)
 def _entry_by_entry(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
     """Each observation is of one coordinate, so a diagonal is added to the precision."""
-    precision, H = _precision(cov), opened(H)
+    precision, H = precision_of(cov), opened(H)
     keeps_structure = _is_thin(precision) or precision.matrix_traits.half_bandwidth is not None
     if not (keeps_structure and all(A.matrix_traits.diagonal for A in (H, opened(noise)))):
         return NotImplemented
-    posterior = _precision(sum_of(precision, congruent(_precision(noise), H)))
+    posterior = precision_of(sum_of(precision, congruent(precision_of(noise), H)))
     solve = definite(posterior).matmul_columns
     return Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
 
 
-def _whitened(
+def with_any_noise(
     update: Callable[[AbstractMatrix, Array], Posterior],
     prior: AbstractMatrix,
     H: AbstractMatrix,
@@ -281,22 +117,22 @@ def _whitened(
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_THIN_FACTORS)
 def _on_few_rows(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
-    precision, (m, n) = _precision(cov), H.matrix_shape
+    precision, (m, n) = precision_of(cov), H.matrix_shape
     if m > n or not _is_thin(precision):
         return NotImplemented
-    return _whitened(_with_columns_added, precision, H, noise)
+    return with_any_noise(_with_columns_added, precision, H, noise)
 
 
 @built_in("condition", Inverse, AbstractMatrix, LAST_RESORT)
 def _in_precision_form(cov: Inverse, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
     require_formable(cov.matrix_shape, cov)
-    return _whitened(_from_precision_root, definite(cov.operand), H, noise)
+    return with_any_noise(_from_precision_root, definite(cov.operand), H, noise)
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, LAST_RESORT)
 def _in_covariance_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
     require_formable(cov.matrix_shape, cov)
-    return _whitened(_from_covariance_root, definite(cov), H, noise)
+    return with_any_noise(from_covariance_root, definite(cov), H, noise)
 
 
 def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
@@ -333,7 +169,7 @@ def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
     return Posterior(Inverse(Cholesky(unbalanced)), shift)
 
 
-def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
+def from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
     factor, seen, shrinkage = _updated_factor(cov.cholesky().to_dense(), H)
 
     def shift(surprise: Array) -> Array:
@@ -348,7 +184,7 @@ def _from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
         residual = column - matmul(H, shift(column))
         moved = matmul(shrinkage, matmul(seen.T, column))
         squares = jnp.sum(residual * residual) + jnp.sum(moved * moved)
-        return sum_of_logs(diagonal(shrinkage)) - squares / 2 - _constant(surprise)
+        return sum_of_logs(diagonal(shrinkage)) - squares / 2 - normalising_constant(surprise)
 
     return Posterior(Cholesky(factor), shift, log_evidence)
 

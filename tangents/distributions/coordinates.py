@@ -9,8 +9,8 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.trees import is_traced
-from tangents.distributions.conditioning import find_posterior
 from tangents.distributions.covariance import spoiled_unless
+from tangents.distributions.posterior import find_posterior
 from tangents.distributions.singular import is_covariance, may_be_singular, refuse_nan
 from tangents.distributions.transforms import if_valid
 from tangents.kernels.arrays import matmul, nan_unless, plus

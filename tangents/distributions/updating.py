@@ -1,7 +1,7 @@
 """Bayes' rule for a linear observation, as users call it: `update`, `reverse` and `product`.
 
 This file reads their arguments, hides missing entries, and maps over batches. The posterior itself
-comes from `conditioning.py`.
+comes from `posterior.py`.
 """
 
 from typing import Any
@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import require_formable
-from tangents.distributions.conditioning import find_posterior, reversed_map
 from tangents.distributions.covariance import as_noise
 from tangents.distributions.masks import (
     as_mask,
@@ -20,6 +19,7 @@ from tangents.distributions.masks import (
     masked_map,
     seen_entries,
 )
+from tangents.distributions.posterior import find_posterior, reversed_map
 from tangents.distributions.singular import may_be_singular, refuse_nan
 from tangents.distributions.transforms import as_linear_map, as_offset
 from tangents.kernels.arrays import matmul, plus

@@ -163,6 +163,7 @@ ALGEBRA = {
         lambda a, x, _: log_normal(x[:4], design(x) @ a @ design(x).T)._replace(
             result=design(x) @ a @ design(x).T
         ),
+        may_refuse=True,
     ),
     "reverse: gain": Operation(
         lambda A, x, s: N(A).reverse(design(x) / s, noise=noise_of(x[:4]))[0] / s[:, None],
