@@ -27,10 +27,12 @@ from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
     Inverse,
+    LowRank,
     LowRankPlusDiagonal,
 )
 from tangents.matrices.definite import definite
 from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.operands import as_matrix
 from tangents.matrices.pairs import congruent, sum_of
 from tangents.matrices.table import (
     BY_DIAGONAL,
@@ -170,8 +172,28 @@ def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
 
 
 def from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
-    factor, seen, shrinkage = _updated_factor(cov.cholesky().to_dense(), H)
+    return _from_updated_factor(H, *_updated_factor(cov.cholesky().to_dense(), H))
 
+
+@built_in("condition", LowRank, AbstractMatrix)
+def _from_thin_root(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    """For x = μ + U z, it is enough to condition the k standard normal numbers z."""
+    whiten = noise.smooth_root().solve_columns
+
+    def update(_: AbstractMatrix, of_z: Array) -> Posterior:
+        identity = jnp.eye(of_z.shape[1], dtype=of_z.dtype)
+        root, seen, shrinkage = _updated_factor(identity, of_z)
+        latent, factor = _from_updated_factor(of_z, root, seen, shrinkage), matmul(cov.factor, root)
+        # This product cancels, and is mended, as the one in `_updated_factor` is.
+        factor -= matmul(factor, matmul(seen.T, whiten(H.matmul_columns(factor)) - seen))
+        return Posterior(
+            LowRank(factor), lambda x: matmul(cov.factor, latent.shift(x)), latent.log_evidence
+        )
+
+    return with_any_noise(update, cov, as_matrix(H.matmul_columns(cov.factor)), noise)
+
+
+def _from_updated_factor(H: Array, factor: Array, seen: Array, shrinkage: Array) -> Posterior:
     def shift(surprise: Array) -> Array:
         whitened = matmul(seen.T, surprise)
         x, pull = matmul(factor, whitened), matmul(shrinkage.T, matmul(shrinkage, whitened))

@@ -136,19 +136,6 @@ def _exactly_in_latent_space(cov: Any, H: AbstractMatrix, noise: AbstractMatrix)
     )
 
 
-@built_in("condition", LowRank, AbstractMatrix)
-def _in_latent_space(cov: LowRank, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    """x = μ + U z, so it is enough to condition the k standard normal numbers z."""
-    identity = Cholesky(jnp.eye(cov.factor.shape[1], dtype=cov.dtype), lower=True)
-    seen = as_matrix(H.matmul_columns(cov.factor))
-    latent: Any = with_any_noise(from_covariance_root, identity, seen, noise)
-    return Posterior(
-        LowRank(matmul(cov.factor, latent.cov.factor)),
-        lambda surprise: matmul(cov.factor, latent.shift(surprise)),
-        latent.log_evidence,
-    )
-
-
 def _keeping_more_structure(
     cov: AbstractMatrix, H: AbstractMatrix, as_given: AbstractMatrix
 ) -> Posterior | None:
