@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
@@ -183,9 +184,12 @@ def _from_thin_root(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Poste
     def update(_: AbstractMatrix, of_z: Array) -> Posterior:
         identity = jnp.eye(of_z.shape[1], dtype=of_z.dtype)
         root, seen, shrinkage = _updated_factor(identity, of_z)
-        latent, factor = _from_updated_factor(of_z, root, seen, shrinkage), matmul(cov.factor, root)
-        # This product cancels, and is mended, as the one in `_updated_factor` is.
-        factor -= matmul(factor, matmul(seen.T, whiten(H.matmul_columns(factor)) - seen))
+        latent = _from_updated_factor(of_z, root, seen, shrinkage)
+        # U K cancels, and is mended, as L K does in `_updated_factor`. The error is zero in exact
+        # arithmetic, so what multiplies it needs no derivative, which would only amplify rounding.
+        factor = matmul(cov.factor, shrinkage)
+        error = matmul(lax.stop_gradient(seen.T), whiten(H.matmul_columns(factor)) - seen)
+        factor -= matmul(lax.stop_gradient(factor), error)
         return Posterior(
             LowRank(factor), lambda x: matmul(cov.factor, latent.shift(x)), latent.log_evidence
         )
@@ -238,8 +242,9 @@ def _updated_factor_jvp(
     relative, moved = matmul(solve_triangular(prior, d_prior), shrinkage), matmul(dH, factor)
     half = matmul(shrinkage.T, relative) - matmul(seen.T, moved)
     change = lower_half(half + half.T)  # F⁻¹ dF
-    return result, (
-        matmul(factor, change),
-        moved + matmul(seen, change),
-        matmul(shrinkage, change) - relative,
-    )
+    # H F stacked on K is orthonormal, so it moves by a rotation, plus a part orthogonal to itself.
+    # That part is a difference of large terms, and a second projection takes out their rounding.
+    basis, above = jnp.vstack([seen, shrinkage]), jnp.triu(half, 1)
+    away = jnp.vstack([moved, -relative]) + matmul(basis, half)
+    d_basis = away + matmul(basis, above.T - above - matmul(basis.T, away))
+    return result, (matmul(factor, change), d_basis[: len(H)], d_basis[len(H) :])

@@ -148,7 +148,7 @@ def test_call_matches_dense_algebra(call, name):
     )
 
 
-@pytest.mark.covering("blocks-*", "factor_only-singular", "singular-cholesky")
+@pytest.mark.covering("blocks-blocks", "factor_only-singular", "singular-cholesky")
 @pytest.mark.parametrize("state", ["cholesky", "singular", "diagonal", "blocks", "inverse_banded"])
 @pytest.mark.parametrize(
     "name", ["blocks", "inverse_banded", "low_rank", "toeplitz", "singular", "factor_only"]
@@ -169,7 +169,7 @@ def test_noise_of_any_type(name, state):
     assert_agrees(ours, dense, p, noise, y)
 
 
-@pytest.mark.covering("inverse_banded-*", "blocks-*")
+@pytest.mark.covering("inverse_banded-*")
 @pytest.mark.parametrize(
     ("first", "second", "result"),
     [
