@@ -114,8 +114,8 @@ def total(p, q):
     return jnp.sum(tg.kl_divergence(p, q) + q.log_prob(p.mean))
 
 
-def assert_stays_sharded(f, sharded, args):
-    expected = jax.jit(jax.value_and_grad(total, (0, 1)))(*args)
+def assert_stays_sharded(f, sharded, args, reference=total):
+    expected = jax.jit(jax.value_and_grad(reference, (0, 1)))(*args)
     compiled = jax.jit(jax.value_and_grad(f, (0, 1))).lower(*sharded).compile()
     assert not re.findall(r"all-gather|all-to-all", compiled.as_text())
     actual = compiled(*sharded)
@@ -152,6 +152,39 @@ def test_sharded_batch_stays_sharded(first, second, shared, n, members):
         out_specs=PartitionSpec(),
     )
     assert_stays_sharded(manual, sharded, args)
+
+
+def algebra_work(p, q):
+    H, seen = jnp.ones((2, 3), p.mean.dtype).at[0, 0].set(2), q.mean > 0
+    posterior, evidence = p.update(None, q.mean, q.cov, observed=seen)
+    gain, _, _ = posterior.affine(jnp.eye(3, dtype=H.dtype), noise=q.cov).reverse(
+        H, noise=tg.matmul(H, H.T)
+    )
+    return jnp.sum(evidence + p.given([0], [1]).mean[..., 0] + gain[..., 0, 0])
+
+
+@pytest.mark.covering("semidefinite")
+@pytest.mark.parametrize("name", ["cholesky", "semidefinite"])
+def test_algebra_lowers_for_accelerators(name):
+    make = Maker(0, "float32")
+    assert_lowers(
+        algebra_work, (make.gaussian(name, 3), make.gaussian("diagonal", 3)), ["cuda", "tpu"]
+    )
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("name", ["cholesky", "semidefinite"])
+def test_algebra_stays_sharded(name):
+    args = Maker(0, batch=(8,)).gaussian(name, 3), Maker(1, batch=(8,)).gaussian("diagonal", 3)
+    sharded = shard(args, mesh(), 8)
+    assert_stays_sharded(algebra_work, sharded, args, algebra_work)
+    manual = jax.shard_map(
+        lambda p, q: jax.lax.psum(algebra_work(p, q), "devices"),
+        mesh=mesh(),
+        in_specs=jax.tree.map(lambda x: x.sharding.spec, sharded),
+        out_specs=PartitionSpec(),
+    )
+    assert_stays_sharded(manual, sharded, args, algebra_work)
 
 
 @pytest.mark.covering("diagonal-*")

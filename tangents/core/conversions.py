@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from tangents.core import terms as terms_module
 from tangents.core.batching import MATRIX, batch_shape, shares_leaves, vectorize
 from tangents.core.custom_vjp import constrained
 from tangents.core.errors import Site, TangentError, require_formable
@@ -52,6 +53,10 @@ def to_dense(x: Tangent) -> Array:
         remedy = "Resolve it against a primal with `to_natural`."
         raise site.mismatch("shape", "one shape", what, remedy)
     return reduce(plus, (densify(term, insist=True) for term in terms))
+
+
+# A pickle names a function by its module, and those of the first stored format name this one there.
+vars(terms_module)["to_dense"] = to_dense
 
 
 def _shortcut(name: str, primal: Any, argument: Any) -> Any:

@@ -13,7 +13,6 @@ from tangents.core.trees import is_array, is_inexact, is_traced
 from tangents.kernels.semidefinite import Rooted, pivoted_root
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.definite import definite
-from tangents.matrices.operands import as_matrix
 
 
 def may_be_singular(cov: Any) -> bool:
@@ -52,7 +51,7 @@ def refuse_nan(result: Any, sources: Any, message: str) -> None:
 
 def with_density(result: Any, what: str, *covariances: Any, points: Any = None) -> Any:
     """The result of an operation that needs a density, unless a singular covariance spoiled it."""
-    if singular := [type(cov).__name__ for cov in covariances if may_be_singular(as_matrix(cov))]:
+    if singular := [type(cov).__name__ for cov in covariances if may_be_singular(cov)]:
         refuse_nan(
             result,
             (covariances, points),

@@ -18,6 +18,7 @@ from tangents.matrices import (
     Kronecker,
     LowRank,
     PDMat,
+    ScaledIdentity,
     Semidefinite,
     Symmetric,
 )
@@ -26,7 +27,7 @@ from tangents.matrices.guards import require_invertible_map
 from tangents.matrices.inputs import as_array, in_common_precision
 from tangents.matrices.inverse import holds_inverse, opened
 from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_operand, as_vectors, operation
+from tangents.matrices.operands import as_matrix, as_operand, as_result, as_vectors, operation
 from tangents.matrices.pairs import congruent
 from tangents.matrices.table import ADD, BY_DENSE_CLASS, CONGRUENCE, LAST_RESORT
 
@@ -90,22 +91,30 @@ def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix |
     require_formable((m, m), cov, A)
 
     def one(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
-        return semidefinite.image(rooted(cov), A.checked_dense(), rooted(noise)).matrix
+        source = rooted(cov)
+        if cov.matrix_traits.definite:
+            # An earlier map without full rank may have left it singular. It still has an image.
+            spare = semidefinite.pivoted_root(source.matrix)[0]
+            source = source._replace(
+                root=jnp.where(jnp.isnan(source.root).any(), spare, source.root)
+            )
+        return semidefinite.image(source, A.checked_dense(), rooted(noise)).matrix
 
     noise = LowRank(jnp.zeros((m, 0), cov.dtype)) if noise is None else noise
     return vectorize(one, MATRIX, MATRIX, MATRIX)(cov, A, noise)
 
 
-def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> AbstractMatrix:
+def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> Any:
     """`congruence`'s result, with a `Semidefinite` for each dense part that may be singular."""
     if isinstance(cov, LowRank) and A.matrix_traits.stores_dense:
         return LowRank(vectorize(semidefinite.mapped_root, 2, 2)(A.to_dense(), cov.factor))
     result, (m, n) = congruent(cov, A), A.matrix_shape
-    if isinstance(result, Kronecker) and isinstance(A, Kronecker):
-        return Kronecker(*map(_exact_image, cov.matrix_parts, A.matrix_parts))  # type: ignore[attr-defined]
-    if type(result) is Symmetric and (m > n or may_be_singular(cov)):
+    if isinstance(result, Kronecker) and isinstance(cov, Kronecker) and isinstance(A, Kronecker):
+        return Kronecker(*map(_exact_image, cov.matrix_parts, A.matrix_parts))
+    may_cancel = not isinstance(A, ScaledIdentity)
+    if isinstance(result, Symmetric) and may_cancel and (m > n or may_be_singular(cov)):
         return Semidefinite(_dense_image(cov, A, None))
-    return result
+    return as_result(result)
 
 
 def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
@@ -113,8 +122,10 @@ def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) 
     if isinstance(cov, Cholesky):
 
         def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
-            lower = jnp.tril(cov.factor)
-            return semidefinite.factor_of_image(lower, A.checked_dense(), rooted(noise))
+            lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(definite(noise).logdet())
+            return semidefinite.factor_of_image(
+                lower, A.checked_dense(), rooted(noise), is_definite
+            )
 
         return Cholesky(vectorize(factor, MATRIX, MATRIX, MATRIX)(cov, A, noise), lower=True)
     if isinstance(cov, Semidefinite):

@@ -84,5 +84,5 @@ def wasserstein2(p: MvNormal, q: MvNormal) -> Array:
         5.0
     """
     check_pair(p, q)
-    what = "Wasserstein distance here"
+    what = "Cholesky factor, which wasserstein2 needs"
     return with_density(_wasserstein2(p, q), what, p.cov, q.cov, points=(p.mean, q.mean))

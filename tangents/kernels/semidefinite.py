@@ -159,8 +159,11 @@ def _factor_near_identity(whitened: Array) -> Array:
     return cholesky(with_value(identity, symmetric_part(whitened)))
 
 
-def factor_of_image(factor: Array, A: Array, noise: Rooted) -> Array:
-    """The Cholesky factor of A L Lᵀ Aᵀ + noise, for any noise: all NaN if the sum is singular."""
+def factor_of_image(factor: Array, A: Array, noise: Rooted, is_definite: Array) -> Array:
+    """The Cholesky factor of A L Lᵀ Aᵀ + noise, for any noise: all NaN if the sum is singular.
+
+    It cannot be singular if the noise `is_definite`, however vague the state is beside it.
+    """
     mapped = mapped_root(A, factor)
     total = _Whitened.of(jnp.hstack([mapped, noise.root]), jnp.ones(len(A), bool))
     whitened = with_value(total.basis[: factor.shape[1]].T, matmul(total.whitener, mapped))
@@ -168,7 +171,8 @@ def factor_of_image(factor: Array, A: Array, noise: Rooted) -> Array:
     # If a row depends on the others, F⁻¹ divides by what rounding has left of it.
     terms = matmul(jnp.abs(A), _row_norms(factor)[:, None])[:, 0] + _row_norms(noise.root)
     sensitivity = jnp.max(jnp.abs(total.whitener * lax.stop_gradient(terms)[None]))
-    return nan_unless(sensitivity * 8 * epsilon(A) < 1, matmul(total.fixed_factor, moving))
+    valid = is_definite | (sensitivity * 8 * epsilon(A) < 1)
+    return nan_unless(valid, matmul(total.fixed_factor, moving))
 
 
 class Regression(NamedTuple):

@@ -15,10 +15,11 @@ from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.inputs import ArrayInput, as_field, as_indices
 from tangents.matrices.linear import is_real
 from tangents.matrices.operands import as_matrix, formed
+from tangents.matrices.pairs import congruent
 from tangents.matrices.pdmat import PDMat
 from tangents.matrices.spectral import function_rule
 from tangents.matrices.symmetric import Hermitian, Symmetric
-from tangents.matrices.table import BY_DENSE_CLASS, built_in
+from tangents.matrices.table import BY_DENSE_CLASS, LAST_RESORT, built_in
 from tangents.matrices.traits import Traits
 
 
@@ -76,6 +77,11 @@ def _negative_part(x: Array) -> Array:
 def _add_semidefinite(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
     both = A.matrix_traits.may_be_singular and B.matrix_traits.may_be_singular
     return Semidefinite(plus(*formed(A, B))) if both else NotImplemented
+
+
+@built_in("congruence", Semidefinite, AbstractMatrix, LAST_RESORT)
+def _stay_semidefinite(A: Semidefinite, B: AbstractMatrix) -> AbstractMatrix:
+    return Semidefinite(congruent(Hermitian(A.matrix), B).matrix)
 
 
 register(Semidefinite, mask=lambda g: jax.tree.map(hermitian_part, g))

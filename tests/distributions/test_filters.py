@@ -70,6 +70,12 @@ def test_nile_trend_under_a_vague_prior_in_float32():
     assert_close(evidence, -660.77257, 1e-4)
 
 
+def test_prior_as_vague_as_float32_can_hold():
+    """Beside this state the noise is rounding, but it is definite, and so the state is too."""
+    single, double = (trend(dtype, NILE, vagueness=1e17)[1] for dtype in ("float32", "float64"))
+    assert_close(single, double, 1e-4)
+
+
 @pytest.mark.usefixtures("optimised")
 def test_float32_does_not_drift_over_100_000_steps():
     ys = np.resize(NILE, (100_000, 1))

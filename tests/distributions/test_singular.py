@@ -149,3 +149,22 @@ def test_optimiser_takes_a_variance_to_zero_and_back():
 
     p = step(tg.MvNormal(0, tg.Semidefinite(np.diag([1.0, 0]))), jnp.array([5.0, -1]))
     assert_close(p.variance(), [0, 1])
+
+
+def test_images_of_what_is_already_singular():
+    flat = tg.MvNormal(0, C).affine([[1, 0], [0, 0]])  # a PDMat, since the map is square
+    assert_close(flat.affine(TALL).variance(), [2, 0, 2])
+    blocks = tg.BlockDiagonal([tg.Semidefinite(np.ones((2, 2))), C])
+    image = tg.MvNormal(0, blocks).affine(tg.Diagonal([1, 3, 1, 1]))
+    x = image.sample(key)
+    assert_close(x[1], 3 * x[0])
+
+
+def test_image_of_a_type_with_no_traits_is_a_pdmat():
+    class Plain(tg.AbstractMatrix):
+        a: jax.Array
+
+        def to_dense(self):
+            return self.a
+
+    assert type(tg.MvNormal(0, Plain(jnp.asarray(C))).affine(C).cov) is tg.PDMat

@@ -49,3 +49,7 @@ def test_format_and_round_trips(value, leaves, tmp_path):
     for copy in [*copies, pickle.loads(pickle.dumps(value))]:
         assert jax.tree.structure(copy) == jax.tree.structure(value)
         assert_close(copy, value, 0)
+
+
+def test_function_that_has_moved_still_unpickles():
+    assert pickle.loads(b"ctangents.core.terms\nto_dense\n.") is tg.to_dense
