@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
     """Mark as `whole` each case that a test's `covering` patterns do not choose.
 
     `make test` leaves those out, and `make test-all` runs them. A pattern is matched against the id
-    in brackets. Choose so that every kind of check, and every type, stays in `make test`.
+    in brackets. Choose so that every kind of check stays in `make test`.
     """
     for item in items:
         marker = item.get_closest_marker("covering")

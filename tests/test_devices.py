@@ -60,7 +60,7 @@ def assert_lowers(f, args, platforms):
     return products
 
 
-@pytest.mark.covering("dense", "scaled", "low_rank", "blocks", "inverse_banded")
+@pytest.mark.covering("dense", "scaled", "low_rank", "blocks")
 @pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded", "noisy_grid"])
 def test_gaussians_lower_for_accelerators(name):
     make = Maker(0, "float32")

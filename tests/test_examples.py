@@ -19,6 +19,7 @@ def test_iris():
     assert (loss, cov.diag[2]) == pytest.approx((3.551488, 0), abs=1e-4)
 
 
+@pytest.mark.whole
 def test_wine():
     assert wine.main() == pytest.approx(-2747.191052, abs=1e-5)
 

@@ -132,7 +132,7 @@ def assert_agrees(ours, dense, p, *others):
 
 
 @pytest.mark.covering(
-    *(f"{call}-{name}" for call, name in zip([*CALLS] * 2, TYPES, strict=True) if name != "ragged"),
+    *map("{}-{}".format, CALLS, TYPES[::2]),
     "affine-cholesky",
     "update-singular",
     "update directly-low_rank",

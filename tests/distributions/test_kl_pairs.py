@@ -44,7 +44,7 @@ def stores_dense(name):
     return name.removeprefix("inverse_") in ("dense", "cholesky")
 
 
-@pytest.mark.covering("dense", "banded", "inverse_kronecker")
+@pytest.mark.covering("dense", "banded")
 @pytest.mark.parametrize("first", COVARIANCES)
 def test_explain_kl_is_true_to_the_traced_program(first):
     n = 144

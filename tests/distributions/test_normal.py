@@ -85,6 +85,7 @@ def test_construction_gives_the_caller_a_canonical_gradient():
     assert_close(jax.grad(lambda A: N(0, A).cov.matrix[0, 1])(S), [[0, 0.5], [0.5, 0]])
 
 
+@pytest.mark.covering(*STRUCTURES, "inverse_dense")
 @pytest.mark.parametrize(
     "name",
     [

@@ -28,7 +28,7 @@ def test_indefinite_band_with_a_zero_pivot():
     assert_close((tg.solve(A, [2, 4]), tg.logdet(A)), (np.array([2, 1]), np.log(4)))
 
 
-@pytest.mark.covering("dense-*", "cholesky-*", "scaled-*")
+@pytest.mark.covering("dense-*", "scaled-*")
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
