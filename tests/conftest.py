@@ -1,3 +1,5 @@
+import gc
+from pathlib import Path
 import os
 from fnmatch import fnmatchcase
 
@@ -33,10 +35,14 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", True)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def release_compiled_programs():
+    """Each compiled kernel is mapped into memory, and Linux ends a process at 65,530 mappings."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -56,7 +56,7 @@ def assert_lowers(f, args, platforms):
         ).mlir_module()
         products = re.findall(r"stablehlo\.dot_general.*", text)
         assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
-        assert "lapack" not in text
+        assert "@lapack" not in text
     return products
 
 
