@@ -19,11 +19,15 @@ from tangents.core.projection import accumulate, project
 from tangents.core.registry import Shortcuts, register
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
+from tangents.distributions.base import AbstractDistribution
+from tangents.distributions.free import constrained, log_jacobian, unconstrained
 from tangents.distributions.kl import cross_entropy, explain_kl, kl_divergence, register_kl
 from tangents.distributions.members import broadcast
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.product import product
+from tangents.distributions.student import MvStudentT
 from tangents.distributions.wasserstein import wasserstein2
+from tangents.distributions.wishart import InverseWishart, Wishart
 from tangents.matrices import (
     AbstractMatrix,
     AbstractPDMatrix,
@@ -38,6 +42,9 @@ from tangents.matrices import (
     PDMat,
     ScaledIdentity,
     Semidefinite,
+    SparseMatrix,
+    SparsePattern,
+    SparseSymmetric,
     Symmetric,
     SymmetricBanded,
     Triangular,
@@ -118,6 +125,9 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "BlockDiagonal",
     "SymmetricBanded",
     "TriangularBanded",
+    "SparsePattern",
+    "SparseMatrix",
+    "SparseSymmetric",
     # Operations
     "to_dense",
     "matmul",
@@ -154,4 +164,13 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "wasserstein2",
     "explain_kl",
     "register_kl",
+    # Other distributions
+    "MvStudentT",
+    "Wishart",
+    "InverseWishart",
+    "AbstractDistribution",
+    # Free parameters
+    "unconstrained",
+    "constrained",
+    "log_jacobian",
 ]

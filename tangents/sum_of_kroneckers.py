@@ -31,6 +31,7 @@ from tangents.protocol import (
     align_batches,
     as_matrix,
     is_formable,
+    nan_unless,
     plan_trace,
     whole_batch,
 )
@@ -68,6 +69,7 @@ class SumOfKroneckers(tg.AbstractPDMatrix):
     second: tg.ScaledIdentity | tg.Kronecker
 
     leaf_ranks = {"first": 2, "second": 2}
+    covariance_fields = ("first", "second")
     method_costs = {"*": tg.Cost.FACTORS}
     conjugates_by_field = has_direct_solve = True
 
@@ -335,7 +337,7 @@ def _without_subtracting_n(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
         log_ratio = tg.logdet(q) - tg.logdet(p)
         squares = tg.invquad(q, r * (p_mean - q_mean))
         value = (of_p - lax.stop_gradient(of_q) + log_ratio + squares) / 2
-        return value * jnp.where(jnp.isfinite(log_ratio), 1, jnp.nan).astype(value.dtype)
+        return nan_unless(jnp.isfinite(log_ratio), value)
 
     return Plan("the factors' eigenvectors", tg.Cost.FACTORS, run)
 
@@ -398,7 +400,7 @@ def _spectrum(core: _Core) -> _Spectrum:
     # With no noise, an eigenvalue that is made of rounding means that M is singular.
     rounding = jnp.where(shift > 0, 0, 4 * jnp.finfo(shift.dtype).eps * jnp.max(products))
     valid = jnp.all(jnp.isfinite(products + shift) & (products + shift > rounding))
-    return _Spectrum(values, vectors, jnp.where(valid, products, jnp.nan))
+    return _Spectrum(values, vectors, nan_unless(valid, products))
 
 
 def _power(core: _Core, spectrum: _Spectrum, exponent: float, x: Array) -> Array:
@@ -584,7 +586,7 @@ def _gradient_value(core: _Core) -> _Core:
     spectrum = _spectrum(core)
     in_values = jax.grad(lambda values: jnp.sum(jnp.log(_grid(values) + core.shift)))
     in_shift = jnp.sum(1 / (spectrum.products + core.shift))
-    valid = jnp.where(jnp.isnan(in_shift), jnp.nan, 1).astype(in_shift.dtype)
+    valid = nan_unless(~jnp.isnan(in_shift), jnp.ones_like(in_shift))
     pairs = zip(spectrum.vectors, in_values(spectrum.values), strict=True)
     return _Core(
         [_dot(v.conj() * (valid * w).astype(v.dtype)[None], v.T) for v, w in pairs], in_shift

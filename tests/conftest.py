@@ -1,7 +1,7 @@
 import gc
-from pathlib import Path
 import os
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 import jax
 import pytest

@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import tangents as tg
-from tests.zoo import STRUCTURES, Maker, assert_close
+from tests.zoo import STRUCTURES, Maker, assert_close, graph
 
 # JAX lowers `eig` for CUDA, but does not promise that a saved copy of that call stays loadable.
 EIG = [jax.export.DisabledSafetyCheck.custom_call("cuhybrid_eig_real")]
@@ -56,16 +56,28 @@ def assert_lowers(f, args, platforms):
         ).mlir_module()
         products = re.findall(r"stablehlo\.dot_general.*", text)
         assert [line for line in products if "[HIGHEST, HIGHEST]" not in line] == []
-        assert "@lapack" not in text
+        assert not re.search("@lapack|custom_call @\\w*callback", text)
     return products
 
 
 @pytest.mark.covering("dense", "scaled", "low_rank", "blocks")
-@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded", "noisy_grid"])
+@pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded", "noisy_grid", "sparse"])
 def test_gaussians_lower_for_accelerators(name):
     make = Maker(0, "float32")
     other = "banded" if name == "inverse_banded" else name
     assert_lowers(gaussian_work, (make.gaussian(name, 6), make.gaussian(other, 6)), ["cuda", "tpu"])
+
+
+@pytest.mark.whole
+def test_sparse_models_lower_for_accelerators():
+    def work(A, y):
+        p = tg.MvNormal.from_precision(0, A)
+        q, evidence = p.laplace(A, lambda eta: y * eta - jnp.exp(eta))
+        return evidence + jnp.sum(q.variance() + p.sample(jax.random.key(0)))
+
+    assert assert_lowers(
+        work, (graph("grid", 36, "float32"), np.ones(36, "float32")), ["cuda", "tpu"]
+    )
 
 
 def test_rules_lower_for_accelerators():
@@ -134,6 +146,7 @@ def assert_stays_sharded(f, sharded, args, reference=total):
         ("low_rank", "low_rank", False, 6, 8),
         ("diagonal", "cholesky", True, 6, 8),
         ("blocks", "banded", False, 6, 8),
+        ("inverse_sparse", "diagonal", False, 6, 8),
         pytest.param("kronecker", "noisy_grid", False, 6, 8, marks=GATHERS_FOR_EIGH),
     ],
 )

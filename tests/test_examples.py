@@ -1,8 +1,9 @@
 """The example scripts reach the known answers for their real data."""
 
+import numpy as np
 import pytest
 
-from examples import diabetes, iris, nile, wine
+from examples import diabetes, iris, mixed_models, nile, wine
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -28,3 +29,24 @@ def test_nile():
     reference, *variances = nile.main()
     assert reference == pytest.approx(-632.5456251, abs=1e-7)
     assert variances == pytest.approx([15099, 1469.1], rel=1e-3)
+
+
+def test_penicillin():
+    value, found = mixed_models.maximise(*mixed_models.penicillin())
+    assert -2 * value == pytest.approx(332.18835, abs=1e-5)
+    assert np.exp(found["log_deviations"]) == pytest.approx([0.84557, 1.77065, 0.54993], abs=1e-4)
+
+
+@pytest.mark.whole
+def test_sleepstudy():
+    value, _ = mixed_models.maximise(*mixed_models.sleepstudy())
+    assert -2 * value == pytest.approx(1751.93934, abs=1e-5)
+
+
+@pytest.mark.whole
+def test_cbpp():
+    value, found = mixed_models.maximise(*mixed_models.cbpp())
+    assert (value, np.exp(found["log_deviation"])) == pytest.approx((-92.026282, 0.64226), abs=1e-5)
+    assert np.array(found["beta"]) == pytest.approx(
+        [-1.39853, -0.99233, -1.12867, -1.58031], abs=1e-5
+    )

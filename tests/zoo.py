@@ -5,6 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
+import scipy.spatial
 from jax.extend.core import jaxprs_in_params
 
 import tangents as tg
@@ -113,6 +115,22 @@ class Maker:
         bands[..., 0, :] = 1 + self.positive(n)
         return tg.SymmetricBanded(bands)
 
+    def sparse_matrix(self, m, n, density=0.4):
+        """An irregular pattern, in no order."""
+        rows, columns = np.nonzero(self.rng.random((m, n)) < density)
+        order = self.rng.permutation(len(rows))
+        pattern = tg.SparsePattern(rows[order], columns[order], (m, n))
+        return tg.SparseMatrix(self.normal(len(rows)), pattern)
+
+    def sparse(self, n, density=0.4):
+        """Positive definite, because its diagonal dominates."""
+        kept = np.tril(self.rng.random((n, n)) < density) | np.eye(n, dtype=bool)
+        rows, columns = self.rng.permutation(np.argwhere(kept)).T
+        most = np.max(kept.sum(0) + kept.sum(1))
+        values = np.tanh(self.normal(len(rows)).real) / np.array(most / 2, self.positive().dtype)
+        values[..., rows == columns] = 1 + self.positive(n)
+        return tg.SparseSymmetric(values, tg.SparsePattern(rows, columns, (n, n)))
+
     def toeplitz(self, n):
         column = self.positive(n) * (0.3 ** np.arange(n)).astype(self.positive().dtype)
         column[..., 0] += 1
@@ -125,6 +143,29 @@ class Maker:
 
     def gaussian(self, name, n):
         return tg.MvNormal(self.normal(n), self(name, n), validate=False)
+
+
+def graph(name, n, dtype=float):
+    """A definite `SparseSymmetric` on about n nodes, with random weights on its edges."""
+    rng, nodes = np.random.default_rng(0), np.arange(n)
+    if name == "grid":
+        n = math.isqrt(n) ** 2
+        at = np.arange(n).reshape(math.isqrt(n), -1)
+        edges = np.append(at[1:], at[:, 1:]), np.append(at[:-1], at[:, :-1])
+    elif name == "mesh":
+        triangles = scipy.spatial.Delaunay(rng.random((n, 2))).simplices
+        edges = triangles.ravel(), np.roll(triangles, 1, axis=1).ravel()
+    elif name == "crossed":  # each of most nodes meets three of the few others
+        edges = np.repeat(nodes[n // 8 :], 3), rng.integers(n // 8, size=3 * (n - n // 8))
+    elif name == "pieces":  # a chain, some pairs, and isolated nodes
+        starts = np.append(nodes[: n // 2], nodes[n // 2 + 1 : -10 : 2])
+        edges = starts, starts + 1
+    else:
+        hubs = {"chain": nodes[:-1], "star": 0 * nodes[1:], "hub_last": 0 * nodes[1:] + n - 1}
+        edges = nodes[:-1] if name == "hub_last" else nodes[1:], hubs[name]
+    links = scipy.sparse.coo_array((rng.normal(size=len(edges[0])), edges), (n, n))
+    whole = links + links.T + scipy.sparse.diags_array(abs(links + links.T).sum(0) + 0.5)
+    return tg.SparseSymmetric.from_matrix(whole.astype(dtype))
 
 
 STRUCTURES = [
@@ -178,6 +219,10 @@ def twin(A):
             if isinstance(A, tg.SymmetricBanded):
                 return lower + jnp.tril(lower, -1).T
             return lower if A.lower else lower.T
+        case tg.SparseMatrix() | tg.SparseSymmetric():
+            stored = jnp.zeros(A.pattern.shape, A.values.dtype)
+            stored = stored.at[A.pattern.rows, A.pattern.columns].set(A.values)
+            return stored if isinstance(A, tg.SparseMatrix) else stored + jnp.tril(stored, -1).T
         case Factored():
             return jnp.tril(A.lower) @ jnp.tril(A.lower).T
         case Toeplitz():

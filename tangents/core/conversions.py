@@ -29,6 +29,7 @@ from tangents.core.terms import (
     natural_shape,
 )
 from tangents.core.trees import is_inexact, is_leaf, open_node, push_forward, split
+from tangents.kernels import general
 from tangents.kernels.arrays import cast, epsilon, matmul, plus
 
 JACOBIAN_LIMIT = 2**26
@@ -90,8 +91,7 @@ def _least_squares(primal: Any, direction: Array) -> PyTree:
         ]
 
     jacobian = jax.jacfwd(lambda p: _real_coordinates(embed(rebuild(fields(p)))).ravel())(point)
-    with jax.default_matmul_precision("highest"):
-        inverse = jnp.linalg.pinv(jacobian, rtol=10 * sqrt(max(jacobian.shape)) * epsilon(jacobian))
+    inverse = general.pseudoinverse(jacobian, 10 * sqrt(max(jacobian.shape)) * epsilon(jacobian))
     return rebuild(fields(matmul(inverse, target)[:, 0]), alone=True)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
+from functools import cache, singledispatch
 from typing import Any, TypeVar
 
 import jax
@@ -30,7 +30,8 @@ class Shortcuts:
         fields_are_entries: `x -> bool`, true if a value of the class means the same as fields
             and as a matrix, so that rules may return it bare.
         has_pattern: `x -> bool`, for sparse types: true if `x` brings its own pattern, and so
-            is natural even for a primal of its class.
+            is natural even for a primal of its class. If the pattern is static, return it
+            instead. Then `x` is natural where its pattern differs from the primal's.
 
     Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
@@ -166,6 +167,12 @@ def _merged(cls: type) -> Registration:
         shortcuts = _merge_shortcuts(merged.shortcuts, own.get("shortcuts", Shortcuts()))
         merged = replace(replace(merged, **own), views=views, shortcuts=shortcuts)
     return merged if layers else _UNREGISTERED
+
+
+@singledispatch
+def adopted(x: Any) -> Any:
+    """`x`, or our own type for a matrix that is no pytree, such as one of SciPy's sparse ones."""
+    return x
 
 
 def lookup(x: object) -> Registration:

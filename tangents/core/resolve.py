@@ -128,7 +128,8 @@ def _is_structural(primal: Any, term: Term, site: Site) -> bool:
         if term.structural:
             remedy = "To give a matrix of the primal's class, wrap all of it in Natural(...)."
         raise site.mismatch("tree", describe(primal), describe(value), remedy)
-    if has_pattern and has_pattern(value) and not term.structural:
+    pattern = has_pattern(value) if has_pattern and not term.structural else False
+    if pattern is True or (has_pattern and pattern is not False and pattern != has_pattern(primal)):
         return False
     if site.rule and is_guarded(primal) and not term.structural:
         remedy = (

@@ -24,7 +24,7 @@ from tangents.core.kinds import (
     is_zero,
     weigh_matrices,
 )
-from tangents.core.registry import is_embedded, lookup, register
+from tangents.core.registry import adopted, is_embedded, lookup, register
 from tangents.core.trees import Packed, describe, is_inexact, is_number, to_jax
 from tangents.kernels.arrays import matmul, times
 
@@ -68,6 +68,8 @@ def expand(term: Term, site: Site) -> Iterator[Term]:
     elif isinstance(value, Scaled):
         weight = value.weight if term.weight is None else times(term.weight, value.weight)
         yield from expand(term._replace(value=value.term, weight=weight), site)
+    elif (own := adopted(value)) is not value:
+        yield term._replace(value=own, natural=True)
     elif not is_zero(value):
         yield term
 

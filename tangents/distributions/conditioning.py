@@ -35,7 +35,10 @@ from tangents.matrices.definite import definite
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.operands import as_matrix
 from tangents.matrices.pairs import congruent, sum_of
+from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
+from tangents.matrices.sparse_matrix import as_sparse
 from tangents.matrices.table import (
+    BY_CLASS,
     BY_DIAGONAL,
     BY_THIN_FACTORS,
     LAST_RESORT,
@@ -97,8 +100,26 @@ def _entry_by_entry(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatri
     if not (keeps_structure and all(A.matrix_traits.diagonal for A in (H, opened(noise)))):
         return NotImplemented
     posterior = precision_of(sum_of(precision, congruent(precision_of(noise), H)))
-    solve = definite(posterior).matmul_columns
-    return Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
+    return with_shift_by_solve(posterior, H, noise)
+
+
+@built_in("condition", AbstractMatrix, AbstractMatrix, BY_CLASS)
+def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
+    """The precision gains Hᵀ R⁻¹ H. Only the factorisation of that sum is sparse, not a root's."""
+    if not (holds_sparse(H) or holds_sparse(cov)):
+        return NotImplemented
+    forms: Any = [as_sparse(A) for A in (inverted(cov), H, inverted(noise))]
+    if any(form is None for form in forms):
+        return NotImplemented
+    prior, design, weights = forms
+    gained = congruent(lower_triangle(weights), design.transpose())
+    return with_shift_by_solve(Inverse(sum_of(lower_triangle(prior), gained)), H, noise)
+
+
+def with_shift_by_solve(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise."""
+    solve, back = definite(cov).matmul_columns, H.transpose().matmul_columns
+    return Posterior(cov, lambda x: solve(back(noise.solve_columns(x))))
 
 
 def with_any_noise(

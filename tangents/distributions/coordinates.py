@@ -1,5 +1,6 @@
 """Some coordinates of a Gaussian: their marginal, and the others given their values."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from tangents.matrices import (
     Cholesky,
     Inverse,
     LowRank,
+    SparseSymmetric,
     SymmetricBanded,
 )
 from tangents.matrices.costs import Cost
@@ -33,7 +35,7 @@ from tangents.matrices.operands import as_matrix, as_real_vectors, operation
 Indices = range | Array
 
 
-def _read_indices(indices: Any, n: int, name: str) -> Any:
+def read_indices(indices: Any, n: int, name: str) -> Any:
     """A `range` for a slice with a step of 1, and otherwise a vector of integers.
 
     Structure follows from the argument's type, never its values, so only a slice keeps more.
@@ -71,7 +73,7 @@ def _faults(indices: Indices, n: int) -> tuple[Array, Array]:
 
 
 def marginal(mean: Array, cov: Any, indices: Any) -> tuple[Array, Any]:
-    return _marginal(mean, cov, _read_indices(indices, mean.shape[-1], "marginal"))
+    return _marginal(mean, cov, read_indices(indices, mean.shape[-1], "marginal"))
 
 
 @operation
@@ -89,14 +91,14 @@ def _marginal(mean: Array, cov: Any, indices: Indices) -> tuple[Array, Any]:
 
 def given(mean: Array, cov: Any, indices: Any, values: Any) -> tuple[Array, Any]:
     n = mean.shape[-1]
-    indices = _read_indices(indices, n, "given")
+    indices = read_indices(indices, n, "given")
     if len(indices) >= n:
         raise TangentError(
             f"given's indices fix all {n} coordinates, so none is left. For the density of those "
             "values, use `log_prob`."
         )
     values = as_real_vectors(values, "values", len(indices), "indices")
-    result = _given(mean, cov, indices, values)
+    result = _given(mean, cov, indices, values, _sparse_block(cov, indices, n))
     if may_be_singular(cov):
         message = (
             "The coordinates at indices are redundant: some follow from the others, or have no "
@@ -106,7 +108,15 @@ def given(mean: Array, cov: Any, indices: Any, values: Any) -> tuple[Array, Any]
     return result
 
 
-def _others(indices: Indices, n: int) -> Indices:
+def _sparse_block(cov: Any, indices: Any, n: int) -> AbstractMatrix | None:
+    """A sparse precision's block on the other coordinates. Its pattern needs concrete indices."""
+    precision = cov.operand if isinstance(cov, Inverse) else None
+    if is_traced(indices) or not isinstance(precision, SparseSymmetric):
+        return None
+    return precision.block_on(np.setdiff1d(np.arange(n), indices))
+
+
+def other_indices(indices: Indices, n: int) -> Indices:
     if isinstance(indices, range) and (indices.start == 0 or indices.stop == n):
         return range(indices.stop, n) if indices.start == 0 else range(indices.start)
     is_left = jnp.ones(n, bool).at[as_indices(indices)].set(False)
@@ -114,21 +124,22 @@ def _others(indices: Indices, n: int) -> Indices:
 
 
 @operation
-def _given(mean: Array, cov: Any, indices: Indices, values: Array) -> tuple[Array, Any]:
+def _given(mean: Array, cov: Any, indices: Indices, values: Array, block: Any) -> tuple[Array, Any]:
     n = mean.shape[-1]
-    mean, cov, values = promote(mean, as_matrix(cov), values)
+    mean, cov, values, block = promote(mean, as_matrix(cov), values, block)
     inside, distinct = _faults(indices, n)
-    rest, fixed = _others(indices, n), as_indices(indices) % n
+    rest, fixed = other_indices(indices, n), as_indices(indices) % n
 
-    def one(cov: AbstractMatrix, surprise: Array) -> tuple[Array, AbstractMatrix]:
-        method = _given_singular if may_be_singular(cov) else _given_definite
+    def one(cov: AbstractMatrix, block: Any, surprise: Array) -> tuple[Array, AbstractMatrix]:
+        method = _given_singular if may_be_singular(cov) else partial(_given_definite, block)
         valid = inside & distinct & is_covariance(cov)
         shift, part = method(cov, fixed, rest, surprise[:, None])
         return nan_unless(valid, shift[:, 0]), spoiled_unless(valid, part)
 
-    shift, part = vectorize(one, MATRIX, 1)(cov, plus(values, -mean[..., fixed]))
+    shift, part = vectorize(one, MATRIX, MATRIX, 1)(cov, block, plus(values, -mean[..., fixed]))
     if shift.shape[:-1] != batch_shape(cov):  # a batch of values shares one covariance
-        part = vectorize(lambda cov: one(cov, jnp.zeros(len(fixed), mean.dtype))[1], MATRIX)(cov)
+        alone = jnp.zeros(len(fixed), mean.dtype)
+        part = vectorize(lambda *model: one(*model, alone)[1], MATRIX, MATRIX)(cov, block)
     return plus(mean[..., as_indices(rest)], shift), part
 
 
@@ -160,11 +171,11 @@ def _structured_block(precision: AbstractMatrix, rest: Indices) -> AbstractMatri
 
 
 def _given_definite(
-    cov: AbstractMatrix, fixed: Array, rest: Indices, surprise: Array
+    block: AbstractMatrix | None, cov: AbstractMatrix, fixed: Array, rest: Indices, surprise: Array
 ) -> tuple[Array, AbstractMatrix]:
     """The precision of the rest is a block of the whole precision. Failing that, use a root."""
     precision, m = opened(inverted(cov)), len(fixed)
-    block = _structured_block(precision, rest)
+    block = block or _structured_block(precision, rest)
     if block is None and isinstance(cov, Inverse):
         block = marginal_of(precision, rest)
     if block is not None:

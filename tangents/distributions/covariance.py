@@ -15,7 +15,7 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, batch_shape, leaf_batches, vectorize
 from tangents.core.conversions import field_tangent
 from tangents.core.errors import NotPositiveDefiniteError, SingularCovarianceWarning, TangentError
-from tangents.core.registry import is_embedded
+from tangents.core.registry import adopted, is_embedded
 from tangents.core.staging import compiled, eagerly_if_known
 from tangents.core.trees import flatten, is_array, is_inexact, is_traced
 from tangents.distributions.singular import is_covariance, may_be_singular
@@ -26,15 +26,16 @@ from tangents.matrices import (
     AbstractMatrix,
     General,
     PDMat,
+    SparseMatrix,
+    SparseSymmetric,
 )
 from tangents.matrices.base import has_dense_logdet
 from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.inputs import as_array
+from tangents.matrices.inputs import ASYMMETRY_TOLERANCE, as_array
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, require_square
 from tangents.matrices.triangular import refuse_factor
 
-ASYMMETRY_TOLERANCE = 1e-3  # of the product of the two deviations that an entry joins
 WARN_BELOW = 4  # machine epsilons, for the least eigenvalue of the correlation matrix
 
 _FAULTS = (
@@ -53,7 +54,11 @@ _INDEFINITE = (
 
 
 def as_covariance(cov: Any, name: str) -> Any:
-    """The covariance as it is stored: real and square, with each plain array made a `PDMat`."""
+    """The covariance as it is stored: real and square, with each general matrix made symmetric.
+
+    A plain array becomes a `PDMat`, and a sparse matrix a `SparseSymmetric`.
+    """
+    cov = adopted(cov)
     if not is_embedded(cov):
         require_one_order(both_axes(name, cov))
         cov = as_array(cov, name)
@@ -71,6 +76,8 @@ def as_covariance(cov: Any, name: str) -> Any:
 
 
 def _with_arrays_definite(cov: Any, name: str) -> Any:
+    if isinstance(cov, SparseMatrix):
+        cov = SparseSymmetric.from_matrix(cov)
     if isinstance(cov, AbstractMatrix) and cov.matrix_traits.triangle:
         refuse_factor(cov)
     if isinstance(cov, AbstractComposite):

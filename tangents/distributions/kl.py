@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
+from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.kl_rules import describe
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.singular import with_density
@@ -23,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., object])
 _ORDERS = {
     Cost.LINEAR: ("O(n)", "O(n)"),
     Cost.FACTORS: ("O(n m + m³) for factors of size m", "O(n + m²) for factors of size m"),
+    Cost.SPARSE: ("that of a sparse Cholesky factorisation", "that of its factor"),
     Cost.CHUNKED: ("n products with a vector, O(n²) or more", "O(n), in chunks of columns"),
     Cost.DENSE: ("O(n³) at most", "O(n²)"),
     None: ("that of the registered rule", "that of the registered rule"),
@@ -85,11 +87,11 @@ def register_kl(P: type, Q: type) -> Callable[[F], F]:
     return decorate
 
 
-def check_pair(p: MvNormal, q: MvNormal) -> None:
+def check_pair(p: Any, q: Any) -> None:
     if not (isinstance(p, MvNormal) and isinstance(q, MvNormal)):
         raise TangentError(
             f"Expected two MvNormals, but got {type(p).__name__} and {type(q).__name__}. Wrap a "
-            "covariance as MvNormal(mean, cov)."
+            "covariance as MvNormal(mean, cov). For a pair with no closed form, average over samples."
         )
     if p.event_size != q.event_size:
         raise TangentError(
@@ -108,10 +110,11 @@ def _kl_divergence(p: MvNormal, q: MvNormal) -> Array:
     return at_least(0.0, vectorize(_one_pair, MATRIX, MATRIX)(*in_common_precision(p, q)))
 
 
-def kl_divergence(p: MvNormal, q: MvNormal) -> Array:
+def kl_divergence(p: AbstractDistribution, q: AbstractDistribution) -> Array:
     """KL(p ‖ q), for any two covariance types, of the broadcast batch shape.
 
     It is never negative, and is NaN if a covariance is invalid. `explain_kl` gives its cost.
+    Distributions other than `MvNormal` are served by their own `kl_divergence` method.
 
     Examples:
         >>> import tangents as tg
@@ -119,7 +122,10 @@ def kl_divergence(p: MvNormal, q: MvNormal) -> Array:
         >>> round(float(tg.kl_divergence(p, tg.MvNormal(0, [[2, 1], [1, 2]]))), 4)
         0.8562
     """
+    if isinstance(p, AbstractDistribution) and hasattr(p, "kl_divergence"):
+        return p.kl_divergence(q)
     check_pair(p, q)
+    assert isinstance(p, MvNormal) and isinstance(q, MvNormal)
     means = p.mean, q.mean
     return with_density(_kl_divergence(p, q), "KL divergence", p.cov, q.cov, points=means)
 

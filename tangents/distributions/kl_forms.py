@@ -10,14 +10,15 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import rule
 from tangents.core.kinds import Thunk
 from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels import banded, gaussian, low_rank_divergence
+from tangents.kernels import banded, gaussian, low_rank_divergence, sparse_divergence
 from tangents.kernels.arrays import matmul, nan_unless, symmetric_part, with_value
 from tangents.kernels.scalar import excess_over_log, relative_difference, variance_divergence
 from tangents.kernels.units import log_of_power, power_of_two
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal
+from tangents.matrices import AbstractMatrix, Cholesky, Inverse, LowRankPlusDiagonal, patterns
 from tangents.matrices.banded import BandedCholesky
 from tangents.matrices.base import Balanced
 from tangents.matrices.coupling import plan_trace
+from tangents.matrices.sparse_symmetric import DefiniteSparse, analysis_of, on_both_sides
 from tangents.matrices.table import Plan
 from tangents.rules.linalg import invquad_rule, logdet_rule
 
@@ -146,3 +147,16 @@ def banded_kl(offset: Array, P: Any, Q: Any) -> Divergence:
     value = jnp.sum(squares / 2 + excess_over_log(e, log_ratios)) + mean_term(offset, q)
     excess = lax.stop_gradient(jnp.sum(squares + 2 * e))
     return Divergence(nan_unless(jnp.all(jnp.isfinite(log_ratios)), value), excess)
+
+
+def sparse_kl(offset: Array, P: DefiniteSparse, Q: DefiniteSparse) -> Divergence:
+    """Both are factorised on the union of their patterns."""
+    pattern = P.pattern if P.pattern == Q.pattern else patterns.union(P.pattern, Q.pattern)
+    (p, p_unit), (q, q_unit) = P.in_units(), Q.in_units()
+    ours, theirs, unit = p.values_on(pattern), q.values_on(pattern), p_unit - q_unit
+    difference = on_both_sides(ours, pattern, power_of_two(unit, offset.dtype)) - theirs
+    value, excess = sparse_divergence.divergence(
+        analysis_of(pattern), ours, theirs, unit, difference
+    )
+    total = value + mean_term(offset, Balanced.of(DefiniteSparse(theirs, pattern, True), q_unit))
+    return Divergence(nan_unless(~jnp.isnan(total), total), excess)

@@ -27,6 +27,7 @@ _CLOSED_FORMS: dict[str | None, tuple[Cost, Callable[..., Divergence]]] = {
     "diagonal": (Cost.LINEAR, kl_forms.diagonal_kl),
     "low-rank": (Cost.LINEAR, kl_forms.low_rank_kl),
     "banded": (Cost.LINEAR, kl_forms.banded_kl),
+    "sparse": (Cost.SPARSE, kl_forms.sparse_kl),
 }
 
 

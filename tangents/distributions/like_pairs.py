@@ -24,6 +24,7 @@ from tangents.matrices.costs import trace_member
 from tangents.matrices.definite import definite
 from tangents.matrices.inverse import opened
 from tangents.matrices.operands import as_matrix
+from tangents.matrices.sparse_symmetric import DefiniteSparse
 
 # Up to this size, two matrices of other types are formed even if their types could avoid it.
 FORMED_UP_TO = 32
@@ -33,6 +34,7 @@ _FAMILIES = {
     "dense": DENSE,
     "banded": (DefiniteBanded, BandedCholesky),
     "low-rank": (LowRankPlusDiagonal,),
+    "sparse": (DefiniteSparse,),
 }
 
 Pair = tuple[Any, Any]

@@ -15,6 +15,7 @@ from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
 from tangents.distributions.density import log_density
 from tangents.kernels.arrays import nan_unless
+from tangents.kernels.indexing import take
 from tangents.matrices import (
     AbstractMatrix,
     BlockDiagonal,
@@ -23,6 +24,7 @@ from tangents.matrices import (
     LowRank,
     PDMat,
     Semidefinite,
+    SparseMatrix,
 )
 from tangents.matrices.definite import definite
 from tangents.matrices.inverse import opened
@@ -63,6 +65,8 @@ def masked_map(H: AbstractMatrix, observed: Array) -> AbstractMatrix:
         return Diagonal(seen_entries(H.diagonal(), observed))
     if H.matrix_traits.stores_dense:
         return as_matrix(jnp.where(observed[:, None], H.to_dense(), 0))
+    if isinstance(H, SparseMatrix):
+        return SparseMatrix(jnp.where(take(observed, H.pattern.rows), H.values, 0), H.pattern)
     return product_of(Diagonal(observed.astype(H.dtype)), H)
 
 

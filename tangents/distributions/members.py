@@ -44,7 +44,9 @@ def broadcast(p: T) -> T:
         (5,)
     """
     if not is_registered(p):
-        raise TangentError(f"broadcast takes an MvNormal or a matrix type, not {type(p).__name__}.")
+        raise TangentError(
+            f"broadcast takes a distribution or a matrix type, not {type(p).__name__}."
+        )
     shape = batch_shape(p)
     return _map_leaves(lambda x, own: jnp.broadcast_to(x, shape + x.shape[len(own or ()) :]), p)
 

@@ -1,11 +1,9 @@
 """The multivariate normal distribution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import log, pi
-from types import EllipsisType
-from typing import Any, TypeAlias, final
+from typing import Any, final
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +12,14 @@ from jaxtyping import Array, PRNGKeyArray
 from tangents.core.batching import MATRIX, align_batches, batch_shape, vectorize
 from tangents.core.custom_vjp import projected
 from tangents.core.errors import TangentError
-from tangents.core.registry import register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.distributions import coordinates, transforms, updating
+from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.covariance import as_covariance, validated
 from tangents.distributions.density import log_density
+from tangents.distributions.laplace import laplace
 from tangents.distributions.masks import as_mask, masked_log_density, seen_entries
-from tangents.distributions.members import members
 from tangents.distributions.singular import is_covariance, may_be_singular, with_density
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import AbstractMatrix, Inverse
@@ -39,11 +37,9 @@ from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_real_vectors, as_vectors, operation
 from tangents.rules.linalg import balanced_logdet, solve
 
-Index: TypeAlias = "int | slice | EllipsisType | ArrayInput | tuple[Index, ...] | None"
-
 
 @final
-class MvNormal(eqx.Module):
+class MvNormal(AbstractDistribution):
     """A real Gaussian, or a batch of them, with a covariance of any Hermitian type.
 
     Args:
@@ -69,6 +65,9 @@ class MvNormal(eqx.Module):
 
     mean: Array
     cov: Any
+
+    covariance_fields = ("cov",)
+    leaf_ranks = {"mean": 1, "cov": MATRIX}
 
     def __init__(self, mean: ArrayInput, cov: MatrixLike, *, validate: bool | None = None):
         require_one_order({"The mean": (mean, -1)} | both_axes("the covariance", cov))
@@ -114,20 +113,9 @@ class MvNormal(eqx.Module):
         return information, inv(definite(self.cov) if may_be_singular(self.cov) else self.cov)  # type: ignore[return-value]
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """That of the mean and of the covariance, broadcast together."""
-        return batch_shape(self)
-
-    @property
     def event_size(self) -> int:
         """The length n of one draw."""
         return self.mean.shape[-1]
-
-    def __getitem__(self, index: Index) -> "MvNormal":
-        """Members of the batch. The index applies to the batch axes alone, as NumPy's would."""
-        return members(self, index)
-
-    __iter__ = None  # so that nothing takes a Gaussian for a sequence because it can be indexed
 
     def log_prob(self, x: ArrayInput, *, observed: ArrayInput | None = None) -> Array:
         """The log-density at `x`, `(..., n)`, whose leading axes broadcast with the batch.
@@ -145,7 +133,7 @@ class MvNormal(eqx.Module):
 
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Array:
         """Reparameterised draws, of shape `shape + batch_shape + (n,)`."""
-        return _sample(self, key, tuple(int(size) for size in np.atleast_1d(shape)))
+        return _sample(self, key, as_sample_shape(shape))
 
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
@@ -216,6 +204,26 @@ class MvNormal(eqx.Module):
         mean, cov, evidence = updating.update(self.mean, self.cov, H, y, noise, observed, True)
         return MvNormal(mean, cov, validate=False), evidence
 
+    def laplace(
+        self, H: MatrixLike | None, log_likelihood: Callable[[Array], Array]
+    ) -> tuple["MvNormal", Array]:
+        """`update` for a likelihood that is not Gaussian, by Laplace's approximation.
+
+        The posterior is centred at the mode, and has `update`'s class. Derivatives, in this
+        Gaussian, in H and in whatever the function closes over, come from the optimality condition.
+
+        Args:
+            H: An array or matrix `(..., m, n)`. `None` is the identity.
+            log_likelihood: From H x, of shape `(m,)`, to the m terms of the log-likelihood. Each
+                must be smooth and concave, and depend on its own entry alone.
+
+        Raises:
+            TangentError: If the search for the mode does not converge, or the function is found not
+                to be as above. Traced, the result is NaN.
+        """
+        mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood)
+        return MvNormal(mean, cov, validate=False), evidence
+
     def reverse(
         self, A: MatrixLike, b: ArrayInput | None = None, *, noise: MatrixLike | None
     ) -> tuple[Array, Array, AbstractMatrix]:
@@ -229,7 +237,9 @@ class MvNormal(eqx.Module):
         return updating.reverse(self.mean, self.cov, A, b, noise)
 
 
-register(MvNormal, ranks={"mean": 1, "cov": MATRIX})
+def as_sample_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = np.atleast_1d(np.asarray(shape, object))
+    return tuple(size if jax.export.is_symbolic_dim(size) else int(size) for size in sizes)
 
 
 @operation

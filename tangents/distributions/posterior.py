@@ -18,6 +18,7 @@ from tangents.distributions.conditioning import (
     normalising_constant,
     precision_of,
     with_any_noise,
+    with_shift_by_solve,
 )
 from tangents.distributions.covariance import spoiled_unless
 from tangents.distributions.density import log_density
@@ -163,8 +164,7 @@ def _keeping_more_structure(
         if total is None:
             return None
         posterior = precision_of(as_matrix(total))
-    solve = definite(posterior).matmul_columns
-    found = Posterior(posterior, lambda x: solve(H.matmul_columns(noise.solve_columns(x))))
+    found = with_shift_by_solve(posterior, H, noise)
     # Where the covariance of y has a structure, its own density is cheaper, and cancels less.
     cov, as_given = opened(cov), opened(as_given)
     mapped: Any = None if holds_inverse(cov) else CONGRUENCE(cov, H, above=LAST_RESORT)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
@@ -10,8 +11,9 @@ from tangents.core.errors import TangentError, require_formable
 from tangents.distributions.covariance import as_noise, spoiled_unless
 from tangents.distributions.singular import may_be_singular, refuse_nan, rooted
 from tangents.kernels import banded, semidefinite
-from tangents.kernels.arrays import at_least, matmul, nan_unless, plus
+from tangents.kernels.arrays import at_least, matmul, nan_unless, plus, times
 from tangents.kernels.chunks import sum_over_columns
+from tangents.kernels.indexing import add_at, sum_into, take
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
@@ -20,8 +22,13 @@ from tangents.matrices import (
     PDMat,
     ScaledIdentity,
     Semidefinite,
+    SparseMatrix,
+    SparsePattern,
+    SparseSymmetric,
     Symmetric,
+    patterns,
 )
+from tangents.matrices.costs import Cost
 from tangents.matrices.definite import definite
 from tangents.matrices.guards import require_invertible_map
 from tangents.matrices.inputs import as_array, in_common_precision
@@ -29,6 +36,8 @@ from tangents.matrices.inverse import holds_inverse, opened
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, as_result, as_vectors, operation
 from tangents.matrices.pairs import congruent
+from tangents.matrices.sparse_algebra import entries_on
+from tangents.matrices.sparse_matrix import AbstractSparse
 from tangents.matrices.table import ADD, BY_DENSE_CLASS, CONGRUENCE, LAST_RESORT
 
 
@@ -112,7 +121,11 @@ def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> Any:
     if isinstance(result, Kronecker) and isinstance(cov, Kronecker) and isinstance(A, Kronecker):
         return Kronecker(*map(_exact_image, cov.matrix_parts, A.matrix_parts))
     may_cancel = not isinstance(A, ScaledIdentity)
-    if isinstance(result, Symmetric) and may_cancel and (m > n or may_be_singular(cov)):
+    if (
+        isinstance(result, Symmetric | SparseSymmetric)
+        and may_cancel
+        and (m > n or may_be_singular(cov))
+    ):
         return Semidefinite(_dense_image(cov, A, None))
     return as_result(result)
 
@@ -173,10 +186,38 @@ def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
         bands = cov.lower_bands(2 * width)
         blocks = banded.entries(bands, bands, *jnp.broadcast_arrays(near[..., None], near[:, None]))
         return jnp.sum(weights[..., None] * blocks * weights[:, None], axis=(1, 2))
+    if isinstance(A, AbstractSparse):
+        return _by_pairs(cov, A.as_general())
     if (mapped := CONGRUENCE(cov, A, above=LAST_RESORT)) is not None:
         return as_matrix(mapped).diagonal()
+    return _by_chunks(cov, A)
 
+
+def _by_pairs(cov: AbstractMatrix, A: SparseMatrix) -> Array:
+    """Row i of A needs Σ only where two of its own entries meet.
+
+    A long row has so many such pairs that a product with Σ costs less.
+    """
+    (m, n), rows, columns = A.matrix_shape, A.pattern.rows, A.pattern.columns
+    cost, read = entries_on(cov)
+    if cost is Cost.CHUNKED:
+        return _by_chunks(cov, A)
+    is_long = np.bincount(rows, minlength=m) ** 2 > 4 * n
+    short, long = np.flatnonzero(~is_long[rows]), np.flatnonzero(is_long[rows])
+    across = SparsePattern(columns[short], rows[short], (n, m))
+    down = SparsePattern(rows[short], columns[short], (m, n))
+    pairs, index, left, right = patterns.product(across, down, False)
+    terms = times(take(A.values, short[left]), take(read(pairs), index))
+    found = sum_into(m, rows[short[left]], times(terms, take(A.values, short[right])))
+    if not long.size:
+        return found
+    chosen, among = np.unique(rows[long], return_inverse=True)
+    rest = SparseMatrix(take(A.values, long), SparsePattern(among, columns[long], (len(chosen), n)))
+    return add_at(found, chosen, _by_chunks(cov, rest))
+
+
+def _by_chunks(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     def chunk(identity: Array, _: Array) -> Array:
         return matmul(identity, cov.quad_columns(A.transpose().matmul_columns(identity))[:, None])
 
-    return sum_over_columns(chunk, m, cov.dtype)[:, 0]
+    return sum_over_columns(chunk, A.matrix_shape[0], cov.dtype)[:, 0]

@@ -27,6 +27,7 @@ from tangents.matrices import AbstractMatrix, Cholesky, LowRank, ScaledIdentity
 from tangents.matrices.inputs import promote
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_real_vectors, operation
+from tangents.matrices.sparse_algebra import holds_sparse
 
 _REDUNDANT = (
     "The exact observations are redundant: some follow from the others, or from what the Gaussian "
@@ -36,6 +37,10 @@ _REDUNDANT = (
 _NO_FACTOR = (
     "The noise is singular, so the posterior is too, and a Cholesky cannot hold it. Start from a "
     "Semidefinite, or pass noise=None for observations that are all exact."
+)
+_TOO_VAGUE = (
+    "The posterior's sparse precision is singular at this precision: the observations leave some "
+    "direction open, and the prior is too vague to fix it. Tighten the prior, or use float64."
 )
 
 
@@ -54,6 +59,8 @@ def update(
     if noise is None or may_be_singular(noise):
         no_factor = noise is not None and isinstance(cov, Cholesky)
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
+    elif holds_sparse(result[1]):
+        refuse_nan(result[0], (mean, cov, H, y, noise), _TOO_VAGUE)
     return result
 
 

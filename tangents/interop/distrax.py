@@ -14,6 +14,7 @@ from tangents.kernels.arrays import matmul
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix, Cholesky, Diagonal, PDMat
 from tangents.matrices.costs import Cost
 from tangents.matrices.inverse import inverted
+from tangents.matrices.operands import as_matrix
 from tangents.matrices.thin import Thin
 
 require("distrax", extra="distrax")
@@ -22,6 +23,10 @@ import distrax
 from tensorflow_probability.substrates.jax.distributions import RegisterKL
 
 __all__ = ["from_distrax", "to_distrax"]
+
+
+class NotGaussianError(TangentError):
+    pass
 
 
 class StructuredNormal(distrax.Distribution):
@@ -44,6 +49,13 @@ class StructuredNormal(distrax.Distribution):
 
     def variance(self) -> Array:
         return self.gaussian.variance()
+
+    def covariance(self) -> Array:
+        dense = as_matrix(self.gaussian.cov).checked_dense()
+        return jnp.broadcast_to(dense, self.batch_shape + 2 * self.event_shape)
+
+    def __getitem__(self, index: Any) -> "StructuredNormal":
+        return StructuredNormal(self.gaussian[index])
 
     @property
     def event_shape(self) -> tuple[int, ...]:
@@ -127,14 +139,18 @@ def from_distrax(d: distrax.Distribution) -> MvNormal:
     independent = isinstance(d, distrax.Independent) and len(d.event_shape) == 1
     if independent and isinstance(d.distribution, distrax.Normal):
         return MvNormal(d.distribution.loc, Diagonal(d.distribution.scale**2))
-    raise TangentError(
+    raise NotGaussianError(
         f"from_distrax takes a Gaussian over vectors, but got a {type(d).__name__}. Wrap a Normal "
         "as distrax.Independent(normal, 1)."
     )
 
 
 def _kl(p: Any, q: Any, *unused: Any, **also_unused: Any) -> Array:
-    return kl_divergence(from_distrax(p), from_distrax(q))
+    try:
+        pair = from_distrax(p), from_distrax(q)
+    except NotGaussianError as error:  # Distrax's signal to estimate the divergence by sampling
+        raise NotImplementedError(str(error)) from error
+    return kl_divergence(*pair)
 
 
 RegisterKL(StructuredNormal, StructuredNormal)(_kl)

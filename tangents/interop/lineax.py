@@ -2,12 +2,16 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from tangents._extras import require
-from tangents.core.errors import TangentError
+from tangents.core.errors import NotPositiveDefiniteError, TangentError
+from tangents.core.staging import compiled, eagerly_if_known
+from tangents.core.trees import is_traced
+from tangents.kernels.arrays import cast, promote
 from tangents.matrices import (
     AbstractMatrix,
     Diagonal,
@@ -19,8 +23,9 @@ from tangents.matrices import (
 )
 from tangents.matrices.algebra import add
 from tangents.matrices.base import MatrixLike, MatrixOrArray
-from tangents.matrices.linear import is_real
+from tangents.matrices.linear import is_symmetric
 from tangents.matrices.operands import as_matrix, as_operand, as_result
+from tangents.matrices.pdmat import hermitian_result
 from tangents.rules.linalg import diag, solve
 
 require("lineax", extra="lineax")
@@ -52,6 +57,8 @@ class StructuredOperator(lx.AbstractLinearOperator):
 class StructuredSolver(lx.AbstractLinearSolver):
     """A Lineax solver that calls `tangents.solve`. Lineax's own direct solvers form the matrix.
 
+    It sees through tags, multiples and products of operators, and takes pytrees as vectors.
+
     Examples:
         >>> import jax.numpy as jnp, lineax as lx, tangents as tg
         >>> from tangents.interop.lineax import StructuredSolver, to_lineax
@@ -60,20 +67,85 @@ class StructuredSolver(lx.AbstractLinearSolver):
         [0.5, 0.25]
     """
 
-    def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> AbstractMatrix:
-        return as_matrix(from_lineax(operator))
+    def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> "_Product":
+        if operator.in_size() != operator.out_size():
+            raise TangentError(
+                f"StructuredSolver needs a square operator, but this one is {operator.out_size()} × "
+                f"{operator.in_size()}. For least squares, use `lineax.QR` or `lineax.LSMR`."
+            )
+        sides = (
+            tuple(jax.tree.flatten(x)) for x in (operator.in_structure(), operator.out_structure())
+        )
+        return _Product(_factors(operator), *((tuple(leaves), tree) for leaves, tree in sides))
 
-    def compute(self, state: AbstractMatrix, vector: Array, options: dict[str, Any]) -> Any:
-        return solve(state, vector), lx.RESULTS.successful, {}
+    def compute(self, state: "_Product", vector: PyTree, options: dict[str, Any]) -> Any:
+        x = jnp.concatenate(promote(*map(jnp.ravel, jax.tree.leaves(vector))))
+        for factor in state.factors:
+            x = solve(factor, x)
+        shapes, structure = state.inputs
+        pieces = jax.lax.split(x, [shape.size for shape in shapes])
+        leaves = (cast(y.reshape(s.shape), s.dtype) for y, s in zip(pieces, shapes, strict=True))
+        return structure.unflatten(leaves), lx.RESULTS.successful, {}
 
-    def transpose(self, state: AbstractMatrix, options: dict[str, Any]) -> Any:
-        return state.transpose(), options
+    def transpose(self, state: "_Product", options: dict[str, Any]) -> Any:
+        factors = [factor.transpose() for factor in reversed(state.factors)]
+        return _Product(factors, state.outputs, state.inputs), options
 
-    def conj(self, state: AbstractMatrix, options: dict[str, Any]) -> Any:
-        return state.conjugate_form(), options
+    def conj(self, state: "_Product", options: dict[str, Any]) -> Any:
+        factors = [factor.conjugate_form() for factor in state.factors]
+        return _Product(factors, state.inputs, state.outputs), options
 
     def assume_full_rank(self) -> bool:
         return True
+
+
+class _Product(eqx.Module):
+    """An operator as a product of square matrices, with the shapes and trees of its vectors."""
+
+    factors: list[AbstractMatrix]
+    inputs: Any = eqx.field(static=True)
+    outputs: Any = eqx.field(static=True)
+
+
+def _holds_structure(operator: lx.AbstractLinearOperator) -> bool:
+    def is_ours(x: Any) -> bool:
+        return isinstance(x, StructuredOperator)
+
+    return any(map(is_ours, jax.tree.leaves(operator, is_leaf=is_ours)))
+
+
+def _factors(operator: lx.AbstractLinearOperator) -> list[AbstractMatrix]:
+    """Matrices whose product is the operator. A multiple stays apart, since its sign is not known."""
+    n = operator.in_size()
+    if isinstance(operator, lx.TaggedLinearOperator) and _holds_structure(operator):
+        return _factors(operator.operator)
+    if isinstance(operator, lx.ComposedLinearOperator) and operator.operator1.in_size() == n:
+        return _factors(operator.operator1) + _factors(operator.operator2)
+    if isinstance(operator, lx.MulLinearOperator | lx.DivLinearOperator):
+        scalar = (
+            operator.scalar if isinstance(operator, lx.MulLinearOperator) else 1 / operator.scalar
+        )
+        return [ScaledIdentity(scalar, n), *_factors(operator.operator)]
+    if isinstance(operator, lx.NegLinearOperator):
+        return [ScaledIdentity(-1, n), *_factors(operator.operator)]
+    return [as_matrix(from_lineax(operator))]
+
+
+def _without_claims(A: Any) -> Any:
+    """The same matrix, with each `PDMat` in a class that need not be definite."""
+
+    def plain(x: Any) -> Any:
+        return hermitian_result(x.matrix, definite=False) if isinstance(x, PDMat) else x
+
+    return jax.tree.map(plain, A, is_leaf=lambda x: isinstance(x, PDMat))
+
+
+def _claims_too_much(A: AbstractMatrix) -> bool:
+    """Whether a concrete matrix has a semidefinite class and other values, as `-PDMat(a)` has."""
+    return not is_traced(A) and _is_semidefinite(A) and not _has_no_negative_direction(A)
+
+
+_has_no_negative_direction = compiled(lambda A: A.semidefiniteness())
 
 
 def to_lineax(A: MatrixLike) -> lx.AbstractLinearOperator:
@@ -90,6 +162,12 @@ def to_lineax(A: MatrixLike) -> lx.AbstractLinearOperator:
         raise TangentError(
             f"A Lineax operator is one matrix, but this has shape {matrix.shape}. Use `jax.vmap`."
         )
+    with eagerly_if_known(matrix):
+        if _claims_too_much(matrix) and _claims_too_much(matrix := _without_claims(matrix)):
+            raise NotPositiveDefiniteError(
+                f"This {type(matrix).__name__} is not positive semidefinite, though its class says "
+                "so, and Lineax would trust that. Pass Symmetric(to_dense(A))."
+            )
     return StructuredOperator(matrix)
 
 
@@ -110,7 +188,9 @@ def from_lineax(operator: lx.AbstractLinearOperator) -> MatrixOrArray:
     if isinstance(operator, lx.IdentityLinearOperator):
         return ScaledIdentity(jnp.ones((), dtype), n)
     if isinstance(operator, lx.AddLinearOperator):
-        return add(from_lineax(operator.operator1), from_lineax(operator.operator2))
+        terms = from_lineax(operator.operator1), from_lineax(operator.operator2)
+        # `add` takes a diagonal term to be positive, but Lineax promises that only by its tags.
+        return add(*(terms if lx.is_positive_semidefinite(operator) else _without_claims(terms)))
     if lx.is_diagonal(operator):
         return Diagonal(lx.diagonal(operator))
     if lx.is_tridiagonal(operator) and lx.is_symmetric(operator):
@@ -124,8 +204,8 @@ def from_lineax(operator: lx.AbstractLinearOperator) -> MatrixOrArray:
     return Symmetric(dense) if lx.is_symmetric(operator) else dense
 
 
-def _is_symmetric(A: AbstractMatrix) -> bool:
-    return A.matrix_traits.symmetric or (is_real(A) and A.matrix_traits.hermitian)
+def _is_semidefinite(A: AbstractMatrix) -> bool:
+    return A.matrix_traits.definite or (A.matrix_traits.may_be_singular and not A.stored_parts)
 
 
 def _tridiagonal(A: AbstractMatrix) -> tuple[Array, Array, Array]:
@@ -138,13 +218,13 @@ _ANSWERS: dict[Any, Any] = {
     lx.conj: lambda A: StructuredOperator(A.conjugate_form()),
     lx.diagonal: diag,
     lx.tridiagonal: _tridiagonal,
-    lx.is_symmetric: _is_symmetric,
+    lx.is_symmetric: is_symmetric,
     lx.is_diagonal: lambda A: A.matrix_traits.diagonal,
-    lx.is_tridiagonal: lambda A: A.matrix_traits.half_bandwidth == 1,
+    lx.is_tridiagonal: lambda A: A.matrix_traits.half_bandwidth in (0, 1),
     lx.has_unit_diagonal: lambda A: A.matrix_traits.unit_diagonal,
     lx.is_lower_triangular: lambda A: A.matrix_traits.triangle == "lower",
     lx.is_upper_triangular: lambda A: A.matrix_traits.triangle == "upper",
-    lx.is_positive_semidefinite: lambda A: A.matrix_traits.definite,
+    lx.is_positive_semidefinite: _is_semidefinite,
     lx.is_negative_semidefinite: lambda A: False,
 }
 for _question, _answer in _ANSWERS.items():

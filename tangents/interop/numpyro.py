@@ -1,16 +1,30 @@
-"""`MvNormal` as a NumPyro distribution, and back."""
+"""Our distributions as NumPyro's, and back."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from tangents._extras import require
 from tangents.core.errors import TangentError
+from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.kl import kl_divergence
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import times
-from tangents.matrices import Cholesky, Diagonal, LowRankPlusDiagonal
+from tangents.distributions.student import MvStudentT
+from tangents.distributions.wishart import AbstractWishart, InverseWishart, Wishart
+from tangents.kernels.arrays import nan_unless, times
+from tangents.matrices import (
+    AbstractMatrix,
+    Cholesky,
+    Diagonal,
+    Inverse,
+    LowRankPlusDiagonal,
+    PDMat,
+)
+from tangents.matrices.inverse import inverted
+from tangents.matrices.operands import as_matrix
+from tangents.rules.linalg import cholesky
 
 require("numpyro", extra="numpyro")
 
@@ -18,7 +32,9 @@ import numpyro.distributions as dist
 from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.kl import kl_divergence as numpyro_kl
 
-__all__ = ["from_numpyro", "to_numpyro"]
+from tangents.interop._numpyro_support import Structured, structured
+
+__all__ = ["from_numpyro", "structured", "to_numpyro"]
 
 
 class NotGaussianError(TangentError):
@@ -51,18 +67,124 @@ class StructuredNormal(dist.Distribution):
     def variance(self) -> Array:
         return self.gaussian.variance()
 
+    loc = mode = mean
 
-@promote_batch_shape.register(StructuredNormal)
-def _with_stacked_axes(d: StructuredNormal) -> StructuredNormal:
-    """NumPyro's `scan` stacks the leaves, and then asks for the batch shape that they now have."""
-    return StructuredNormal(d.gaussian)
+    @property
+    def covariance_matrix(self) -> Array:
+        return _dense(self, self.gaussian.cov)
+
+    @property
+    def precision_matrix(self) -> Array:
+        return _dense(self, self.gaussian.natural()[1])
+
+    @property
+    def scale_tril(self) -> Array:
+        return _dense(self, cholesky(self.gaussian.cov))
 
 
-def to_numpyro(p: MvNormal) -> dist.Distribution:
-    """A NumPyro distribution that keeps the structure of `p`, for use as a prior or a guide.
+def _dense(d: dist.Distribution, A: Any) -> Array:
+    """One matrix for each member of the batch, as NumPyro's own distributions give."""
+    dense = as_matrix(A).checked_dense()
+    return jnp.broadcast_to(dense, d.batch_shape + dense.shape[-2:])
 
-    NumPyro's `kl_divergence`, and so `TraceMeanField_ELBO`, uses our KL between it and any
-    Gaussian that `from_numpyro` accepts.
+
+class StructuredStudentT(dist.Distribution):
+    support = dist.constraints.real_vector
+    pytree_data_fields = ("ours",)
+    has_rsample = True
+
+    def __init__(self, ours: MvStudentT, *, validate_args: bool | None = None):
+        self.ours = ours
+        super().__init__(ours.batch_shape, (ours.event_size,), validate_args=validate_args)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self.ours.sample(key, sample_shape)
+
+    def log_prob(self, value: Array) -> Array:
+        return self.ours.log_prob(value)
+
+    def entropy(self) -> Array:
+        return self.ours.entropy()
+
+    @property
+    def df(self) -> Array:
+        return self.ours.df
+
+    @property
+    def loc(self) -> Array:
+        return jnp.broadcast_to(self.ours.loc, self.shape())
+
+    @property
+    def mean(self) -> Array:
+        return nan_unless(self.df[..., None] > 1, self.loc)
+
+    @property
+    def variance(self) -> Array:
+        return self.ours.variance()
+
+    @property
+    def scale_tril(self) -> Array:
+        return _dense(self, cholesky(self.ours.scale))
+
+
+class StructuredWishart(dist.Distribution):
+    """Its values are dense arrays, or else matrices of the class that its support has."""
+
+    pytree_data_fields = ("ours", "_support")
+    has_rsample = True
+
+    def __init__(self, ours: Any, support: Any, *, validate_args: bool | None = None):
+        self.ours, self._support = ours, support
+        super().__init__(ours.batch_shape, (ours.n, ours.n), validate_args=validate_args)
+
+    @property
+    def support(self) -> dist.constraints.Constraint:
+        return self._support
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Any:
+        draws = self.ours.sample(key, sample_shape)
+        if isinstance(self.support, Structured):
+            return _held_as(self.support.like(), draws)
+        return draws.to_dense()
+
+    def log_prob(self, value: Any) -> Array:
+        return self.ours.log_prob(value)
+
+    def entropy(self) -> Array:
+        return self.ours.entropy()
+
+    @property
+    def mean(self) -> Array:
+        return _dense(self, self.ours.expectation())
+
+
+def _held_as(like: Any, A: AbstractMatrix) -> AbstractMatrix:
+    if isinstance(like, Inverse):
+        return Inverse(_held_as(like.operand, inverted(A)))
+    if not isinstance(like, PDMat | Cholesky):
+        raise TangentError(
+            f"A Wishart draw fills the whole matrix, so a {type(like).__name__} cannot hold it. Pass "
+            "as `like` a PDMat, a Cholesky, or the Inverse of one."
+        )
+    return PDMat(A.to_dense()) if isinstance(like, PDMat) else Cholesky.from_matrix(A)
+
+
+# NumPyro's `scan` stacks the leaves, and then asks for the batch shape that they now have.
+promote_batch_shape.register(StructuredNormal, lambda d: StructuredNormal(d.gaussian))
+promote_batch_shape.register(StructuredStudentT, lambda d: StructuredStudentT(d.ours))
+promote_batch_shape.register(StructuredWishart, lambda d: StructuredWishart(d.ours, d.support))
+
+
+def to_numpyro(p: AbstractDistribution, *, like: AbstractMatrix | None = None) -> dist.Distribution:
+    """A NumPyro distribution that keeps the structure of `p`, for a prior, a likelihood or a guide.
+
+    NumPyro's `kl_divergence`, and so `TraceMeanField_ELBO`, uses ours between it and any Gaussian
+    that `from_numpyro` accepts, and between Wisharts of one kind.
+
+    Args:
+        p: An `MvNormal`, `MvStudentT`, `Wishart` or `InverseWishart`.
+        like: For the last two, one `PDMat`, `Cholesky` or inverse of those. The site's values then
+            have its class. By default they are dense arrays.
 
     Examples:
         >>> import tangents as tg
@@ -70,16 +192,28 @@ def to_numpyro(p: MvNormal) -> dist.Distribution:
         >>> to_numpyro(tg.MvNormal(0, tg.Diagonal([1, 4]))).event_shape
         (2,)
     """
-    if not isinstance(p, MvNormal):
-        raise TangentError(f"to_numpyro takes an MvNormal, but got a {type(p).__name__}.")
-    return StructuredNormal(p)
+    if isinstance(p, AbstractWishart):
+        if like is None:
+            return StructuredWishart(p, dist.constraints.positive_definite)
+        if jax.eval_shape(lambda: _held_as(like, PDMat(jnp.eye(p.n)))).shape != like.shape:
+            raise TangentError(
+                f"like must be one {p.n} × {p.n} matrix, but has shape {like.shape}."
+            )
+        return StructuredWishart(p, structured(like, of="matrix"))
+    if not isinstance(p, MvNormal | MvStudentT) or like is not None:
+        raise TangentError(
+            "to_numpyro takes an MvNormal or an MvStudentT, or a Wishart or InverseWishart with an "
+            f"optional `like`, but got a {type(p).__name__}."
+        )
+    return StructuredNormal(p) if isinstance(p, MvNormal) else StructuredStudentT(p)
 
 
-def from_numpyro(d: dist.Distribution) -> MvNormal:
-    """The `MvNormal` for a NumPyro Gaussian over vectors, with its structure.
+def from_numpyro(d: dist.Distribution) -> MvNormal | MvStudentT | Wishart | InverseWishart:
+    """Our distribution for one of NumPyro's, with its structure.
 
-    That is a `MultivariateNormal`, a `LowRankMultivariateNormal`, a `Normal(...).to_event(1)`,
-    a result of `to_numpyro`, or any of them expanded.
+    It takes a result of `to_numpyro`, a `MultivariateNormal`, a `LowRankMultivariateNormal`, a
+    `Normal(...).to_event(1)`, a `MultivariateStudentT`, a `Wishart`, an `InverseWishart`, or any of
+    them expanded.
 
     Examples:
         >>> import jax.numpy as jnp, numpyro.distributions as dist
@@ -89,9 +223,19 @@ def from_numpyro(d: dist.Distribution) -> MvNormal:
     """
     if isinstance(d, StructuredNormal):
         return d.gaussian
+    if isinstance(d, StructuredStudentT | StructuredWishart):
+        return d.ours
     if isinstance(d, dist.ExpandedDistribution):
         base = from_numpyro(d.base_dist)
-        return MvNormal(jnp.broadcast_to(base.mean, d.shape()), base.cov, validate=False)
+        if isinstance(base, MvNormal):
+            return MvNormal(jnp.broadcast_to(base.mean, d.shape()), base.cov, validate=False)
+        rest = (base.loc, base.scale) if isinstance(base, MvStudentT) else (base.scale,)
+        return type(base)(jnp.broadcast_to(base.df, d.batch_shape), *rest, validate=False)
+    if isinstance(d, dist.MultivariateStudentT):
+        return MvStudentT(d.df, d.loc, Cholesky(d.scale_tril, lower=True))
+    if isinstance(d, dist.Wishart | dist.InverseWishart):
+        family = Wishart if isinstance(d, dist.Wishart) else InverseWishart
+        return family(d.concentration, Cholesky(d.scale_tril, lower=True))
     if isinstance(d, dist.MultivariateNormal):
         return MvNormal(d.mean, Cholesky(d.scale_tril, lower=True))
     if isinstance(d, dist.LowRankMultivariateNormal):
@@ -103,7 +247,8 @@ def from_numpyro(d: dist.Distribution) -> MvNormal:
             variances = times(jnp.asarray(base.scale) ** 2, jnp.ones(d.event_shape, bool))
             return MvNormal(jnp.broadcast_to(base.loc, d.shape()), Diagonal(variances))
     raise NotGaussianError(
-        f"from_numpyro takes a Gaussian over vectors, but got {type(d).__name__} with event shape "
+        f"from_numpyro takes a Gaussian over vectors, a Student's t or a Wishart, but got "
+        f"{type(d).__name__} with event shape "
         f"{getattr(d, 'event_shape', None)}. For a Normal, call `.to_event(1)` first."
     )
 
@@ -113,6 +258,8 @@ def _kl(p: Any, q: Any) -> Array:
         pair = from_numpyro(p), from_numpyro(q)
     except NotGaussianError as error:  # NumPyro's signal to estimate the term by sampling
         raise NotImplementedError from error
+    if type(pair[0]) is not type(pair[1]):
+        raise NotImplementedError
     return kl_divergence(*pair)
 
 
@@ -124,3 +271,6 @@ _GAUSSIANS = (
 )
 numpyro_kl.add((StructuredNormal, _GAUSSIANS), _kl)
 numpyro_kl.add((_GAUSSIANS, StructuredNormal), _kl)
+_WISHARTS = (StructuredWishart, dist.Wishart, dist.InverseWishart)
+numpyro_kl.add((StructuredWishart, _WISHARTS), _kl)
+numpyro_kl.add((_WISHARTS, StructuredWishart), _kl)

@@ -133,8 +133,17 @@ def nan_unless(ok: Array, x: Array) -> Array:
     """`x` where `ok`, and elsewhere NaN in both value and derivatives.
 
     `jnp.where(ok, x, nan)` would give an invalid point the plausible derivative zero.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from tangents.protocol import nan_unless
+        >>> nan_unless(jnp.array([True, False]), jnp.ones(2)).tolist()
+        [1.0, nan]
     """
-    return times(x, jnp.where(ok, 1, jnp.nan).astype(x.dtype))
+    # The factor is chosen as an integer's bits, since a constant NaN would set off `jax.debug_nans`.
+    real = jnp.finfo(x.dtype).dtype
+    one, nan = np.array([1, np.nan], real).view(f"int{8 * real.itemsize}")
+    return times(x, lax.bitcast_convert_type(jnp.where(ok, one, nan), real).astype(x.dtype))
 
 
 def with_value(value: ArrayLike, x: Array) -> Array:

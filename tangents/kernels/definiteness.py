@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, DTypeLike
 
-from tangents.kernels.arrays import cast, epsilon, squared_magnitude
+from tangents.kernels.arrays import cast, epsilon, nan_unless, squared_magnitude
 
 Product = Callable[[Array], Array]
 
@@ -50,7 +50,7 @@ def is_definite(multiply: Product, variances: Array, dtype: DTypeLike) -> Array:
         residual, direction, count = state
         image = product(direction)
         curvature = jnp.sum(direction.conj() * image).real
-        length = jnp.where(curvature > 0, squared_norm(residual) / curvature, jnp.nan)
+        length = nan_unless(curvature > 0, squared_norm(residual) / curvature)
         new = residual - cast(length, dtype) * image
         turn = cast(squared_norm(new) / squared_norm(residual), dtype)
         return new, new + turn * direction, count + 1

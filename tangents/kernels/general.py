@@ -3,6 +3,8 @@
 JAX's own solve can deadlock in a batch (see `lapack.py`), so these use our triangular solve.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -50,3 +52,22 @@ def logdet(a: Array) -> Array:
 
 
 logdet.defjvps(lambda da, _, a: jnp.sum(invert(a).T * da).real)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def pseudoinverse(a: Array, rtol: float) -> Array:
+    """That of one real matrix. Singular values below `rtol` of the largest count as zero."""
+    left, values, right = lapack.svd(a)
+    kept = values > rtol * jnp.max(values, initial=0)
+    return matmul(right.T * jnp.where(kept, 1 / jnp.where(kept, values, 1), 0)[None], left.T)
+
+
+@pseudoinverse.defjvp
+def _(rtol: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Golub and Pereyra's formula, for changes that keep the rank."""
+    (a,), (da,) = primals, tangents
+    p = pseudoinverse(a, rtol)
+    beyond_range = da.T - matmul(matmul(da.T, a), p)
+    beyond_rows = da.T - matmul(matmul(p, a), da.T)
+    within = matmul(matmul(p, da), p)
+    return p, matmul(matmul(p, p.T), beyond_range) + matmul(matmul(beyond_rows, p.T), p) - within

@@ -40,13 +40,14 @@ def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> A
     flat = [x.reshape(prod(batch), *x.shape[-2:]) for x in arrays]
 
     def run(start: Any) -> Any:
-        return function(*(lax.dynamic_slice_in_dim(x, start, chunk) for x in flat))
+        take = partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        return function(*(take(x, start, chunk) for x in flat))
 
     def store(index: Array, results: Any) -> Any:
-        # A loop needs chunks of one shape, so the last one overlaps the one before it.
-        start = jnp.minimum(index * chunk, prod(batch) - chunk)
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(put, results, run(start))
+        # A loop needs chunks of one shape. XLA moves the last one back, to overlap the one before.
+        start = index * chunk
+        put = partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
+        return jax.tree.map(lambda x, new: put(x, new, start), results, run(start))
 
     empty = jax.tree.map(lambda _: jnp.zeros_like(flat[-1]), jax.eval_shape(run, 0))
     results = lax.fori_loop(0, count, store, empty)
@@ -67,6 +68,6 @@ def _guarded(decompose: Callable[[Array], Any]) -> Callable[[Array], Any]:
 
 
 lu = _guarded(lax.linalg.lu)
-svd = _guarded(jnp.linalg.svd)
+svd = _guarded(partial(jnp.linalg.svd, full_matrices=False))
 eig = _guarded(partial(lax.linalg.eig, compute_left_eigenvectors=False))
 eigh = _guarded(partial(jnp.linalg.eigh, symmetrize_input=False))

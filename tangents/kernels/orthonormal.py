@@ -13,7 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint, cast, diagonal, epsilon, matmul, squared_magnitude
+from tangents.kernels.arrays import (
+    adjoint,
+    cast,
+    diagonal,
+    epsilon,
+    matmul,
+    nan_unless,
+    squared_magnitude,
+)
 from tangents.kernels.triangular import cholesky, invert_triangular, lower_half
 
 # Each step divides the condition number by 100 or more, so this many are enough for any dtype.
@@ -87,7 +95,7 @@ def orthonormalise(a: Array, diag: Array) -> Orthonormal:
         improve,
         (start, _next_step(start, deviations, no_shift), no_shift, 0),
     )
-    factor, inverse = (jnp.where(last.is_last, x, jnp.nan) for x in (last.factor, last.inverse))
+    factor, inverse = (nan_unless(last.is_last, x) for x in (last.factor, last.inverse))
     return Orthonormal(
         matmul(so_far.basis, inverse),
         matmul(so_far.factor, factor),

@@ -6,6 +6,7 @@ traced, it knows neither: `vmap` may yet add axes. A primitive's lowering rule k
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 from jax.extend.core import Primitive
@@ -15,6 +16,13 @@ from jax.interpreters import batching, mlir
 class Target(NamedTuple):
     cpu: bool = False
     partitioned: bool = False  # whether XLA will split the program over devices
+
+
+def _devices_left_to_xla(axes: Any) -> int:
+    """Inside `shard_map`, each device sees only its own shard, except along axes not made manual."""
+    if not hasattr(axes, "manual_axes"):
+        return getattr(axes, "num_devices", 1)
+    return prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
 
 
 def define(name: str, implementation: Callable[..., Any], results: int = 1) -> Primitive:
@@ -27,8 +35,7 @@ def define(name: str, implementation: Callable[..., Any], results: int = 1) -> P
         return [result] * results if results > 1 else result
 
     def lowering(cpu: bool, context: Any, *args: Any, **params: Any) -> Any:
-        # Inside `shard_map` the context counts no devices: each one sees only its own shard.
-        devices = getattr(context.module_context.axis_context, "num_devices", 1)
+        devices = _devices_left_to_xla(context.module_context.axis_context)
         chosen = partial(implementation, Target(cpu, devices > 1))
         return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
 

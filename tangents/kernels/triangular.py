@@ -6,6 +6,7 @@ platform and on the whole batch, so these are primitives. Each has the derivativ
 it stands for.
 """
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -19,9 +20,13 @@ from tangents.kernels.triangular_methods import choose, solve_by_blocks
 from tangents.kernels.units import in_units, unit_of_variance
 
 
-def cholesky(a: Array) -> Array:
-    """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite."""
-    factor = _cholesky_p.bind(a)
+def cholesky(a: Array, *, unrolled: bool = True) -> Array:
+    """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite.
+
+    A batch of small matrices runs fastest if its loop over rows is `unrolled`. That is slow to
+    compile, so a program with many factorisations turns it off.
+    """
+    factor = _cholesky_p.bind(a, unrolled=unrolled)
     # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
     # matrix spoils the pivot of its row, so it is enough to check the pivots.
     pivots = diagonal(factor).real
@@ -43,13 +48,14 @@ def is_semidefinite(a: Array) -> Array:
     return jnp.all(jnp.isfinite(diagonal(cholesky(lifted))))
 
 
-def solve_triangular(a: Array, b: Array, *, lower: bool = True) -> Array:
+def solve_triangular(a: Array, b: Array, *, lower: bool = True, unrolled: bool = True) -> Array:
     """`a⁻¹ b`, for `a` with zeros in its other triangle and `b` of shape `(..., n, k)`."""
     a, b = align(a, b)
     if a.shape[-1] == 0:
         return b
     b = b * jnp.ones_like(a[..., :1, :1])  # takes on the batch axes of `a`, and their sharding
-    return _solve_p.bind(jnp.broadcast_to(a, b.shape[:-2] + a.shape[-2:]), b, lower=lower)
+    a = jnp.broadcast_to(a, b.shape[:-2] + a.shape[-2:])
+    return _solve_p.bind(a, b, lower=lower, unrolled=unrolled)
 
 
 def invert_triangular(a: Array, *, lower: bool = True) -> Array:
@@ -71,50 +77,53 @@ def factor_tangent(factor: Array, whitened: Array) -> Array:
     return matmul(factor, lower_half(whitened))
 
 
-def _cholesky_jvp(da: Array, factor: Array, a: Array) -> Array:
-    return factor_tangent(factor, solve_triangular(factor, adjoint(solve_triangular(factor, da))))
+def _cholesky_jvp(da: Array, factor: Array, a: Array, *, unrolled: bool) -> Array:
+    solve = partial(solve_triangular, factor, unrolled=unrolled)
+    return factor_tangent(factor, solve(adjoint(solve(da))))
 
 
 def _solve_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Any, Any], *, lower: bool
+    primals: tuple[Array, Array], tangents: tuple[Any, Any], **options: bool
 ) -> tuple[Array, Array]:
     (a, b), (da, db) = primals, tangents
-    x = _solve_p.bind(a, b, lower=lower)
+    x = _solve_p.bind(a, b, **options)
     if not isinstance(da, ad.Zero):
-        shift = matmul(jnp.tril(da) if lower else jnp.triu(da), x)
+        shift = matmul(jnp.tril(da) if options["lower"] else jnp.triu(da), x)
         db = -shift if isinstance(db, ad.Zero) else db - shift
-    return x, solve_triangular(a, ad.instantiate_zeros(db), lower=lower)
+    return x, solve_triangular(a, ad.instantiate_zeros(db), **options)
 
 
-def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool) -> list[Any]:
-    return [None, ct if isinstance(ct, ad.Zero) else solve_triangular(a.mT, ct, lower=not lower)]
+def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool, unrolled: bool) -> list[Any]:
+    if isinstance(ct, ad.Zero):
+        return [None, ct]
+    return [None, solve_triangular(a.mT, ct, lower=not lower, unrolled=unrolled)]
 
 
-def _cholesky_batch(args: tuple[Array], axes: tuple[int]) -> tuple[Array, int]:
-    return _cholesky_p.bind(jnp.moveaxis(args[0], axes[0], 0)), 0
+def _cholesky_batch(args: tuple[Array], axes: tuple[int], **options: bool) -> tuple[Array, int]:
+    return _cholesky_p.bind(jnp.moveaxis(args[0], axes[0], 0), **options), 0
 
 
 def _solve_batch(
-    args: tuple[Array, Array], axes: tuple[Any, Any], *, lower: bool
+    args: tuple[Array, Array], axes: tuple[Any, Any], **options: bool
 ) -> tuple[Array, int]:
     (a, b), (a_axis, b_axis) = args, axes
     if a_axis is None:
         # The batch shares one matrix, so its right-hand sides become the columns of one solve.
         b = jnp.moveaxis(b, b_axis, -2)
-        x = solve_triangular(a, b.reshape(*b.shape[:-2], prod(b.shape[-2:])), lower=lower)
+        x = solve_triangular(a, b.reshape(*b.shape[:-2], prod(b.shape[-2:])), **options)
         return x.reshape(b.shape), b.ndim - 2
     b = b if b_axis is None else jnp.moveaxis(b, b_axis, 0)
-    return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, lower=lower), 0
+    return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, **options), 0
 
 
-def _lower_cholesky(target: Target, a: Array) -> Array:
-    return choose(target, a).cholesky(a)
+def _lower_cholesky(target: Target, a: Array, *, unrolled: bool) -> Array:
+    return choose(target, a, unrolled).cholesky(a)
 
 
-def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool) -> Array:
+def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool, unrolled: bool) -> Array:
     if target.partitioned and a.ndim == 2 and b.shape[-1] > 1 and a.size:
         return solve_by_blocks(a, b, lower)  # the columns may be sharded
-    return choose(target, a).solve(a, b, lower)
+    return choose(target, a, unrolled).solve(a, b, lower)
 
 
 _cholesky_p = define("tangents_cholesky", _lower_cholesky)

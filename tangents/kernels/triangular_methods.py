@@ -35,11 +35,11 @@ def goes_by_rows(a: Array) -> bool:
     return a.shape[-1] <= BY_ROWS_UP_TO and prod(a.shape[:-2]) >= BY_ROWS_FROM_BATCH
 
 
-def choose(target: Target, a: Array) -> Method:
+def choose(target: Target, a: Array, unrolled: bool = True) -> Method:
     members, n = prod(a.shape[:-2]), a.shape[-1]
     if not target.cpu or a.size == 0:
         return Method(_library_cholesky, _library_solve)
-    if goes_by_rows(a):
+    if unrolled and goes_by_rows(a):
         return Method(_cholesky_by_rows, _solve_by_rows)
     if members == 1 or not BATCHES_CAN_HANG:
         return Method(_library_cholesky, _serial_solve)

@@ -1,7 +1,7 @@
 """The matrix protocol, and one file for each type, with its fields, its methods and its rules."""
 
 # These hold no public type. They register adapters for `as_matrix`, and the table's last resorts.
-from tangents.matrices import coupling, sparse, thin  # noqa: F401
+from tangents.matrices import coupling, sparse, sparse_algebra, thin  # noqa: F401
 from tangents.matrices.banded import SymmetricBanded, TriangularBanded
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.block_diagonal import BlockDiagonal
@@ -12,8 +12,11 @@ from tangents.matrices.gram import LowRank
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
 from tangents.matrices.low_rank import LowRankPlusDiagonal
+from tangents.matrices.patterns import SparsePattern
 from tangents.matrices.pdmat import PDMat
 from tangents.matrices.semidefinite import Semidefinite
+from tangents.matrices.sparse_matrix import SparseMatrix
+from tangents.matrices.sparse_symmetric import SparseSymmetric
 from tangents.matrices.symmetric import Hermitian, Symmetric
 from tangents.matrices.triangular import Triangular
 
@@ -32,6 +35,9 @@ __all__ = [
     "PDMat",
     "ScaledIdentity",
     "Semidefinite",
+    "SparseMatrix",
+    "SparsePattern",
+    "SparseSymmetric",
     "Symmetric",
     "SymmetricBanded",
     "Triangular",

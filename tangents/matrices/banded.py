@@ -7,12 +7,13 @@ from typing import Any, NoReturn, Self, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
-from tangents.kernels import banded
+from tangents.kernels import banded, packing
 from tangents.kernels.arrays import cast, plus, times, varying_like
 from tangents.kernels.triangular import rounding_allowance
 from tangents.kernels.units import (
@@ -69,6 +70,10 @@ class AbstractBanded(AbstractLinearMatrix):
     def lower_bands(self, width: int) -> Array:
         return banded.widened(self._sides()[0], width)[: width + 1]
 
+    def _read(self) -> np.ndarray:
+        offsets, columns = np.indices(self.bands.shape)
+        return offsets + columns < self.bands.shape[1]
+
     @property
     def matrix_shape(self) -> tuple[int, int]:
         return self.bands.shape[-1], self.bands.shape[-1]
@@ -112,6 +117,15 @@ class TriangularBanded(AbstractBanded):
     @property
     def matrix_traits(self) -> Traits:
         return replace(super().matrix_traits, triangle="lower" if self.lower else "upper")
+
+    def to_free(self) -> Array:
+        return packing.pack(self.bands, self._read())
+
+    def from_free(self, free: Array) -> "TriangularBanded":
+        return TriangularBanded(packing.unpack(free, self._read()), self.lower)
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        return jnp.zeros((), free.dtype)
 
     @whole_batch()
     def covariance_form(self) -> NoReturn:
@@ -203,6 +217,20 @@ class SymmetricBanded(AbstractSymmetricBanded):
     @whole_batch()
     def covariance_form(self) -> AbstractMatrix:
         return DefiniteBanded(cast(self.bands.real, self.dtype))
+
+    def _factor_masks(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._read(), np.indices(self.bands.shape)[0] == 0
+
+    def to_free(self) -> Array:
+        """The bands of the Cholesky factor, with logarithms on its diagonal."""
+        return packing.pack(self.cholesky().lower_bands(len(self.bands) - 1), *self._factor_masks())
+
+    def from_free(self, free: Array) -> "SymmetricBanded":
+        return SymmetricBanded(banded.gram(packing.unpack(free, *self._factor_masks())))
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        logs = free[: self.matrix_shape[0]]
+        return jnp.sum(logs) + packing.log_volume_of_square(logs, self._read().sum(axis=0))
 
 
 @final

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import JAXSparse
 from jaxtyping import Array, PyTree
+from scipy.sparse import sparray, spmatrix
 
 from tangents.core.batching import batch_shape
 from tangents.core.custom_vjp import constrained
@@ -99,6 +100,15 @@ class Balanced(NamedTuple):
         return log_of_power(2 * self.total, self.total.dtype)
 
 
+class _NumberOfAxes:
+    """`ndim`, which other libraries ask of a value. Unlike a property, it gives way to a field."""
+
+    def __get__(self, matrix: Any, owner: type | None = None) -> int:
+        if matrix is None:
+            raise AttributeError("ndim")
+        return len(matrix.shape)
+
+
 class AbstractMatrix(Operators):
     """The base of matrix types. A subclass that writes `to_dense` works in every operation.
 
@@ -115,6 +125,9 @@ class AbstractMatrix(Operators):
             their dtype, and conjugating them conjugates it.
         has_direct_solve: True if JAX can differentiate `solve_columns` as it is written. Otherwise
             a solver with a `while_loop` is found by tracing, and is differentiated implicitly.
+        positive_fields: The names of the fields that must be positive, if that alone makes it a
+            valid covariance and the rest are free. This is the short way to serve `unconstrained`.
+        covariance_fields: The same, for fields that must themselves be covariances.
 
     Examples:
         >>> import jax, jax.numpy as jnp, tangents as tg
@@ -131,6 +144,9 @@ class AbstractMatrix(Operators):
     method_costs: ClassVar[Mapping[str, Cost]] = {}
     conjugates_by_field: ClassVar[bool] = False
     has_direct_solve: ClassVar[bool] = False
+    positive_fields: ClassVar[tuple[str, ...] | None] = None
+    covariance_fields: ClassVar[tuple[str, ...]] = ()
+    ndim = _NumberOfAxes()
 
     def __init_subclass__(cls, **kwargs: Any):
         super().__init_subclass__(**kwargs)
@@ -374,6 +390,11 @@ class AbstractMatrix(Operators):
         return None
 
     @whole_batch()
+    def sparse_form(self) -> "AbstractMatrix | None":
+        """The matrix as a `SparseMatrix` or `SparseSymmetric`. A band need only say it is one."""
+        return None
+
+    @whole_batch()
     def covariance_form(self) -> "AbstractMatrix | None":
         """The matrix read as a covariance: one whose `logdet` is finite only if it is valid."""
         return self if self.matrix_traits.definite else None
@@ -410,6 +431,28 @@ class AbstractMatrix(Operators):
         """A + `tangent` to first order, and positive definite for a step of any size.
 
         `retract` and `keep_positive` use it. By default they halve a step until it is safe.
+        """
+        return None
+
+    # Free parameters, for `unconstrained`. Each of these sees one matrix.
+
+    def to_free(self) -> PyTree:
+        """Real arrays, with one number for each stored entry that is read."""
+        raise NotImplementedError
+
+    def from_free(self, free: PyTree) -> Self:
+        """The inverse of `to_free`, and valid for any values. `self` holds shapes, not arrays."""
+        raise NotImplementedError
+
+    def free_log_jacobian(self, free: PyTree) -> Array | None:
+        """log |det| of `from_free`, with `self` as there. By default autodiff finds it."""
+        return None
+
+    @per_matrix(None)
+    def log_volume(self, inverted: bool) -> Array | None:
+        """log |det| of the map from the stored entries to the free entries of A, or of A⁻¹.
+
+        It is `None` unless those matrices fill a linear space, one for each value of the fields.
         """
         return None
 
@@ -490,7 +533,7 @@ class AbstractPDMatrix(AbstractMatrix):
 
 # What an operation takes for a matrix, and what it gives. `eqx.Module` stands for any class that
 # is registered with an embedding.
-MatrixLike: TypeAlias = AbstractMatrix | ArrayInput | JAXSparse | eqx.Module
+MatrixLike: TypeAlias = AbstractMatrix | ArrayInput | JAXSparse | sparray | spmatrix | eqx.Module
 MatrixOrArray: TypeAlias = AbstractMatrix | Array
 
 

@@ -15,6 +15,8 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import Shortcuts, is_guarded, register
 from tangents.core.trees import Packed, flatten, is_array
 from tangents.kernels.arrays import promote
+from tangents.kernels.indexing import sum_into
+from tangents.matrices import patterns
 from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.costs import Cost, cost_of_parts
@@ -25,6 +27,7 @@ from tangents.matrices.inverse import inverted
 from tangents.matrices.operands import as_matrix, as_operand, as_result, require_square
 from tangents.matrices.overrides import whole_batch
 from tangents.matrices.pairs import congruent, product_of, sum_of
+from tangents.matrices.sparse_matrix import SparseMatrix, sparse_or_full
 from tangents.matrices.table import BY_PARTS, Plan, built_in
 from tangents.matrices.traits import Traits
 
@@ -241,6 +244,21 @@ class BlockDiagonal(AbstractComposite):
     def inverse_form(self) -> AbstractMatrix:
         self._require_square_blocks()
         return self.map_parts(inverted)
+
+    def log_volume(self, inverted: bool) -> Array | None:
+        volumes: Any = [part.log_volume(inverted) for part in self.matrix_parts]
+        if any(volume is None for volume in volumes):
+            return None
+        return jnp.sum(jnp.stack(promote(*map(jnp.sum, volumes))))
+
+    def sparse_form(self) -> AbstractMatrix:
+        blocks = self.map_blocks(sparse_or_full)
+        if self.is_stacked:
+            own, values = (blocks.pattern,) * self._count, blocks.values
+        else:
+            own, values = tuple(x.pattern for x in blocks), [x.values for x in blocks]
+        pattern, index = patterns.along_diagonal(own)
+        return SparseMatrix(sum_into(len(pattern), index, self.join_blocks(values)), pattern)
 
     @whole_batch()
     def balanced_form(self) -> Balanced:

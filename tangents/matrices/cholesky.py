@@ -13,6 +13,7 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.structural import Structural
 from tangents.core.trees import is_traced
+from tangents.kernels import packing
 from tangents.kernels.arrays import (
     adjoint,
     cast,
@@ -31,6 +32,7 @@ from tangents.matrices.definite import definite
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.inputs import as_field
 from tangents.matrices.labels import both_axes, require_one_order
+from tangents.matrices.linear import log_volume_of_inverse
 from tangents.matrices.operands import as_matrix, as_operand, require_square
 from tangents.matrices.overrides import whole_batch
 from tangents.matrices.steps import step_entries
@@ -144,6 +146,23 @@ class Cholesky(AbstractPDMatrix):
         x, t = self.factor, tangent.factor
         pivots = diagonal_matrix(step_entries(diagonal(x), diagonal(t)))
         return Cholesky(jnp.triu(x, 1) + pivots + jnp.tril(x + t, -1), lower=True)
+
+    def to_free(self) -> Array:
+        """The lower triangle, with each column's sign set so that its pivot has a logarithm."""
+        return packing.pack(self.cholesky().to_dense(), *packing.lower_factor(self.matrix_shape[0]))
+
+    def from_free(self, free: Array) -> "Cholesky":
+        return Cholesky(
+            packing.unpack(free, *packing.lower_factor(self.matrix_shape[0])), lower=True
+        )
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        return jnp.sum(packing.log_pivots(free, *packing.lower_factor(self.matrix_shape[0])))
+
+    def log_volume(self, inverted: bool) -> Array:
+        n, logs = self.matrix_shape[0], jnp.log(jnp.abs(diagonal(self.factor)))
+        volume = packing.log_volume_of_square(logs, n - np.arange(n))
+        return volume + log_volume_of_inverse(self) if inverted else volume
 
 
 def _triangle_of(factor: AbstractMatrix, lower: bool | None) -> Array:

@@ -22,6 +22,7 @@ class Cost(IntEnum):
     Attributes:
         LINEAR: O(n) time and memory.
         FACTORS: O(n m + m³) time and O(n + m²) memory, for Kronecker factors of size m.
+        SPARSE: That of a sparse Cholesky factorisation, which depends on the pattern.
         CHUNKED: n products or solves with a vector, in O(n) memory.
         DENSE: It holds an n × n array.
 
@@ -33,8 +34,9 @@ class Cost(IntEnum):
 
     LINEAR = 0
     FACTORS = 1
-    CHUNKED = 2
-    DENSE = 3
+    SPARSE = 2
+    CHUNKED = 3
+    DENSE = 4
 
 
 def cost_of_parts(costs: Sequence[Cost | None], dense: Cost) -> Any:

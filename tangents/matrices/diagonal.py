@@ -92,6 +92,10 @@ class AbstractDiagonal(AbstractLinearMatrix):
 
         return jax.tree.map(checked, self)
 
+    def log_volume(self, inverted: bool) -> Array:
+        (stored,) = jax.tree.leaves(self)
+        return -2 * inverted * jnp.sum(jnp.log(jnp.abs(stored)))
+
     @whole_batch(2)
     def positive_step(self, tangent: Self) -> Self:
         return jax.tree.map(step_entries, self, tangent)
@@ -110,6 +114,7 @@ class Diagonal(AbstractDiagonal):
     diag: Array
 
     leaf_ranks = {"diag": 1}
+    positive_fields = ("diag",)
 
     def __init__(self, diag: ArrayInput):
         self.diag = as_field(diag, "Diagonal's diag", "n")
@@ -143,6 +148,7 @@ class ScaledIdentity(AbstractDiagonal):
     n: int = eqx.field(static=True)
 
     leaf_ranks = {"scale": 0}
+    positive_fields = ("scale",)
 
     def __init__(self, scale: ArrayInput, n: int):
         self.scale = as_field(scale, "ScaledIdentity's scale", "")

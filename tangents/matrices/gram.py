@@ -40,6 +40,7 @@ class LowRank(AbstractMatrix):
     factor: Array
 
     leaf_ranks = {"factor": 2}
+    positive_fields = ()
     method_costs = {"*": Cost.LINEAR}
     matrix_traits = Traits(hermitian=True, may_be_singular=True)
     conjugates_by_field = has_direct_solve = True

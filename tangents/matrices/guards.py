@@ -6,6 +6,7 @@ Unusual values can make that class the wrong one. Traced, its solves are then Na
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from tangents.core.errors import NotPositiveDefiniteError, TangentError
@@ -46,6 +47,20 @@ def judged(result: Any, terms: dict[str, Any]) -> Any:
             f"leaves a result that a positive definite {type(result).__name__} cannot hold. For a "
             "result that may be indefinite, pass that operand as Symmetric(to_dense(operand))."
         )
+    return result
+
+
+def solved(result: Any, A: Any) -> Any:
+    """The result of a solve or a determinant, unless it needed a part to be definite that is not."""
+    parts = [] if is_traced(result) else _parts_with_traits(A)
+    for part in (x for x, traits in parts if traits.solved_as_definite):
+        failed = any(jnp.isnan(x).any() for x in jax.tree.leaves(result))
+        if failed and jnp.isnan(_logdet(part)).any():
+            raise NotPositiveDefiniteError(
+                f"A {type(part).__name__} is solved by a Cholesky factorisation, but this one is not "
+                "finite, or is indefinite or singular at this precision. Add a multiple of the "
+                "identity, or use float64. For an indefinite system, pass `to_dense(A)`."
+            )
     return result
 
 

@@ -6,12 +6,15 @@ from typing import Any, Protocol, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jaxtyping import Array, ArrayLike, DTypeLike, PyTree
 
-from tangents.core.errors import TangentError
+from tangents.core.errors import TangentError, require_formable
 from tangents.core.registry import is_registered
 from tangents.core.trees import is_array, is_inexact, is_number, is_traced, to_jax
 from tangents.matrices.labels import both_axes, require_one_order
+
+ASYMMETRY_TOLERANCE = 1e-3  # of the product of the two deviations that an entry joins
 
 
 class SupportsArray(Protocol):
@@ -25,6 +28,9 @@ ArrayInput: TypeAlias = ArrayLike | SupportsArray | Sequence["ArrayInput"]
 
 def as_array(x: Any, name: str) -> Array:
     """A JAX array. Integers stay so, and take the dtype of whatever they are used with."""
+    if scipy.sparse.issparse(x):  # a dense field or a vector was asked for, so it is to be formed
+        require_formable(x.shape, x)
+        x = x.toarray()
     try:
         if not (is_number(x) or is_traced(x)):
             x = np.asarray(x)

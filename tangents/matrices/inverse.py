@@ -150,6 +150,9 @@ class Inverse(AbstractComposite):
         precision = self._inner.marginal_precision(indices)
         return None if precision is None else Inverse(as_result(precision))
 
+    def log_volume(self, inverted: bool) -> Array | None:
+        return self._inner.log_volume(not inverted)
+
     @whole_batch()
     def logdet_cotangent(self) -> PyTree:
         if not isinstance(self.operand, AbstractMatrix):

@@ -12,6 +12,8 @@ from tangents.kernels.arrays import (
     promote,
     times,
 )
+from tangents.kernels.indexing import sum_into
+from tangents.matrices import patterns
 from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.costs import Cost, cost_of_parts
@@ -21,6 +23,7 @@ from tangents.matrices.inverse import inverted
 from tangents.matrices.operands import as_operand, as_result, require_square
 from tangents.matrices.overrides import whole_batch
 from tangents.matrices.pairs import congruent, product_of
+from tangents.matrices.sparse_matrix import SparseMatrix, as_sparse, sparse_or_full
 from tangents.matrices.table import BY_PARTS, Plan, built_in
 
 
@@ -127,6 +130,14 @@ class Kronecker(AbstractComposite):
     def inverse_form(self) -> AbstractMatrix:
         self._square_parts()
         return self.map_parts(inverted)
+
+    def sparse_form(self) -> AbstractMatrix | None:
+        if all(as_sparse(part) is None for part in self.matrix_parts):
+            return None
+        a, b = map(sparse_or_full, self.matrix_parts)
+        pattern, index = patterns.kronecker(a.pattern, b.pattern)
+        products = times(a.values[:, None], b.values).ravel()
+        return SparseMatrix(sum_into(len(pattern), index, products), pattern)
 
     @whole_batch()
     def balanced_form(self) -> Balanced:

@@ -52,6 +52,9 @@ class AbstractLinearMatrix(AbstractMatrix):
         """J applied to these fields, in a class that does not claim to be definite."""
         return self
 
+    def log_volume(self, inverted: bool) -> Array | None:
+        return None if inverted else jnp.zeros((), self.dtype)
+
     @whole_batch(0, 0)
     def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
         (rank,) = self.leaf_ranks.values()
@@ -82,12 +85,26 @@ class AbstractDenseMatrix(AbstractLinearMatrix):
         unit = unit_of_matrix(self.to_dense())
         return Balanced.of(jax.tree.map(lambda a: in_units(a, unit), self), unit)
 
+    def log_volume(self, inverted: bool) -> Array | None:
+        if inverted and self.matrix_traits.hermitian:
+            return log_volume_of_inverse(self)
+        return super().log_volume(inverted)
+
     def positive_step(self, tangent: Self) -> Self:
         return jax.tree.map(step_matrix, self, tangent)
 
 
+def log_volume_of_inverse(A: AbstractMatrix) -> Array:
+    """log |det| of the map from the lower triangle of a symmetric matrix to that of its inverse."""
+    return -(A.matrix_shape[0] + 1) * A.logdet()
+
+
 def is_real(A: AbstractMatrix) -> bool:
     return not jnp.issubdtype(A.dtype, jnp.complexfloating)
+
+
+def is_symmetric(A: AbstractMatrix) -> bool:
+    return A.matrix_traits.symmetric or (is_real(A) and A.matrix_traits.hermitian)
 
 
 def adjoint_projection(x: Any, direction: Any) -> Any:

@@ -63,6 +63,7 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
     diag: Array
 
     leaf_ranks = {"factor": 2, "diag": 1}
+    positive_fields = ("diag",)
     conjugates_by_field = has_direct_solve = True
     method_costs = {"*": Cost.LINEAR, "cholesky": Cost.DENSE}
 

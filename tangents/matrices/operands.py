@@ -11,7 +11,7 @@ from tangents.core.conversions import to_dense
 from tangents.core.custom_vjp import constrained
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.kinds import Natural
-from tangents.core.registry import is_embedded
+from tangents.core.registry import adopted, is_embedded
 from tangents.core.staging import compiled
 from tangents.core.terms import is_kind
 from tangents.matrices.inputs import as_array, as_field, in_common_precision
@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def as_operand(x: Any, name: str) -> Any:
     """A registered value as it is, and anything else as a floating-point array of matrices."""
-    x = x.value if isinstance(x, Natural) else x
+    x = adopted(x.value if isinstance(x, Natural) else x)
     if is_embedded(x):
         return x
     return as_field(to_dense(x) if is_kind(x) else x, name, "m, n")
@@ -35,6 +35,7 @@ def as_square_operand(A: Any) -> Any:
 
 
 def as_array_or_operand(x: Any, name: str) -> Any:
+    x = adopted(x)
     return as_operand(x, name) if is_embedded(x) or is_kind(x) else as_array(x, name)
 
 

@@ -5,10 +5,12 @@ from typing import final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tangents.core.registry import register
-from tangents.kernels.arrays import hermitian_part
+from tangents.kernels import packing
+from tangents.kernels.arrays import hermitian_part, matmul
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.inputs import ArrayInput, as_field
 from tangents.matrices.linear import AbstractDenseMatrix
@@ -43,6 +45,19 @@ class PDMat(AbstractDenseMatrix, AbstractPDMatrix):
     @whole_batch()
     def covariance_form(self) -> AbstractMatrix:
         return self
+
+    def to_free(self) -> Array:
+        """The lower triangle of the Cholesky factor, with logarithms on its diagonal."""
+        return packing.pack(self.cholesky().to_dense(), *packing.lower_factor(self.matrix_shape[0]))
+
+    def from_free(self, free: Array) -> "PDMat":
+        factor = packing.unpack(free, *packing.lower_factor(self.matrix_shape[0]))
+        return PDMat(hermitian_part(matmul(factor, factor.T)))
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        n = self.matrix_shape[0]
+        logs = packing.log_pivots(free, *packing.lower_factor(n))
+        return jnp.sum(logs) + packing.log_volume_of_square(logs, n - np.arange(n))
 
     def as_direction(self) -> AbstractMatrix:
         return Hermitian(self.matrix)

@@ -1,12 +1,15 @@
 """Dense symmetric and Hermitian matrices, which need not be definite."""
 
 from dataclasses import replace
-from typing import Any, final
+from typing import Any, Self, final
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from tangents.core.registry import register
+from tangents.kernels import packing
 from tangents.kernels.arrays import hermitian_part, plus, symmetric_part
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.inputs import ArrayInput, as_field
@@ -16,7 +19,21 @@ from tangents.matrices.table import BY_DENSE_CLASS, built_in
 from tangents.matrices.traits import Traits
 
 
-class Symmetric(AbstractDenseMatrix):
+class AbstractMirrored(AbstractDenseMatrix):
+    """Outside a covariance, the free parameters are the lower triangle as it stands."""
+
+    def to_free(self) -> Array:
+        return packing.pack(self.to_dense(), np.tri(self.matrix_shape[0], dtype=bool))
+
+    def from_free(self, free: Array) -> Self:
+        lower = packing.unpack(free, np.tri(self.matrix_shape[0], dtype=bool))
+        return jax.tree.map(lambda _: lower + jnp.tril(lower, -1).T, self)
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        return jnp.zeros((), free.dtype)
+
+
+class Symmetric(AbstractMirrored):
     """The symmetric part of `matrix`, of shape `(..., n, n)`. No conjugate is taken.
 
     Examples:
@@ -37,7 +54,7 @@ class Symmetric(AbstractDenseMatrix):
 
 
 @final
-class Hermitian(AbstractDenseMatrix):
+class Hermitian(AbstractMirrored):
     """The Hermitian part of `matrix`, of shape `(..., n, n)`.
 
     Examples:

@@ -17,6 +17,7 @@ class Traits:
             `hermitian` and `taken_as_definite`.
         taken_as_definite: Adding it is taken to keep a positive definite matrix so, as with a
             real `Diagonal`. A concrete sum is checked.
+        solved_as_definite: It may be indefinite, but its solves and `logdet` are then NaN.
         may_be_singular: As a covariance it need only be semidefinite. It is then sampled through
             its own `root`, which may have any width, and checked by `semidefiniteness`.
         diagonal: It is square, and zero off its diagonal. That implies `symmetric`, and a
@@ -39,6 +40,7 @@ class Traits:
     symmetric: bool = False
     definite: bool = False
     taken_as_definite: bool = False
+    solved_as_definite: bool = False
     may_be_singular: bool = False
     diagonal: bool = False
     half_bandwidth: int | None = None

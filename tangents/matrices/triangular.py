@@ -5,11 +5,13 @@ from typing import Any, NoReturn, final
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from tangents.core.errors import TangentError
 from tangents.core.kinds import Natural, ZeroTangent
 from tangents.core.registry import register
+from tangents.kernels import packing
 from tangents.kernels.arrays import diagonal, plus
 from tangents.kernels.triangular import solve_triangular
 from tangents.kernels.units import reciprocal, sum_of_logs
@@ -75,6 +77,19 @@ class Triangular(AbstractDenseMatrix):
             unit_diagonal=self.unit_diagonal,
             linear=not self.unit_diagonal,
         )
+
+    def _read(self) -> np.ndarray:
+        lower = np.tri(self.matrix_shape[0], k=-int(self.unit_diagonal), dtype=bool)
+        return lower if self.lower else lower.T
+
+    def to_free(self) -> Array:
+        return packing.pack(self.matrix, self._read())
+
+    def from_free(self, free: Array) -> "Triangular":
+        return Triangular(packing.unpack(free, self._read()), self.lower, self.unit_diagonal)
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        return jnp.zeros((), free.dtype)
 
     def as_direction(self) -> AbstractMatrix:
         return Triangular(self._stored_triangle(), self.lower)

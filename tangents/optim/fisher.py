@@ -21,6 +21,7 @@ from tangents.core.projection import project
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_inexact
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.roles import rewrapped, unwrapped
 from tangents.kernels.arrays import cast, hermitian_part, matmul, times
 from tangents.kernels.triangular import cholesky, invert_triangular
 from tangents.matrices import BlockDiagonal, Cholesky, Inverse, PDMat
@@ -156,6 +157,7 @@ def fisher_descent(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
         require_params(params, "fisher_descent")
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         state = optax.ScaleByScheduleState(optax.safe_increment(state.count))
-        return _updates(params, updates, jnp.asarray(rate, float)), state
+        steps = _updates(unwrapped(params), unwrapped(updates), jnp.asarray(rate, float))
+        return rewrapped(steps, params), state
 
     return optax.GradientTransformation(init, update)

@@ -1,5 +1,6 @@
 """Any optax optimiser, with its steps sent through `retract`."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,8 +10,10 @@ from jaxtyping import PyTree
 from tangents.core.conversions import field_tangent
 from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
-from tangents.core.trees import is_inexact
-from tangents.optim.retraction import keep_valid, needs_retraction, retract_part, walk
+from tangents.core.trees import is_array, is_inexact
+from tangents.distributions.roles import FREE, Role, rewrapped, unwrapped
+from tangents.optim import factored
+from tangents.optim.retraction import has_hook, keep_valid, needs_retraction, retract_part, walk
 
 
 def require_params(params: PyTree, name: str) -> None:
@@ -22,14 +25,73 @@ def difference(old: PyTree, new: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: y - x if is_inexact(x) else None, old, new)
 
 
-def _safe_update(x: Any, update: Any, definite: bool) -> Any:
-    if not needs_retraction(x, definite) or not jax.tree.leaves(update):
+def _is_factored(x: Any, role: Role, adaptive: Any) -> bool:
+    return (
+        role.is_covariance
+        and not has_hook(x)
+        and factored.has_factor(x)
+        and all(jax.tree.leaves(adaptive))
+    )
+
+
+def _where_moving(update: PyTree, values: PyTree) -> PyTree:
+    """`values`, without the leaves that a filter has taken out of `update`."""
+    return jax.tree.map(lambda u, x: x if is_array(u) else u, update, values, is_leaf=_is_empty)
+
+
+def _is_empty(x: Any) -> bool:
+    return not jax.tree.leaves(x)
+
+
+def _safe_update(x: Any, role: Role, update: Any, adaptive: Any) -> Any:
+    if not needs_retraction(x, role) or _is_empty(update):
         return update
-    new = retract_part(x, field_tangent(x, update), definite)
-    return difference(x, keep_valid(x, new) if definite else new)
+    step = jax.tree.map(lambda u: None if _is_empty(u) else u, update, is_leaf=_is_empty)
+    if _is_factored(x, role, adaptive):
+        new = jax.tree.map(lambda a, t: a + factored.change_of_entries(x, t), x, step)
+    else:
+        new = retract_part(x, role, field_tangent(x, step))
+    return _where_moving(update, difference(x, keep_valid(x, new) if role.is_covariance else new))
 
 
-_safe_updates = compiled(lambda params, updates: walk(params, updates, _safe_update))
+@compiled
+def _safe_updates(params: PyTree, updates: PyTree, adaptive: PyTree) -> PyTree:
+    return walk(_safe_update, params, FREE, updates, adaptive)
+
+
+@compiled
+def _in_factors(params: PyTree, gradients: PyTree, adaptive: PyTree) -> tuple[PyTree, PyTree]:
+    """The gradients and the parameters, as an adaptive optimiser should see them."""
+
+    def gradient(x: Any, role: Role, g: Any, adaptive: Any) -> Any:
+        if not _is_factored(x, role, adaptive):
+            return g
+        return jax.tree.map(partial(factored.gradient_in_factor, x), g)
+
+    def value(x: Any, role: Role, adaptive: Any) -> Any:
+        return (
+            jax.tree.map(lambda _: factored.factor_of(x), x)
+            if _is_factored(x, role, adaptive)
+            else x
+        )
+
+    return walk(gradient, params, FREE, gradients, adaptive), walk(value, params, FREE, adaptive)
+
+
+def _refuse_lbfgs(state: PyTree) -> None:
+    def is_lbfgs(x: Any) -> bool:
+        return isinstance(x, optax.ScaleByLBFGSState)
+
+    def refuse(x: Any, role: Role) -> None:
+        if needs_retraction(x, role):
+            raise TangentError(
+                "keep_positive changes each step after the optimiser has chosen it, so L-BFGS would "
+                "learn the wrong curvature, and stall. Run L-BFGS on `tg.unconstrained(params)`, and "
+                "call `tg.constrained` inside the loss."
+            )
+
+    for part in filter(is_lbfgs, jax.tree.leaves(state, is_leaf=is_lbfgs)):
+        walk(refuse, unwrapped(part.params))
 
 
 def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -37,6 +99,12 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
 
     Every covariance is then still positive definite after the update has been rounded. Wrap the
     whole chain, or put this last in it: a later transformation would change the step again.
+
+    An optimiser that scales each entry's step, as Adam does, would stall near a singular matrix. So
+    if it is wrapped, it steps a dense or banded covariance through its Cholesky factor.
+
+    Raises:
+        TangentError: For L-BFGS, which needs `unconstrained` instead.
 
     Examples:
         >>> import jax, optax, tangents as tg
@@ -48,11 +116,21 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
     """
     inner = optax.with_extra_args_support(optimizer)
 
+    def init(params: PyTree) -> Any:
+        state = inner.init(params)
+        _refuse_lbfgs(state)
+        return state
+
     def update(
         updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, Any]:
         require_params(params, "keep_positive")
-        updates, state = inner.update(updates, state, params, **extra)
-        return _safe_updates(params, updates), state
+        bare, seen = unwrapped(params), params
+        adaptive = factored.adaptive_leaves(bare, unwrapped(state))
+        if any(jax.tree.leaves(adaptive)):
+            found = _in_factors(bare, unwrapped(updates), adaptive)
+            updates, seen = map(rewrapped, found, (updates, params))
+        updates, state = inner.update(updates, state, seen, **extra)
+        return rewrapped(_safe_updates(bare, unwrapped(updates), adaptive), updates), state
 
-    return optax.GradientTransformationExtraArgs(inner.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -6,19 +6,27 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from tangents.core import registry
 from tangents.core.batching import MATRIX, reduce_shared, shares_leaves, vectorize
 from tangents.core.conversions import field_tangent
 from tangents.core.kinds import Tangent
 from tangents.core.staging import compiled
-from tangents.core.trees import is_array, is_inexact, is_leaf, open_node, split
-from tangents.distributions.normal import MvNormal
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix
-from tangents.matrices.composite import AbstractComposite
+from tangents.core.terms import embedded_type
+from tangents.core.trees import is_array, is_inexact, is_leaf, split
+from tangents.distributions.roles import (
+    FREE,
+    Role,
+    is_whole_covariance,
+    map_fields,
+    rewrapped,
+    unwrapped,
+)
+from tangents.matrices import AbstractMatrix
 from tangents.matrices.operands import as_matrix, as_result
-from tangents.optim.shortening import map_floats, shortened
+from tangents.matrices.steps import step_entries
+from tangents.optim.shortening import as_applied, map_floats, shortened
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -55,6 +63,10 @@ def register_retraction(cls: type) -> Callable[[F], F]:
     return decorate
 
 
+def has_hook(x: Any) -> bool:
+    return _hook(x) is not None
+
+
 def _add(x: PyTree, t: PyTree) -> PyTree:
     return map_floats(jnp.add, x, t)
 
@@ -78,45 +90,57 @@ def keep_valid(old: Any, new: Any, margin: int = 1) -> Any:
     return vectorize(lambda old, new: shortened(old, new, margin), MATRIX, MATRIX)(old, new)
 
 
-def walk(
-    x: PyTree, t: PyTree, visit: Callable[[Any, Any, bool], Any], in_covariance: bool = False
-) -> PyTree:
-    """Rebuild `x` from `visit(part, its tangent, whether it must stay definite)` for each part."""
-    definite = isinstance(x, AbstractPDMatrix) or (
-        in_covariance and not isinstance(x, AbstractComposite | list) and x is not None
-    )
-    if definite or is_leaf(x) or _hook(x):
-        return visit(x, t, definite)
-    node = open_node(x)
-    tangents = [None] * len(node.names) if t is None else open_node(t).children
-    return node.structure.unflatten(
-        walk(child, part, visit, in_covariance or (isinstance(x, MvNormal) and name == "cov"))
-        for name, child, part in zip(node.names, node.children, tangents, strict=True)
-    )
+def _lacks_a_field(x: Any) -> bool:
+    """Whether a filter has frozen part of a matrix, and left too little to say what it stands for."""
+    nodes = jax.tree.leaves(x, is_leaf=lambda node: not jax.tree.leaves(node))
+    if all(jax.tree.leaves(node) for node in nodes):
+        return False
+    try:
+        embedded_type(x)
+    except (TypeError, ValueError, AttributeError):
+        return True
+    return False  # the type has an optional field
 
 
-def needs_retraction(x: Any, definite: bool) -> bool:
+def walk(visit: Callable[..., Any], x: PyTree, role: Role = FREE, *others: PyTree) -> PyTree:
+    """Rebuild `x` from `visit(part, its role, *the others' parts)`, for each part that moves as one.
+
+    A matrix that lacks a field cannot be checked. Its other fields then move by their own roles.
+    """
+    if is_whole_covariance(x, role) and not _lacks_a_field(x):
+        return visit(x, Role(is_covariance=True), *others)
+    if is_leaf(x) or _hook(x):
+        return visit(x, Role(above=role.above), *others)
+    return map_fields(lambda *part: walk(visit, *part), x, role, *others)
+
+
+def needs_retraction(x: Any, role: Role) -> bool:
     """False too for a matrix whose leaves have all been filtered out, as a frozen one's are."""
-    return (definite or _hook(x) is not None) and any(map(is_inexact, jax.tree.leaves(x)))
+    return (not role.is_free or has_hook(x)) and any(map(is_inexact, jax.tree.leaves(x)))
 
 
-def retract_part(x: Any, t: Any, definite: bool) -> Any:
-    if not needs_retraction(x, definite):
-        return _add(x, t)
+def _step_above(bound: float, x: Array, t: Array) -> Array:
+    moved = bound + step_entries(jnp.asarray(x) - bound, jnp.asarray(t))
+    return jnp.where(as_applied(x, moved) <= bound, x, moved)  # rounding could reach the bound
+
+
+def retract_part(x: Any, role: Role, t: Any) -> Any:
+    if not needs_retraction(x, role):
+        return _add(x, t) if jax.tree.leaves(t) else x
     if hook := _hook(x):
         return reduce_shared(x, vectorize(hook, MATRIX, MATRIX)(x, t), jnp.mean)
-    return _step_definite(x, t)
+    return _step_definite(x, t) if role.above is None else _step_above(role.above, x, t)
 
 
-_retract = compiled(lambda primal, tangent: walk(primal, tangent, retract_part))
+_retract = compiled(lambda primal, tangent: walk(retract_part, primal, FREE, tangent))
 
 
 def retract(primal: PyTree, tangent: Tangent) -> PyTree:
     """The point that `primal` reaches along a field tangent.
 
-    This is addition to first order. Each `AbstractPDMatrix`, and each covariance of an
-    `MvNormal`, stays positive definite, up to rounding, for a step of any size. Everything else
-    is plainly added, unless `register_retraction` says otherwise.
+    This is addition to first order. Each `AbstractPDMatrix`, and each covariance or positive field
+    of a distribution, stays so, up to rounding, for a step of any size. Everything else is plainly
+    added, unless `register_retraction` says otherwise.
 
     Examples:
         >>> import tangents as tg
@@ -125,4 +149,5 @@ def retract(primal: PyTree, tangent: Tangent) -> PyTree:
         >>> round(float(A.matrix[0, 0]), 4)
         0.0545
     """
-    return _retract(primal, field_tangent(primal, tangent))
+    bare = unwrapped(primal)
+    return rewrapped(_retract(bare, field_tangent(bare, unwrapped(tangent))), primal)

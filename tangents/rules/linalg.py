@@ -20,6 +20,7 @@ from tangents.kernels.arrays import cast, plus, times
 from tangents.matrices import AbstractMatrix, Inverse, PDMat, ScaledIdentity
 from tangents.matrices.base import MatrixLike, MatrixOrArray
 from tangents.matrices.definite import definite
+from tangents.matrices.guards import solved
 from tangents.matrices.inputs import ArrayInput, as_array, promote
 from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import (
@@ -172,7 +173,8 @@ def logdet(A: MatrixLike) -> Array:
         >>> round(float(tg.logdet([[2, 1], [1, 2]])), 4)  # log 3
         1.0986
     """
-    return _logdet(as_operand(A, "A"))
+    A = as_operand(A, "A")
+    return solved(_logdet(A), A)
 
 
 @operation
@@ -232,7 +234,8 @@ def solve(A: MatrixLike, b: MatrixLike) -> MatrixOrArray:
         [1.0, 0.5]
     """
     require_one_order({"A's rows": (A, 0), "b's rows": (b, 0)})
-    return _solve(as_operand(A, "A"), as_array_or_operand(b, "b"))
+    A = as_operand(A, "A")
+    return solved(_solve(A, as_array_or_operand(b, "b")), A)
 
 
 @operation
@@ -262,7 +265,8 @@ def invquad(A: MatrixLike, x: ArrayInput) -> Array:
         >>> float(tg.invquad(tg.Diagonal([2, 4]), [1, 2]))
         1.5
     """
-    return _form(invquad_rule, *_matrix_and_vectors(A, x))
+    A, x = _matrix_and_vectors(A, x)
+    return solved(_form(invquad_rule, A, x), A)
 
 
 @operation

@@ -79,7 +79,8 @@ def check_costs(A: AbstractMatrix, definite: bool) -> None:
         claim = A.method_costs.get(method, A.method_costs.get("*") if own else None)
         applies = definite if method in _ROOTS else m == n or method in _FOR_ANY_SHAPE
         # If the fields are nearly as large as the matrix, an n × n array proves nothing.
-        if claim is None or not applies or (own and 4 * stored >= m * n):
+        # Nor does it for a sparse factor, which may fill in altogether.
+        if claim in (None, Cost.SPARSE) or not applies or (own and 4 * stored >= m * n):
             continue
         found = traced_cost(A, partial(_with_gradient, method)) if own else A.cost_of(method)
         if found > (A.cost_of(method) if own else claim):

@@ -138,7 +138,10 @@ def _operations(
     if A.matrix_traits.may_be_singular:
         rest["R Rᴴ, for its root,"] = (lambda A: _squared(A.root()), lambda a: a)
         rest |= {k: v for k, v in _covariance_overrides(A).items() if "step" not in k}
-    if m == n and (definite or not A.matrix_traits.may_be_singular):
+    traits = A.matrix_traits
+    if A.implements("sparse_form"):
+        rest["sparse_form"] = (lambda A: A.sparse_form() or A, lambda a: a)
+    if m == n and (definite or not (traits.may_be_singular or traits.solved_as_definite)):
         differentiated |= {
             "solve": (lambda A: linalg.solve(A, X), lambda a: matmul(inv(a), X)),
             "logdet": (linalg.logdet, lambda a: jnp.linalg.slogdet(a)[1]),

@@ -10,6 +10,7 @@ import tangents as tg
 from tests.zoo import Factored, Toeplitz
 
 SIZE, GRID = 6, (2, 3)
+EDGES = np.array([[3, 5, 0, 1, 2, 3, 4, 5, 4, 5, 2], [0, 1, 0, 1, 2, 3, 4, 5, 3, 0, 1]])
 
 
 class Draw:
@@ -59,6 +60,14 @@ class Draw:
         bands[0] = -least * (1 + self._spectrum(2).min())
         return bands / bands[0, 0]
 
+    def graph(self, n):
+        """The values on `EDGES` of a matrix with a small eigenvalue, as a spatial prior has."""
+        (rows, columns), lower = EDGES, np.zeros((n, n))
+        weights = self.rng.normal(size=len(rows)) if self.rng.random() < 0.7 else -1
+        lower[rows, columns] = np.where(rows > columns, weights, 0)
+        shift = -np.linalg.eigvalsh(lower + lower.T)[0] * (1 + self._spectrum(2).min())
+        return (lower / shift + np.eye(n))[rows, columns]
+
     def kernel(self, n):
         basis = np.linalg.qr(self.rng.normal(size=(n, n)))[0]
         matrix = basis * self.rng.choice([0, 1, 1, self.rng.random()], n) @ basis.T
@@ -107,6 +116,11 @@ def banded(width):
         return tg.SymmetricBanded(draw.bands(len(units), width) * rows * units)
 
     return build
+
+
+def sparse(draw, units):
+    pattern = tg.SparsePattern(*EDGES, (SIZE, SIZE))
+    return tg.SparseSymmetric(draw.graph(SIZE) * units[EDGES].prod(axis=0), pattern)
 
 
 def kronecker(first, second):
@@ -165,6 +179,8 @@ TYPES |= {
     "noisy_grid": noisy_grid,
     "two_grids": two_grids,
     "inverse_noisy_grid": inverse(noisy_grid),
+    "sparse": sparse,
+    "inverse_sparse": inverse(sparse),
     "user": lambda draw, units: Toeplitz(draw.autocovariance(len(units)) * units[0] ** 2),
     "user_factor": lambda draw, units: Factored(cholesky(draw, units).factor),
 }

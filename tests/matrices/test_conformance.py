@@ -9,7 +9,7 @@ from tangents.testing import check_matrix, check_projection
 from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
 OTHERS = ["ragged", "toeplitz", "noisy_grid", "two_grids"]
-OTHERS += ["factor_only", "wide_factor", "singular", "semidefinite"]
+OTHERS += ["factor_only", "wide_factor", "singular", "semidefinite", "sparse", "inverse_sparse"]
 TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *OTHERS]} | {
     "symmetric": lambda make: tg.Symmetric(make.array(3) * np.array([1, -1, 1])),
     "hermitian": lambda make: tg.Hermitian(make.array(3) * np.array([1, -1, 1])),
@@ -18,6 +18,11 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *
     "signed_diagonal": lambda make: tg.Diagonal(make.normal(3)),
     "indefinite_banded": lambda make: tg.SymmetricBanded(make.normal(3, 5)),
     "upper_banded": lambda make: tg.TriangularBanded(make.normal(2, 4), lower=False),
+    "sparse_matrix": lambda make: make.sparse_matrix(3, 5),
+    "square_sparse": lambda make: make.sparse_matrix(3, 3, 1) + tg.ScaledIdentity(4, 3),
+    "sparse_triangle": lambda make: tg.SparseMatrix.from_matrix(np.triu(make.array(4))),
+    "indefinite_sparse": lambda make: make.sparse(4) - tg.Diagonal([9, 0, 0, 0]),
+    "complex_sparse": lambda make: make.sparse(4) + tg.Diagonal(make.normal(4) / 4),
     "inverse_array": lambda make: tg.Inverse(make.array(3)),
     "inverse_low_rank": lambda make: make("inverse_low_rank", 4),
     "inverse_banded": lambda make: make("inverse_banded", 4),
@@ -38,7 +43,7 @@ COMPLEX = [
     "signed_diagonal",
 ]
 COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower", "two_grids"]
-COMPLEX += ["wide_factor", "semidefinite"]
+COMPLEX += ["wide_factor", "semidefinite", "sparse_matrix", "complex_sparse"]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
 
@@ -58,6 +63,8 @@ CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)
     "indefinite_banded-float*",
     "noisy_grid-*",
     "factor_only-*",
+    "sparse-*",
+    "sparse_matrix-complex*",
     "semidefinite-complex*",
 )
 @pytest.mark.parametrize(("name", "dtype", "batch"), CASES, ids=str)

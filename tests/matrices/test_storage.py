@@ -32,6 +32,8 @@ FORMAT = [
     (tg.BlockDiagonal([tg.Diagonal(v), S]), {".blocks[0].diag": v, ".blocks[1]": S}),
     (tg.SymmetricBanded(S), {".bands": S}),
     (tg.TriangularBanded(S), {".bands": S}),
+    (tg.SparseMatrix(v, tg.SparsePattern([1, 0], [0, 2], (2, 3))), {".values": v}),
+    (tg.SparseSymmetric(v, tg.SparsePattern([1, 0], [0, 0], (2, 2))), {".values": v}),
     (tg.MvNormal(v, S, validate=False), {".mean": v, ".cov.matrix": S}),
 ]
 

@@ -1,0 +1,196 @@
+"""Laplace's approximation, for a likelihood that acts entry by entry on η = H x.
+
+With g and −w for the first and second derivatives of the log-likelihood, its quadratic expansion is
+a Gaussian observation of √w η with unit noise. So a step of Newton's method is an `update`, and
+keeps whatever structure that does.
+
+The search carries the `pull` a, for which Σ⁻¹ (x − μ) = Hᵀ a. The prior's term in the objective is
+then −½ aᵀ H (x − μ), which needs no solve, and holds for a singular prior too.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.errors import TangentError
+from tangents.core.trees import is_traced
+from tangents.distributions.conditioning import Posterior, normalising_constant
+from tangents.distributions.covariance import spoiled_unless
+from tangents.distributions.posterior import find_posterior
+from tangents.distributions.singular import may_be_singular
+from tangents.distributions.transforms import as_linear_map
+from tangents.kernels.arrays import epsilon, nan_unless
+from tangents.matrices import AbstractMatrix, Diagonal, ScaledIdentity
+from tangents.matrices.definite import definite
+from tangents.matrices.inputs import promote
+from tangents.matrices.operands import as_matrix, operation
+from tangents.matrices.pairs import product_of
+from tangents.rules.linalg import invquad_rule
+
+MOST_STEPS = 100
+
+Likelihood = Callable[[Array], Array]
+
+_FAULTS = (
+    "log_likelihood must act entry by entry, but one of its terms depends on several entries of "
+    "H x. Put any mixing of the coordinates into H.",
+    "log_likelihood is not concave where the search ended, so Laplace's approximation does not "
+    "apply. Check its sign: it is a log-likelihood, not a loss.",
+    f"The search for the mode did not converge in {MOST_STEPS} steps. Check that log_likelihood is "
+    "smooth, and is finite at the prior's mean. A very vague prior may need float64.",
+)
+
+
+class _Search(NamedTuple):
+    shift: Array  # x − μ
+    pull: Array
+    decrement: Array  # the squared length of the last step, in the posterior's deviations
+    converged: Array
+    steps: Array
+
+
+class _Model(NamedTuple):
+    mean: Array
+    cov: AbstractMatrix
+    H: AbstractMatrix
+    terms: Likelihood
+    direct: bool  # whether the user gave no H
+
+    def image(self, x: Array) -> Array:
+        return self.H.matmul_columns(x[:, None])[:, 0]
+
+    def slope(self, eta: Array) -> Array:
+        return jax.grad(lambda eta: jnp.sum(self.terms(eta)))(eta)
+
+    def curvature(self, eta: Array) -> Array:
+        return -jax.jvp(self.slope, (eta,), (jnp.ones_like(eta),))[1]
+
+    def posterior(self, root: Array) -> Posterior:
+        """Given unit noise on `root` times each entry of η."""
+        noise = ScaledIdentity(jnp.ones((), root.dtype), len(root))
+        return find_posterior(
+            self.cov, product_of(Diagonal(root), self.H), noise, direct=self.direct
+        )
+
+    def newton(self, root: Array, shift: Array) -> Array:
+        """The shift after one step, with `root`² for the curvature. The mode is a fixed point."""
+        surprise = root * self.image(shift) + self.slope(self.image(self.mean + shift)) / root
+        return self.posterior(root).shift(surprise[:, None])[:, 0]
+
+
+def _root(curvature: Array) -> Array:
+    """√w. A term with no curvature may still have a slope, so w is kept just above zero."""
+    floor = lax.stop_gradient(jnp.maximum(curvature, jnp.finfo(curvature.dtype).tiny ** 0.75))
+    return jnp.sqrt(floor) * jnp.sqrt(1 + (curvature - lax.stop_gradient(curvature)) / floor)
+
+
+def _step(model: _Model, state: _Search) -> _Search:
+    """One of Newton's steps, halved until it raises the objective."""
+    eta, u = model.image(model.mean + state.shift), epsilon(state.shift)
+    terms, root = model.terms(eta), _root(model.curvature(eta))
+    step = model.newton(root, state.shift) - state.shift
+    moved = model.image(step)
+    gradient = model.slope(eta) - state.pull
+    pulled = gradient - root * root * moved
+    decrement = jnp.abs(jnp.sum(gradient * moved))
+    # Close to the mode, rounding hides the gain. Steps are then taken until they stop shrinking.
+    is_close = decrement <= u**0.5 * (1 + jnp.sum((root * eta) ** 2))
+
+    def is_too_long(t: Array) -> Array:
+        gain = jnp.sum(model.terms(eta + t * moved) - terms)
+        gain -= t * jnp.sum((state.pull + t / 2 * pulled) * moved)
+        enough = gain >= 1e-4 * t * decrement - 8 * u * jnp.sum(jnp.abs(terms))
+        return ~(enough | (is_close & (gain > -1))) & (t > jnp.finfo(t.dtype).tiny)
+
+    t = lax.while_loop(is_too_long, lambda t: t / 2, jnp.ones_like(decrement))
+    converged = is_close & (t == 1) & (decrement >= 0.75 * state.decrement)
+    steps = jnp.where(jnp.isfinite(decrement), state.steps + 1, MOST_STEPS)
+    return _Search(state.shift + t * step, state.pull + t * pulled, decrement, converged, steps)
+
+
+def _mode(model: _Model) -> tuple[Array, Array]:
+    """x − μ at the mode, with derivatives from the optimality condition, and whether it was found."""
+
+    def search() -> _Search:
+        # Under `shard_map`, the state must differ between devices wherever any of the model does.
+        start = model.newton(jnp.ones(model.H.matrix_shape[0], model.mean.dtype), 0 * model.mean)
+        zero = jnp.zeros_like(start, shape=())
+        pull = jnp.zeros_like(model.image(start))
+        state = _Search(jnp.zeros_like(start), pull, zero + jnp.inf, zero > 0, zero.astype(int))
+        return lax.while_loop(
+            lambda state: ~state.converged & (state.steps < MOST_STEPS),
+            partial(_step, model),
+            state,
+        )
+
+    closed, constants = jax.closure_convert(search)
+    found = closed(*lax.stop_gradient(constants))
+    root = lax.stop_gradient(_root(model.curvature(model.image(model.mean + found.shift))))
+
+    # The mode is a fixed point of Newton's step with any curvature. With its own, the step does not
+    # depend on where it starts, so the residual's Jacobian is −I, and needs no solve.
+    def negate(_: Any, b: Array) -> Array:
+        return -b
+
+    shift = lax.custom_root(
+        lambda shift: model.newton(root, shift) - shift,
+        lax.stop_gradient(found.shift),
+        solve=lambda _, shift: shift,
+        tangent_solve=lambda linear, b: lax.custom_linear_solve(linear, b, negate, negate),
+    )
+    return shift, found.converged
+
+
+def _approximate(model: _Model) -> tuple[Array, Any, Array, Array]:
+    shift, converged = _mode(model)
+    eta = model.image(model.mean + shift)
+    curvature = model.curvature(eta)
+    found = model.posterior(_root(curvature))
+    if may_be_singular(model.cov):
+        squares = jnp.sum(model.slope(eta) * model.image(shift))
+    else:
+        balanced = definite(model.cov).balanced_form()
+        squares = invquad_rule(balanced.matrix, balanced.divided(shift))
+    # With no surprise, a Gaussian observation's evidence is what it takes from the prior's volume.
+    assert found.log_evidence
+    volume = found.log_evidence(jnp.zeros_like(eta)) + normalising_constant(eta)
+    evidence = jnp.sum(model.terms(eta)) - squares / 2 + volume
+
+    eta, curvature = lax.stop_gradient((eta, curvature))
+    probe = 2 + jnp.cos(jnp.arange(len(eta), dtype=eta.dtype))
+    mixed = jax.jvp(model.slope, (eta,), (probe,))[1] + curvature * probe
+    rounding = epsilon(eta) ** 0.5 * jnp.max(jnp.abs(curvature), initial=0)
+    faults = [jnp.any(jnp.abs(mixed) > rounding), jnp.any(curvature < -rounding)]
+    faults = jnp.stack([*faults, ~(converged & jnp.isfinite(evidence))])
+    valid = ~jnp.any(faults)
+    mean = nan_unless(valid, model.mean + shift)
+    return mean, spoiled_unless(valid, found.cov), nan_unless(valid, evidence), faults
+
+
+def laplace(mean: Array, cov: Any, H: Any, log_likelihood: Likelihood) -> tuple[Array, Any, Array]:
+    direct, n = H is None, mean.shape[-1]
+    H = ScaledIdentity(jnp.ones((), mean.dtype), n) if direct else as_linear_map(H, "H", n)
+    mean, cov, H = promote(mean, as_matrix(cov), as_matrix(H))
+    argument = jax.ShapeDtypeStruct(H.matrix_shape[:1], mean.dtype)
+    result = jax.eval_shape(lambda eta: log_likelihood(eta), argument)
+    if getattr(result, "shape", None) != argument.shape:
+        raise TangentError(
+            f"log_likelihood must give one term for each entry of H x, of shape {argument.shape}, "
+            f"but gave {getattr(result, 'shape', result)}. Do not sum the terms."
+        )
+    mean, cov, H, _ = promote(mean, cov, H, jnp.zeros((), result.dtype))
+
+    def one(mean: Array, cov: AbstractMatrix, H: AbstractMatrix) -> tuple[Array, Any, Array, Array]:
+        return _approximate(_Model(mean, cov, H, log_likelihood, direct))
+
+    # This is compiled afresh at each call, because the function may read data that have changed.
+    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX))(mean, cov, H)
+    if not is_traced(faults) and faults.any():
+        raise TangentError(_FAULTS[int(jnp.argmax(faults.reshape(-1, 3).any(axis=0)))])
+    return found[0], found[1], found[2]

@@ -1,0 +1,377 @@
+"""A sparse symmetric matrix, and its Cholesky factorisation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import log
+from typing import Any, Self, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tangents.core.errors import NotPositiveDefiniteError, TangentError
+from tangents.core.staging import eagerly_if_known
+from tangents.core.trees import is_traced
+from tangents.kernels import banded, completion, fronts, multifrontal, ordering
+from tangents.kernels.arrays import cast, nan_unless, times
+from tangents.kernels.indexing import take
+from tangents.kernels.triangular import rounding_allowance
+from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
+from tangents.matrices import patterns
+from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
+from tangents.matrices.costs import Cost
+from tangents.matrices.inputs import ASYMMETRY_TOLERANCE, ArrayInput
+from tangents.matrices.labels import both_axes, require_one_order
+from tangents.matrices.linear import is_real
+from tangents.matrices.operands import require_square
+from tangents.matrices.overrides import whole_batch
+from tangents.matrices.patterns import SparsePattern
+from tangents.matrices.sparse_matrix import (
+    AbstractSparse,
+    SparseMatrix,
+    read_values,
+    symmetric_part,
+)
+from tangents.matrices.traits import Traits
+
+_BY_FACTOR = ["solve_columns", "logdet", "inverse_bands", "root", "cholesky"]
+
+
+@patterns.cached
+def analysis_of(pattern: SparsePattern, natural: bool = False) -> fronts.Analysis:
+    rows, columns, n = pattern.rows, pattern.columns, pattern.shape[0]
+    order = np.arange(n) if natural else ordering.dissection_order(rows, columns, n)
+    try:
+        return fronts.analyse(rows, columns, order)
+    except fronts.TooMuchFill as error:
+        raise _too_much_fill(pattern, error.args[0], "2**30", natural) from None
+
+
+def _too_much_fill(pattern: SparsePattern, size: int, limit: str, natural: bool) -> TangentError:
+    remedy = (
+        "`cholesky` keeps the natural order. Solves, `logdet`, `whiten` and `unwhiten` do not."
+        if natural
+        else "Its graph has no small separators. Drop long-range entries, or use a coarser mesh."
+    )
+    return TangentError(
+        f"Factorising this sparse matrix of size {pattern.shape[0]:,} would fill in at least "
+        f"{size:,} entries, which is over the limit of {limit}. {remedy}"
+    )
+
+
+@patterns.cached
+def _filled(pattern: SparsePattern) -> SparsePattern:
+    """The pattern of the Cholesky factor in the natural order."""
+    n, found, size = pattern.shape[0], [], 0
+    for column in ordering.filled_columns(pattern.rows, pattern.columns, n):
+        found.append(column)
+        if (size := size + len(column)) > patterns.TERM_LIMIT:
+            raise _too_much_fill(pattern, size, "2**27", natural=True)
+    columns = np.repeat(np.arange(n), list(map(len, found)))
+    return patterns.gathered(np.concatenate(found), columns, pattern.shape)[0]
+
+
+def _counts(pattern: SparsePattern, dtype: Any) -> np.ndarray:
+    """How many entries each value fills."""
+    return np.where(pattern.rows == pattern.columns, 1, 2).astype(dtype)
+
+
+def on_both_sides(values: Array, pattern: SparsePattern, scale: Array) -> Array:
+    """The values of diag(scale) A diag(scale)."""
+    return take(scale, pattern.rows) * values * take(scale, pattern.columns)
+
+
+def _on_real_columns(function: Callable[[Array], Array], x: Array) -> Array:
+    if not jnp.iscomplexobj(x):
+        return function(x)
+    return jax.lax.complex(*jnp.split(function(jnp.hstack([x.real, x.imag])), 2, axis=1))
+
+
+class AbstractSparseSymmetric(AbstractSparse):
+    method_costs = {"*": Cost.LINEAR} | dict.fromkeys(_BY_FACTOR, Cost.SPARSE)
+
+    @property
+    def matrix_traits(self) -> Traits:
+        real = is_real(self)
+        return Traits(
+            linear=True,
+            symmetric=True,
+            hermitian=real,
+            taken_as_definite=real,
+            solved_as_definite=real,
+        )
+
+    def as_general(self) -> SparseMatrix:
+        pattern = patterns.union(self.pattern, patterns.transposed(self.pattern)[0])
+        return SparseMatrix(self.values_on(pattern), pattern)
+
+    def per_entry(self) -> Self:
+        return jax.tree.map(lambda x: times(x, 1 / _counts(self.pattern, self.dtype)), self)
+
+    @whole_batch()
+    def covariance_form(self) -> "DefiniteSparse":
+        return DefiniteSparse(cast(self.values.real, self.dtype), self.pattern)
+
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+        return self.block_on(np.asarray(indices)) if isinstance(indices, range) else None
+
+    def block_on(self, indices: np.ndarray) -> "SparseSymmetric":
+        """The rows and columns at concrete `indices`, which increase."""
+        position = np.full(self.matrix_shape[0], -1)
+        position[indices] = np.arange(len(indices))
+        order = patterns.by_rows(self.pattern)[0]
+        rows, columns = position[self.pattern.rows[order]], position[self.pattern.columns[order]]
+        kept = (rows >= 0) & (columns >= 0)
+        pattern = SparsePattern(rows[kept], columns[kept], (len(indices), len(indices)))
+        return SparseSymmetric(take(self.values, order[kept]), pattern)
+
+
+@final
+class SparseSymmetric(AbstractSparseSymmetric):
+    """The symmetric matrix whose lower triangle has `values` at the places of `pattern`.
+
+    It need not be definite, but its solves and `logdet` go through a sparse Cholesky factorisation.
+    They raise, or give NaN when traced, unless it is positive definite to working precision. Those
+    of a complex matrix form it densely. The root for whitening and sampling is the Cholesky factor
+    in an order of the library's choosing, with its rows and columns put back in the natural one.
+
+    Examples:
+        >>> import scipy.sparse, tangents as tg
+        >>> G = tg.SparseSymmetric.from_matrix(scipy.sparse.csr_array([[1, -1], [-1, 1]]))
+        >>> round(float(tg.logdet(G + tg.ScaledIdentity(1, 2))), 4)  # log 3
+        1.0986
+    """
+
+    def __init__(self, values: ArrayInput, pattern: SparsePattern):
+        self.values, self.pattern = read_values(values, pattern, "SparseSymmetric"), pattern
+        if pattern.shape[0] != pattern.shape[1] or np.any(pattern.rows < pattern.columns):
+            raise TangentError(
+                "SparseSymmetric needs a square pattern with no upper entries, since it mirrors the "
+                f"lower triangle, but got {pattern}. Keep the entries with rows >= columns, or give "
+                "the whole matrix to SparseSymmetric.from_matrix."
+            )
+
+    @classmethod
+    def from_matrix(cls, A: MatrixLike) -> "SparseSymmetric":
+        """Read a whole symmetric matrix, in any form that `SparseMatrix.from_matrix` takes.
+
+        Raises:
+            NotPositiveDefiniteError: If it holds one triangle alone, or an entry differs from its
+                mirror by over 1e-3 of itself and of √(Aᵢᵢ Aⱼⱼ). Traced, such values become NaN.
+        """
+        require_one_order(both_axes("A", A))
+        if isinstance(A, SparseSymmetric):
+            return A
+        with eagerly_if_known(A):
+            whole = require_square(SparseMatrix.from_matrix(A), "SparseSymmetric.from_matrix")
+            pattern, lower, upper = _both_triangles(whole)
+            deviations = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(whole.diagonal())))
+            size = jnp.maximum(on_both_sides(1, pattern, deviations), jnp.abs(lower))  # type: ignore[arg-type]
+            faults = jnp.abs(lower - upper) > ASYMMETRY_TOLERANCE * size
+            known = not is_traced(faults)
+            if whole.matrix_traits.triangle and not (known and not faults.any()):
+                raise NotPositiveDefiniteError(
+                    "This matrix holds a single triangle, which could be half of a symmetric matrix "
+                    "or a factor of one. For a half, pass A + A.T - scipy.sparse.diags(A.diagonal()), "
+                    "or SparseSymmetric(values, pattern) with the lower triangle. For a factor, "
+                    "pass A @ A.T."
+                )
+            if known and faults.any():
+                at = np.argwhere(faults)[0, -1]
+                raise NotPositiveDefiniteError(
+                    f"This matrix is not symmetric: entry ({pattern.rows[at]}, {pattern.columns[at]}) "
+                    "differs from its mirror. If you mean its symmetric part, pass (A + A.T) / 2."
+                )
+            symmetric = ~jnp.any(faults, axis=-1, keepdims=True)
+            return cls(nan_unless(symmetric, lower / 2 + upper / 2), pattern)
+
+    def cost_of(self, method: str) -> Cost:
+        dense = method in _BY_FACTOR[:3] and not is_real(self)
+        return Cost.DENSE if dense else super().cost_of(method)
+
+    def solve_columns(self, x: Array) -> Array:
+        return (self.covariance_form() if is_real(self) else super()).solve_columns(x)
+
+    def logdet(self) -> Array:
+        return (self.covariance_form() if is_real(self) else super()).logdet()
+
+    def inverse_bands(self, width: int) -> Array:
+        return (self.covariance_form() if is_real(self) else super()).inverse_bands(width)
+
+    def root(self) -> AbstractMatrix:
+        return self.covariance_form().root()
+
+    def cholesky(self) -> AbstractMatrix:
+        return self.covariance_form().cholesky()
+
+    def semidefiniteness(self) -> Array:
+        pattern = patterns.union(self.pattern, patterns.band(self.matrix_shape[0], 0, 0))
+        values = self.covariance_form().in_units()[0].values_on(pattern)
+        terms = np.bincount(np.append(pattern.rows, pattern.columns)).max()
+        lift = rounding_allowance(values, terms) * (2 - _counts(pattern, values.dtype))
+        return multifrontal.is_definite(analysis_of(pattern), values + lift.astype(values.dtype))
+
+    def to_free(self) -> Array:
+        """The values off the diagonal as they are, and on it the logarithms of the factor's pivots.
+
+        The factor itself cannot serve, since its fill gives it more entries than the matrix has.
+        """
+        (A, unit), rows = self.covariance_form().in_units(), self.pattern.rows
+        logs = multifrontal.log_pivots(analysis_of(A.pattern), A.values) + log_of_power(
+            unit, A.dtype
+        )
+        return jnp.where(rows == self.pattern.columns, take(logs, rows), self.values)
+
+    def from_free(self, free: Array) -> "SparseSymmetric":
+        rows, columns = self.pattern.rows, self.pattern.columns
+        pivots = jnp.exp(SparseSymmetric(free, self.pattern).diagonal())
+        off_diagonal = jnp.where(rows == columns, 0, free)
+        found = completion.diagonal_for(analysis_of(self.pattern), off_diagonal, pivots)
+        return SparseSymmetric(jnp.where(rows == columns, take(found, rows), free), self.pattern)
+
+    def free_log_jacobian(self, free: Array) -> Array:
+        """Each diagonal entry is its pivot squared, plus terms from the earlier columns."""
+        return jnp.sum(2 * SparseSymmetric(free, self.pattern).diagonal() + log(2))
+
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
+        return self.covariance_form().balanced_form() if is_real(self) else super().balanced_form()
+
+
+def _both_triangles(A: Any) -> tuple[SparsePattern, Array, Array]:
+    pattern = patterns.folded(A.pattern)
+    return pattern, A.values_on(pattern), A.transpose().values_on(pattern)
+
+
+@symmetric_part.register
+def _(A: SparseMatrix) -> AbstractMatrix:
+    pattern, lower, upper = _both_triangles(A)
+    return SparseSymmetric(lower / 2 + upper / 2, pattern)
+
+
+@final
+class DefiniteSparse(AbstractSparseSymmetric, AbstractPDMatrix):
+    """A `SparseSymmetric` as a covariance reads it: real, and valid only if it has a factor.
+
+    Every method factorises the values in the units that bring the diagonal near 1. A matrix that
+    `is_balanced` is not rescaled again, so XLA sees that all of them repeat one factorisation, and
+    runs it once.
+    """
+
+    is_balanced: bool = eqx.field(static=True, default=False)
+
+    @property
+    def matrix_traits(self) -> Traits:
+        return replace(super().matrix_traits, definite=True)
+
+    @whole_batch()
+    def covariance_form(self) -> "DefiniteSparse":
+        return self
+
+    def in_units(self) -> tuple["DefiniteSparse", Array]:
+        """One matrix, with real values and a diagonal near 1, and its units."""
+        if self.is_balanced:
+            unit = jnp.zeros(self.matrix_shape[0], jnp.int32)
+            return DefiniteSparse(self.values.real, self.pattern, True), unit
+        unit = unit_of_variance(self.diagonal())
+        scale = power_of_two(-unit, self.values.real.dtype)
+        values = on_both_sides(self.values.real, self.pattern, scale)
+        return DefiniteSparse(values, self.pattern, True), unit
+
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
+        matrix, unit = self.in_units()
+        return Balanced.of(jax.tree.map(lambda x: cast(x, self.dtype), matrix), unit)
+
+    def logdet(self) -> Array:
+        A, unit = self.in_units()
+        value = multifrontal.logdet(analysis_of(A.pattern), A.values, _counts(A.pattern, A.dtype))
+        return value + Balanced.of(A, unit).logdet_of_units()
+
+    def solve_columns(self, x: Array) -> Array:
+        A, unit = self.in_units()
+        scale = power_of_two(-unit, A.dtype)[:, None]
+
+        def solve(b: Array) -> Array:
+            analysis = analysis_of(A.pattern)
+            return scale * multifrontal.solve(analysis, A.values, A.matmul_columns, scale * b)
+
+        return _on_real_columns(solve, x)
+
+    def inverse_on(self, pattern: SparsePattern) -> Array:
+        """The inverse's entries at the places of a pattern, for one matrix.
+
+        Takahashi's recursion gives those of the matrix's own. Any others join it as stored zeros.
+        """
+        A, unit = self.in_units()
+        both = patterns.union(A.pattern, patterns.folded(pattern))
+        both = A.pattern if len(both) == len(A.pattern) else both
+        inverse = multifrontal.selected_inverse(analysis_of(both), A.values_on(both))
+        values = SparseSymmetric(inverse, both).values_on(pattern)
+        return cast(on_both_sides(values, pattern, power_of_two(-unit, A.dtype)), self.dtype)
+
+    def inverse_bands(self, width: int) -> Array:
+        pattern = patterns.band(self.matrix_shape[0], width, 0)
+        return SparseSymmetric(self.inverse_on(pattern), pattern).lower_bands(width)
+
+    def root(self) -> AbstractMatrix:
+        return PermutedRoot(self, transposed=False)
+
+    def cholesky(self) -> AbstractMatrix:
+        """In the natural order, a long narrow factor has a tall tree. It is taken as a band."""
+        (A, unit), pattern, n = self.in_units(), _filled(self.pattern), self.matrix_shape[0]
+        offsets = pattern.rows - pattern.columns
+        width = int(offsets.max(initial=0))
+        if (width + 1) * n <= min(fronts.FILL_LIMIT, 32 * len(pattern)):
+            factor = banded.cholesky(A.lower_bands(width))
+            values = take(factor.ravel(), offsets * n + pattern.columns)
+        else:
+            values = multifrontal.factor_entries(analysis_of(pattern, True), A.values_on(pattern))
+        values *= take(power_of_two(unit, A.dtype), pattern.rows)
+        return SparseMatrix(cast(nan_unless(jnp.isfinite(A.logdet()), values), self.dtype), pattern)
+
+
+@final
+class PermutedRoot(AbstractMatrix):
+    """The Cholesky factor in the order of elimination, or its transpose."""
+
+    square: DefiniteSparse
+    transposed: bool = eqx.field(static=True)
+
+    leaf_ranks = {"square": 2}
+    method_costs = {"*": Cost.SPARSE}
+    conjugates_by_field = has_direct_solve = True
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.square.matrix_shape
+
+    def _apply(self, x: Array, inverse: bool) -> Array:
+        A, unit = self.square.in_units()
+        analysis, scale = analysis_of(A.pattern), power_of_two(-unit if inverse else unit, A.dtype)
+        panels = multifrontal.factorise(analysis, A.values)
+        scale = nan_unless(multifrontal.is_definite(analysis, A.values), scale[:, None])
+
+        def apply(x: Array) -> Array:
+            if inverse != self.transposed:
+                return multifrontal.apply_factor(analysis, panels, scale * x, inverse, not inverse)
+            return scale * multifrontal.apply_factor(analysis, panels, x, inverse, inverse)
+
+        return _on_real_columns(apply, x)
+
+    def to_dense(self) -> Array:
+        return self.matmul_columns(jnp.eye(self.matrix_shape[0], dtype=self.dtype))
+
+    def matmul_columns(self, x: Array) -> Array:
+        return self._apply(x, inverse=False)
+
+    def solve_columns(self, x: Array) -> Array:
+        return self._apply(x, inverse=True)
+
+    def logdet(self) -> Array:
+        return self.square.logdet() / 2
+
+    def transpose(self) -> AbstractMatrix:
+        return PermutedRoot(self.square, not self.transposed)

@@ -1,0 +1,75 @@
+"""Adaptive optimisers, run on the Cholesky factor of a matrix that is stored by its entries.
+
+Adam divides each entry's step by the size of that entry's recent gradients. Near a singular matrix,
+the gradient along its smallest eigenvector is huge, and is spread over all the entries. Every step
+then shrinks, and the fit stalls far from the optimum. In the factor, that direction has a pivot to
+itself. The factor has the matrix's own shape, so the optimiser's state is laid out as it would be.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from tangents.core.batching import vectorize
+from tangents.core.trees import is_array
+from tangents.kernels import banded
+from tangents.kernels.arrays import adjoint, hermitian_part, matmul
+from tangents.matrices import Cholesky, SymmetricBanded
+from tangents.matrices.definite import definite
+from tangents.matrices.linear import AbstractDenseMatrix, is_real
+from tangents.matrices.operands import as_matrix
+from tangents.matrices.steps import step_entries
+
+# The fields in which optax keeps the size of past gradients, and other sums of gradients. Any other
+# copy of a parameter in the state, such as an average of its values, must stay in its own terms.
+_SIZES = {"nu", "sum_of_squares"}
+_SUMS = _SIZES | {"mu", "nu_max", "trace", "acc_grads"}
+
+
+def adaptive_leaves(params: PyTree, state: PyTree) -> PyTree:
+    """For each leaf of the parameters, whether the optimiser scales its steps entry by entry."""
+    paths = {path for path, _ in jax.tree.leaves_with_path(params)}
+    holders = defaultdict(set)
+    for path, _ in jax.tree.leaves_with_path(state):
+        start = next((i for i in range(1, len(path)) if path[i:] in paths), None)
+        if start is not None:
+            holders[path[start:]].add(getattr(path[start - 1], "name", None))
+    return jax.tree.map_with_path(
+        lambda path, _: bool(holders[path] & _SIZES and holders[path] <= _SUMS), params
+    )
+
+
+def has_factor(x: Any) -> bool:
+    """Whether a covariance is stored as its entries, in the shape of its Cholesky factor."""
+    if not (is_array(x) or isinstance(x, AbstractDenseMatrix | SymmetricBanded)):
+        return False
+    return is_real(as_matrix(x)) and not as_matrix(x).matrix_traits.may_be_singular
+
+
+def factor_of(x: Any) -> Array:
+    return jax.tree.leaves(definite(x).cholesky())[0]
+
+
+def _square(x: Any, factor: Array) -> Array:
+    if isinstance(x, SymmetricBanded):
+        return vectorize(banded.gram, 2)(banded.masked(factor))
+    return hermitian_part(matmul(jnp.tril(factor), adjoint(jnp.tril(factor))))
+
+
+def gradient_in_factor(x: Any, gradient: Array) -> Array:
+    return jax.vjp(lambda factor: _square(x, factor), factor_of(x))[1](gradient)[0]
+
+
+def change_of_entries(x: Any, step: Array) -> Array:
+    """How the matrix moves when its factor takes this step, in which pivots stay positive."""
+    factor = factor_of(x)
+    if isinstance(x, SymmetricBanded):
+        pivots = step_entries(factor[..., 0, :], step[..., 0, :])
+        moved = (factor + step).at[..., 0, :].set(pivots)
+    else:
+        moved = Cholesky(factor, lower=True).positive_step(Cholesky(step, lower=True)).factor
+    # L' L'ᵀ − L Lᵀ is the derivative of the square at the midpoint, which does not cancel.
+    return jax.jvp(lambda L: _square(x, L), ((factor + moved) / 2,), (moved - factor,))[1]

@@ -1,0 +1,151 @@
+"""What each host calls on an adapter, beyond the happy path."""
+
+import distrax
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from numpyro.infer.util import initialize_model
+
+import tangents as tg
+from tangents.interop.distrax import to_distrax
+from tangents.interop.lineax import StructuredSolver, from_lineax, to_lineax
+from tangents.interop.numpyro import from_numpyro, structured, to_numpyro
+from tests.zoo import Maker, S, assert_close, largest_array, twin
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+key = jax.random.key(0)
+
+
+def test_numpyro_gaussian_has_its_hosts_attributes():
+    p = tg.MvNormal(np.ones((3, 2)), tg.Inverse(S))
+    ours, theirs = to_numpyro(p), dist.MultivariateNormal(p.mean, precision_matrix=S)
+    for name in ("loc", "covariance_matrix", "precision_matrix", "scale_tril"):
+        found = getattr(ours, name)
+        assert_close(found, jnp.broadcast_to(getattr(theirs, name), found.shape))
+        assert found.shape[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("theirs", "x"),
+    [
+        (dist.MultivariateStudentT(4.0, jnp.ones(2), np.linalg.cholesky(S)), S[0]),
+        (dist.Wishart(5.0, S), 3 * S),
+        (dist.InverseWishart(5.0, S), S),
+    ],
+    ids=["student", "wishart", "inverse_wishart"],
+)
+def test_new_distributions_in_numpyro(theirs, x):
+    p = from_numpyro(theirs.expand([3]))
+    ours = to_numpyro(p)
+    assert from_numpyro(ours) is p
+    assert (ours.batch_shape, ours.event_shape) == ((3,), theirs.event_shape)
+    assert_close(jax.jit(lambda d: d.log_prob(x))(ours), jnp.full(3, theirs.log_prob(x)))
+    assert_close(ours.mean[0], theirs.mean)
+    assert ours.support(ours.expand([2, 3]).sample(key)).tolist() == [[True] * 3] * 2
+    if x.ndim == 2:
+        assert_close(dist.kl_divergence(ours, theirs), np.zeros(3))
+
+
+def test_structured_covariance_as_a_param():
+    data, start = Maker().normal(200, 2) @ S, tg.Cholesky(np.eye(2))
+
+    def model():
+        cov = numpyro.param("cov", start, constraint=structured(start))
+        numpyro.sample("x", to_numpyro(tg.MvNormal(0, cov)), obs=data)
+
+    svi = SVI(model, lambda: None, numpyro.optim.Adam(0.05), Trace_ELBO())
+    fitted = svi.run(key, 500, progress_bar=False).params["cov"]
+    assert_close(twin(fitted), data.T @ data / 200, 1e-3)
+
+
+@pytest.mark.covering("cholesky")
+@pytest.mark.parametrize("like", [None, tg.Cholesky(np.eye(2))], ids=["dense", "cholesky"])
+def test_covariance_as_a_latent_site(like):
+    data = Maker().normal(6, 2)
+
+    def model():
+        cov = numpyro.sample("cov", to_numpyro(tg.InverseWishart(5, S), like=like))
+        numpyro.sample("x", to_numpyro(tg.MvNormal(0, cov)), obs=data)
+
+    mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=3000, progress_bar=False)
+    mcmc.run(key)
+    assert_close(tg.to_dense(mcmc.get_samples()["cov"]).mean(0), (S + data.T @ data) / 8, 0.06)
+
+
+def test_any_type_as_a_latent_site_under_a_plate():
+    like = Maker().low_rank(3, 1)
+
+    def model(of):
+        with numpyro.plate("groups", 2):
+            cov = numpyro.sample("cov", dist.ImproperUniform(structured(like, of=of), (), (3, 3)))
+        numpyro.factor("prior", -jnp.sum(cov.diag))
+
+    found = initialize_model(key, model, model_args=("fields",), validate_grad=False)
+    free = found.param_info.z["cov"]
+    assert free.shape == (2, 6)
+    assert_close(found.param_info.potential_energy, jnp.sum(jnp.exp(free[:, 3:]) - free[:, 3:]))
+    with pytest.raises(tg.TangentError, match='of="fields"'):
+        initialize_model(key, model, model_args=(None,))
+
+
+def test_distrax_falls_back_to_sampling():
+    p = to_distrax(tg.MvNormal(np.zeros((3, 2)), tg.Diagonal([1, 1])))
+    laplace = distrax.Independent(distrax.Laplace(jnp.zeros(2), 1.0), 1)
+    expected = 2 * (np.log(2) + (2 / np.pi) ** 0.5) - np.log(2 * np.pi * np.e)
+    assert_close(distrax.estimate_kl_best_effort(p[0], laplace, key, 20_000), expected, 0.01)
+    with pytest.raises(NotImplementedError):
+        laplace.kl_divergence(p)
+    assert_close(p.covariance(), np.tile(np.eye(2), (3, 1, 1)))
+
+
+def test_lineax_solver_takes_pytrees():
+    diagonal = {"a": jnp.array([2.0, 4]), "b": jnp.full((1, 2), 5.0)}
+
+    def total(diagonal, solver):
+        x = lx.linear_solve(
+            lx.DiagonalLinearOperator(diagonal), jax.tree.map(jnp.sin, diagonal), solver
+        )
+        return x.value["a"][1] * x.value["b"][0, 1]
+
+    assert_close(
+        *(jax.value_and_grad(total)(diagonal, s) for s in (StructuredSolver(), lx.Diagonal()))
+    )
+
+
+@pytest.mark.covering("all")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda op, s: -(lx.TaggedLinearOperator(s * op, lx.symmetric_tag) @ op) / s**2,
+        lambda op, s: op + s**2 * lx.IdentityLinearOperator(op.in_structure()),
+    ],
+    ids=["all", "sum"],
+)
+def test_lineax_solver_sees_through_operators(wrap):
+    def total(A, s, solver=StructuredSolver()):  # noqa: B008
+        return lx.linear_solve(wrap(to_lineax(A), s), jnp.ones(len(A.diag)), solver).value.sum()
+
+    both = jax.jit(jax.value_and_grad(total, (0, 1)), static_argnums=2)
+    assert_close(*(both(Maker().low_rank(4), -2.0, x) for x in (StructuredSolver(), lx.LU())))
+    assert largest_array(jax.grad(total), Maker().low_rank(40_000), 2.0) < 10**6
+
+
+def test_lineax_tags_are_true_in_both_directions():
+    band = to_lineax(tg.TriangularBanded(np.ones((3, 4))))
+    assert lx.is_lower_triangular(band) and lx.is_upper_triangular(band.T)
+    assert lx.is_positive_semidefinite(to_lineax(tg.LowRank(S[:, :1])))
+    for A in (-tg.PDMat(S), tg.Kronecker(-tg.PDMat(S), tg.PDMat(S))):
+        assert not lx.is_positive_semidefinite(operator := to_lineax(A))
+        b = jnp.ones(A.shape[0])
+        assert_close(
+            lx.linear_solve(operator, b, StructuredSolver()).value, np.linalg.solve(twin(A), b)
+        )
+    tagged = lx.MatrixLinearOperator(jnp.asarray(S), lx.positive_semidefinite_tag)
+    solve = jax.jit(lambda operator: tg.solve(from_lineax(operator), jnp.ones(2)))
+    assert_close(solve(tagged + lx.DiagonalLinearOperator(jnp.array([-3.0, 0]))), [-1 / 3, 2 / 3])
+    assert isinstance(from_lineax(tagged + tagged), tg.PDMat)
