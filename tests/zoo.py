@@ -115,6 +115,10 @@ class Maker:
         bands[..., 0, :] = 1 + self.positive(n)
         return tg.SymmetricBanded(bands)
 
+    def chain(self, n, d=2):
+        blocks = self.within(*self.batch, n // d).array(d) + np.eye(d, dtype=self.dtype)
+        return tg.BlockTridiagonal(blocks, self.normal(n // d - 1, d, d) / (4 * d))
+
     def sparse_matrix(self, m, n, density=0.4):
         """An irregular pattern, in no order."""
         rows, columns = np.nonzero(self.rng.random((m, n)) < density)
@@ -219,6 +223,12 @@ def twin(A):
             if isinstance(A, tg.SymmetricBanded):
                 return lower + jnp.tril(lower, -1).T
             return lower if A.lower else lower.T
+        case tg.BlockTridiagonal():
+            d = A.blocks.shape[-1]
+            lower = jax.scipy.linalg.block_diag(*A.blocks) / 2
+            if len(A.below):
+                lower += jnp.pad(jax.scipy.linalg.block_diag(*A.below), [(d, 0), (0, d)])
+            return lower + lower.conj().T
         case tg.SparseMatrix() | tg.SparseSymmetric():
             stored = jnp.zeros(A.pattern.shape, A.values.dtype)
             stored = stored.at[A.pattern.rows, A.pattern.columns].set(A.values)

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 from tangents.core.errors import TangentError
@@ -62,7 +62,7 @@ def leaf_batches(args: Sequence[PyTree], ranks: Sequence[int | None]) -> list[Sh
 def _broadcast(batches: Sequence[Shape | None]) -> Shape:
     shapes = list(dict.fromkeys(batch for batch in batches if batch))
     try:
-        return np.broadcast_shapes(*shapes)
+        return jnp.broadcast_shapes(*shapes)
     except ValueError:
         raise TangentError(
             f"Batch shapes {shapes} do not broadcast. Batch axes lead, and must be equal or 1; "
@@ -101,6 +101,39 @@ def align_batches(args: Sequence[PyTree], ranks: Sequence[int]) -> list[PyTree]:
     )
 
 
+def _on_each_shard(
+    mapped: Callable[..., Packed], arrays: list[Any], axes: list[list[int]], depth: int
+) -> Packed:
+    """`mapped(*arrays)`, run by each device on its own members if the batch is explicitly sharded.
+
+    JAX would otherwise ask how each gather, loop and factorisation is sharded. `axes` says which of
+    the batch's axes each array leads with, counted from the end.
+    """
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    names = {
+        axis: name
+        for sharding, own in zip(shardings, axes, strict=True)
+        for axis, name in zip(own, sharding.spec, strict=False)
+        if name is not None
+    }
+    if not names:
+        return mapped(*arrays)
+    mesh = next(sharding.mesh for sharding in shardings if any(sharding.spec))
+    specs = [PartitionSpec(*map(names.get, own)) for own in axes]
+    arrays = [
+        jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*spec, *old.spec[len(spec) :])))
+        for x, spec, old in zip(arrays, specs, shardings, strict=True)
+    ]
+    return jax.shard_map(
+        mapped,
+        mesh=mesh,
+        in_specs=tuple(specs),
+        out_specs=PartitionSpec(*map(names.get, range(-depth, 0))),
+        axis_names=set(jax.tree.leaves(names)),
+        check_vma=False,
+    )(*arrays)
+
+
 def vectorize(function: Callable[..., Any], *ranks: int | None) -> Callable[..., Any]:
     """Map a function of single values over broadcast batch axes, given each argument's rank.
 
@@ -114,7 +147,8 @@ def vectorize(function: Callable[..., Any], *ranks: int | None) -> Callable[...,
         if not shape:
             return function(*args)
         leaves, structure = flatten(args)
-        batched = [i for i, batch in enumerate(batches) if batch]
+        # A function that runs on each shard cannot close over arrays, so it is passed them all.
+        batched = [i for i, x in enumerate(leaves) if batches[i] or isinstance(x, jax.Array)]
 
         def single(*members: Any) -> Packed:
             chosen = dict(zip(batched, members, strict=True))
@@ -127,12 +161,14 @@ def vectorize(function: Callable[..., Any], *ranks: int | None) -> Callable[...,
 
         def squeezed(i: int) -> Any:
             rank = len(batches[i])
-            return jnp.squeeze(leaves[i], [k for k in range(rank) if not is_mapped(i, k - rank)])
+            shared = [k for k in range(rank) if not is_mapped(i, k - rank)]
+            return jnp.squeeze(leaves[i], shared) if rank else leaves[i]
 
         mapped = single
         for axis in range(-1, -len(shape) - 1, -1):
             mapped = jax.vmap(mapped, tuple(0 if is_mapped(i, axis) else None for i in batched))
-        return mapped(*map(squeezed, batched)).unpack()
+        axes = [[k for k in range(-len(shape), 0) if is_mapped(i, k)] for i in batched]
+        return _on_each_shard(mapped, list(map(squeezed, batched)), axes, len(shape)).unpack()
 
     return vectorized
 

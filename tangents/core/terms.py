@@ -121,7 +121,7 @@ def as_natural(term: Term, expected: str, site: Site) -> Term:
 def natural_shape(term: Term) -> tuple[int, ...]:
     shape = embedded_type(term.value).shape
     if np.ndim(term.weight):
-        return np.broadcast_shapes((*term.weight.shape, 1, 1), shape)
+        return jnp.broadcast_shapes((*term.weight.shape, 1, 1), shape)
     return shape
 
 

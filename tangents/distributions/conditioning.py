@@ -31,6 +31,7 @@ from tangents.matrices import (
     LowRank,
     LowRankPlusDiagonal,
 )
+from tangents.matrices.block_tridiagonal import BlockTridiagonal, as_stack
 from tangents.matrices.definite import definite
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.operands import as_matrix
@@ -114,6 +115,19 @@ def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatri
     prior, design, weights = forms
     gained = congruent(lower_triangle(weights), design.transpose())
     return with_shift_by_solve(Inverse(sum_of(lower_triangle(prior), gained)), H, noise)
+
+
+@built_in("condition", Inverse.of_class(BlockTridiagonal), AbstractMatrix, BY_DIAGONAL + 1)
+def _state_by_state(cov: Inverse, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
+    """Each state of a chain has observations of its own, so only the diagonal blocks change."""
+    chain = cov.operand
+    design, weights = (as_stack(A, len(chain.blocks)) for A in (opened(H), precision_of(noise)))
+    if design is None or weights is None:
+        return NotImplemented
+    gained = matmul(design.mT, matmul(weights, design))
+    return with_shift_by_solve(
+        Inverse(BlockTridiagonal(chain.blocks + gained, chain.below)), H, noise
+    )
 
 
 def with_shift_by_solve(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:

@@ -84,7 +84,7 @@ def _marginal(mean: Array, cov: Any, indices: Indices) -> tuple[Array, Any]:
         return if_valid(cov, mean[..., indices.start : indices.stop], part)
     # A repeated index leaves the mean right, but no density.
     inside, distinct = _faults(indices, n)
-    part = vectorize(lambda A: marginal_of(A, indices % n), MATRIX)(as_matrix(cov))
+    part = vectorize(marginal_of, MATRIX, None)(as_matrix(cov), indices % n)
     part = spoiled_unless(inside & distinct, part)
     return if_valid(cov, nan_unless(inside, mean[..., indices]), part)
 
@@ -127,19 +127,18 @@ def other_indices(indices: Indices, n: int) -> Indices:
 def _given(mean: Array, cov: Any, indices: Indices, values: Array, block: Any) -> tuple[Array, Any]:
     n = mean.shape[-1]
     mean, cov, values, block = promote(mean, as_matrix(cov), values, block)
-    inside, distinct = _faults(indices, n)
     rest, fixed = other_indices(indices, n), as_indices(indices) % n
 
-    def one(cov: AbstractMatrix, block: Any, surprise: Array) -> tuple[Array, AbstractMatrix]:
+    def one(cov: Any, block: Any, places: Any, surprise: Array) -> tuple[Array, AbstractMatrix]:
         method = _given_singular if may_be_singular(cov) else partial(_given_definite, block)
-        valid = inside & distinct & is_covariance(cov)
-        shift, part = method(cov, fixed, rest, surprise[:, None])
+        valid = jnp.logical_and(*_faults(places[0], n)) & is_covariance(cov)
+        shift, part = method(cov, *places[1:], surprise[:, None])
         return nan_unless(valid, shift[:, 0]), spoiled_unless(valid, part)
 
-    shift, part = vectorize(one, MATRIX, MATRIX, 1)(cov, block, plus(values, -mean[..., fixed]))
+    model, ranks = (cov, block, (indices, fixed, rest)), (MATRIX, MATRIX, None)
+    shift, part = vectorize(one, *ranks, 1)(*model, plus(values, -mean[..., fixed]))
     if shift.shape[:-1] != batch_shape(cov):  # a batch of values shares one covariance
-        alone = jnp.zeros(len(fixed), mean.dtype)
-        part = vectorize(lambda *model: one(*model, alone)[1], MATRIX, MATRIX)(cov, block)
+        part = vectorize(lambda *xs: one(*xs, jnp.zeros(len(fixed), mean.dtype))[1], *ranks)(*model)
     return plus(mean[..., as_indices(rest)], shift), part
 
 

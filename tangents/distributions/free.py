@@ -3,7 +3,8 @@
 Each matrix type declares its own map. This file finds the parts of a model that need one.
 """
 
-from typing import Any, Literal, NamedTuple, final
+from dataclasses import dataclass
+from typing import Any, Literal, final
 
 import equinox as eqx
 import jax
@@ -27,14 +28,21 @@ from tangents.matrices.linear import AbstractDenseMatrix
 from tangents.matrices.operands import as_matrix
 
 
-class Template(NamedTuple):
-    """One matrix with shapes in place of its arrays, in a form that can be a static field."""
+@dataclass(frozen=True)
+class Template:
+    """A pytree with shapes in place of its arrays, in a form that can be a static field."""
 
     structure: Any
     leaves: tuple[Any, ...]
 
     @classmethod
-    def of(cls, A: PyTree) -> "Template":
+    def of(cls, shapes: PyTree) -> "Template":
+        leaves, structure = flatten(shapes)
+        return cls(structure, tuple(leaves))
+
+    @classmethod
+    def of_member(cls, A: PyTree) -> "Template":
+        """That of one matrix in a batch."""
         leaves, structure = flatten(A)
         shapes = (
             jax.ShapeDtypeStruct(x.shape[len(batch or ()) :], x.dtype) if is_array(x) else x
@@ -44,6 +52,11 @@ class Template(NamedTuple):
 
     def __call__(self) -> Any:
         return self.structure.unflatten(self.leaves)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Template.of, (
+            self(),
+        )  # a tree pickles, but the structure of an Equinox one does not
 
 
 @final
@@ -66,7 +79,7 @@ class FreeMatrix(eqx.Module):
 
     free: PyTree
     like: Template = eqx.field(static=True)  # the type whose map is used
-    stored_as: Any = eqx.field(static=True)  # the structure that then holds the leaves
+    stored_as: Template = eqx.field(static=True)  # the structure that then holds the leaves
     ranks: tuple[int, ...] = eqx.field(static=True)  # of the free leaves of one matrix
 
     def _for_each(self, function: Any) -> Any:
@@ -75,7 +88,7 @@ class FreeMatrix(eqx.Module):
 
     def value(self) -> PyTree:
         matrix = self._for_each(self.like().from_free)
-        return self.stored_as.unflatten(jax.tree.leaves(matrix))
+        return self.stored_as.structure.unflatten(jax.tree.leaves(matrix))
 
     def log_jacobian(self) -> Array:
         def one(free: PyTree) -> Array:
@@ -104,6 +117,18 @@ def _is_free(x: Any) -> bool:
     return isinstance(x, FreeNumber | FreeMatrix)
 
 
+@compiled
+def _to_free(A: Any, covariance: Any) -> PyTree:
+    """The free arrays of `A`, with NaN for each member of a `covariance` that is not valid."""
+    free = vectorize(lambda A: A.to_free(), MATRIX)(A)
+    if covariance is None:
+        return free
+    valid = jnp.isfinite(definite(covariance).logdet())
+    return jax.tree.map(
+        lambda y: nan_unless(valid[(..., *[None] * (y.ndim - valid.ndim))], y), free
+    )
+
+
 def _free_matrix(x: Any, bare: Any, must_be_definite: bool) -> FreeMatrix:
     is_dense = is_array(bare) or isinstance(bare, AbstractDenseMatrix)
     A = PDMat(as_matrix(bare).matrix) if must_be_definite and is_dense else bare
@@ -112,13 +137,9 @@ def _free_matrix(x: Any, bare: Any, must_be_definite: bool) -> FreeMatrix:
             f"The members of this batch of {type(A).__name__} share a field, but its map takes one "
             "matrix at a time. Call `tg.broadcast` first, or declare the type's `positive_fields`."
         )
-    free = vectorize(lambda A: A.to_free(), MATRIX)(A)
-    depth = len(batch_shape(A))
-    if must_be_definite:
-        valid = jnp.isfinite(definite(bare).logdet())
-        free = jax.tree.map(lambda y: nan_unless(valid[(..., *[None] * (y.ndim - depth))], y), free)
+    free, depth = _to_free(A, bare if must_be_definite else None), len(batch_shape(A))
     ranks = tuple(y.ndim - depth for y in jax.tree.leaves(free))
-    return FreeMatrix(free, Template.of(A), jax.tree.structure(x), ranks)
+    return FreeMatrix(free, Template.of_member(A), Template.of(jax.tree.map(lambda _: 0, x)), ranks)
 
 
 def _unconstrained(x: Any, role: Role) -> Any:

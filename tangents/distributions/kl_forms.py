@@ -10,7 +10,7 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import rule
 from tangents.core.kinds import Thunk
 from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels import banded, gaussian, low_rank_divergence, sparse_divergence
+from tangents.kernels import band_factor, banded, gaussian, low_rank_divergence, sparse_divergence
 from tangents.kernels.arrays import matmul, nan_unless, symmetric_part, with_value
 from tangents.kernels.scalar import excess_over_log, relative_difference, variance_divergence
 from tangents.kernels.units import log_of_power, power_of_two
@@ -139,9 +139,9 @@ def banded_kl(offset: Array, P: Any, Q: Any) -> Divergence:
     if not any(isinstance(A, BandedCholesky) for A in (P, Q)):
         difference = banded.scaled_on_both_sides(p.matrix.lower_bands(width), to_q_units)
         difference -= q.matrix.lower_bands(width)
-        exact = banded.factor_difference(*lax.stop_gradient((difference, p_factor, q_factor)))
+        exact = band_factor.factor_difference(difference, p_factor, q_factor)
         change = with_value(jnp.where(jnp.all(jnp.abs(difference) < 0.25), exact, change), change)
-    products = banded.inverse_bands(q_factor) * banded.gram(change)
+    products = band_factor.inverse_bands(q_factor) * banded.gram(change)
     log_ratios = jnp.log(own_factor[0] / q_factor[0]) + log_of_power(p.unit - q.unit, offset.dtype)
     squares, e = products[0] + 2 * jnp.sum(products[1:], axis=0), change[0] / q_factor[0]
     value = jnp.sum(squares / 2 + excess_over_log(e, log_ratios)) + mean_term(offset, q)

@@ -185,12 +185,16 @@ def laplace(mean: Array, cov: Any, H: Any, log_likelihood: Likelihood) -> tuple[
             f"but gave {getattr(result, 'shape', result)}. Do not sum the terms."
         )
     mean, cov, H, _ = promote(mean, cov, H, jnp.zeros((), result.dtype))
+    # The function is traced afresh at each call, because it may read data that have changed.
+    traced = jax.make_jaxpr(lambda eta: log_likelihood(eta))(argument.update(dtype=mean.dtype))
 
-    def one(mean: Array, cov: AbstractMatrix, H: AbstractMatrix) -> tuple[Array, Any, Array, Array]:
-        return _approximate(_Model(mean, cov, H, log_likelihood, direct))
+    def one(mean: Array, cov: Any, H: Any, data: list[Any]) -> tuple[Array, Any, Array, Array]:
+        def terms(eta: Array) -> Array:
+            return jax.core.eval_jaxpr(traced.jaxpr, data, eta)[0].astype(eta.dtype)
 
-    # This is compiled afresh at each call, because the function may read data that have changed.
-    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX))(mean, cov, H)
+        return _approximate(_Model(mean, cov, H, terms, direct))
+
+    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX, None))(mean, cov, H, traced.consts)
     if not is_traced(faults) and faults.any():
         raise TangentError(_FAULTS[int(jnp.argmax(faults.reshape(-1, 3).any(axis=0)))])
     return found[0], found[1], found[2]

@@ -65,6 +65,8 @@ def masked_map(H: AbstractMatrix, observed: Array) -> AbstractMatrix:
         return Diagonal(seen_entries(H.diagonal(), observed))
     if H.matrix_traits.stores_dense:
         return as_matrix(jnp.where(observed[:, None], H.to_dense(), 0))
+    if isinstance(H, BlockDiagonal) and not H.has_square_blocks:
+        return BlockDiagonal(H.map_blocks(masked_map, H.split_by_block(observed, side=0)))
     if isinstance(H, SparseMatrix):
         return SparseMatrix(jnp.where(take(observed, H.pattern.rows), H.values, 0), H.pattern)
     return product_of(Diagonal(observed.astype(H.dtype)), H)

@@ -29,6 +29,8 @@ def role_of_field(x: Any, name: str, role: Role) -> Role:
     """That of a field of `x`, which itself has this `role`."""
     if not isinstance(x, AbstractDistribution | AbstractMatrix) or isinstance(x, AbstractComposite):
         return role
+    if role.is_free and not isinstance(x, AbstractDistribution | AbstractPDMatrix):
+        return role  # outside a covariance, a `Diagonal` may be negative
     if name in (x.positive_fields or ()):
         return Role(above=x.lower_bound(name) if isinstance(x, AbstractDistribution) else 0.0)
     return Role(is_covariance=name in x.covariance_fields)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from tangents.core.errors import NotPositiveDefiniteError
 from tangents.core.trees import is_array, is_inexact, is_traced
-from tangents.kernels.semidefinite import Rooted, pivoted_root
+from tangents.kernels.semidefinite import Rooted, any_root
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.definite import definite
 
@@ -33,7 +33,7 @@ def rooted(cov: AbstractMatrix) -> Rooted:
     elif traits.definite or (traits.may_be_singular and not traits.stores_dense):
         root = fixed.smooth_root().checked_dense()
     else:
-        root = pivoted_root(fixed.checked_dense())[0]
+        root = any_root(fixed.checked_dense())
     return Rooted(cov.checked_dense(), root)
 
 

@@ -166,7 +166,7 @@ def _entropy_of_tails(df: Array, n: int) -> Array:
 
 @operation
 def _widened(p: MvStudentT, indices: Any, values: Array, rest: MvNormal) -> tuple[Array, Any]:
-    p, values, rest = in_common_precision(p, values, rest)
+    p, values, rest = in_common_precision(p, values.astype(rest.mean.dtype), rest)
     n, fixed = p.event_size, as_indices(indices) % p.event_size
     if may_be_singular(p.scale):
         seen = p._gaussian().marginal(fixed)
@@ -174,10 +174,9 @@ def _widened(p: MvStudentT, indices: Any, values: Array, rest: MvNormal) -> tupl
     else:
         # With the rest at its conditional mean, the whole vector is as surprising as the values are.
         # That needs no marginal, which may be dense.
-        others = as_indices(coordinates.other_indices(indices, n))
-        whole = jnp.zeros_like(rest.mean, shape=(*rest.mean.shape[:-1], n))
-        whole = whole.at[..., others].set(rest.mean).at[..., fixed].set(values.astype(whole.dtype))
-        offset, scale = plus(whole, -p.loc), p.scale
+        places = jnp.concatenate([fixed, as_indices(coordinates.other_indices(indices, n))])
+        whole = vectorize(lambda *parts: jnp.concatenate(parts), 1, 1)(values, rest.mean)
+        offset, scale = plus(whole[..., jnp.argsort(places)], -p.loc), p.scale
     squares, unit = vectorize(_squares, 1, MATRIX)(offset, definite(scale))
     df = 2 * _half(p.df)
     factor = times(plus(df, squares * power_of_two(2 * unit, df.dtype)), 1 / (df + len(fixed)))

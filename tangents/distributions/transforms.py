@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -16,6 +17,7 @@ from tangents.kernels.chunks import sum_over_columns
 from tangents.kernels.indexing import add_at, sum_into, take
 from tangents.matrices import (
     AbstractMatrix,
+    BlockDiagonal,
     Cholesky,
     Kronecker,
     LowRank,
@@ -37,7 +39,7 @@ from tangents.matrices.labels import both_axes, require_one_order
 from tangents.matrices.operands import as_matrix, as_operand, as_result, as_vectors, operation
 from tangents.matrices.pairs import congruent
 from tangents.matrices.sparse_algebra import entries_on
-from tangents.matrices.sparse_matrix import AbstractSparse
+from tangents.matrices.sparse_matrix import AbstractSparse, sparse_or_full
 from tangents.matrices.table import ADD, BY_DENSE_CLASS, CONGRUENCE, LAST_RESORT
 
 
@@ -100,13 +102,12 @@ def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix |
     require_formable((m, m), cov, A)
 
     def one(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
-        source = rooted(cov)
-        if cov.matrix_traits.definite:
-            # An earlier map without full rank may have left it singular. It still has an image.
-            spare = semidefinite.pivoted_root(source.matrix)[0]
-            source = source._replace(
-                root=jnp.where(jnp.isnan(source.root).any(), spare, source.root)
-            )
+        with jax.debug_nans(False):
+            source = rooted(cov)
+            if cov.matrix_traits.definite:
+                # An earlier map without full rank may have left it singular. It still has an image.
+                spare, failed = semidefinite.pivoted_root(source.matrix)[0], jnp.isnan(source.root)
+                source = source._replace(root=jnp.where(failed.any(), spare, source.root))
         return semidefinite.image(source, A.checked_dense(), rooted(noise)).matrix
 
     noise = LowRank(jnp.zeros((m, 0), cov.dtype)) if noise is None else noise
@@ -135,7 +136,8 @@ def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) 
     if isinstance(cov, Cholesky):
 
         def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
-            lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(definite(noise).logdet())
+            with jax.debug_nans(False):  # singular noise is valid here
+                lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(definite(noise).logdet())
             return semidefinite.factor_of_image(
                 lower, A.checked_dense(), rooted(noise), is_definite
             )
@@ -190,6 +192,8 @@ def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
         return _by_pairs(cov, A.as_general())
     if (mapped := CONGRUENCE(cov, A, above=LAST_RESORT)) is not None:
         return as_matrix(mapped).diagonal()
+    if isinstance(A, BlockDiagonal) and A.cost_of("entries") is Cost.LINEAR:  # small, dense blocks
+        return _by_pairs(cov, sparse_or_full(A))
     return _by_chunks(cov, A)
 
 

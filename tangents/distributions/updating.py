@@ -95,8 +95,10 @@ def _update(
         [*model[:3], None if observed is None else observed[..., None]]
     ):
         # The covariance does not depend on y or the mean, so a batch of those shares one.
-        alone = jnp.zeros(mean.shape[-1], y.dtype), jnp.zeros(m, y.dtype)
-        new_cov = vectorize(lambda *model: one(*alone, *model)[1], *ranks)(*model)
+        def of_model(*model: Any) -> Any:
+            return one(jnp.zeros(mean.shape[-1], y.dtype), jnp.zeros(m, y.dtype), *model)[1]
+
+        new_cov = vectorize(of_model, *ranks)(*model)
     return new_mean, new_cov, evidence
 
 

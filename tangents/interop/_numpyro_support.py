@@ -111,5 +111,6 @@ def structured(
             f"structured takes one matrix of one of our types, but got a {type(like).__name__} of "
             f"shape {getattr(like, 'shape', None)}. The site's own values may still be a batch."
         )
-    leaves, structure = jax.tree.flatten(jax.eval_shape(unconstrained, like))
-    return Structured(Template.of(like), Template(structure, tuple(leaves)), of)
+    return Structured(
+        Template.of_member(like), Template.of(jax.eval_shape(unconstrained, like)), of
+    )

@@ -9,6 +9,11 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, DTypeLike
 
 
+def is_at_most(size: int, bound: int) -> bool:
+    """`size <= bound`. A size that `jax.export` leaves symbolic counts as large."""
+    return not jax.export.is_symbolic_dim(size) and size <= bound
+
+
 def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
     """`x` in `dtype`: its real part, if `dtype` is real."""
     keeps_phase = jnp.issubdtype(dtype, jnp.complexfloating) or not jnp.iscomplexobj(x)
@@ -43,7 +48,7 @@ def plus(x: Array, y: Array) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for `(..., m, n)` and `(..., n, k)`, at full precision on every platform."""
     a, b = align(a, b)
-    if a.shape[-1] == 1 and max(a.shape[-2], b.shape[-1]) <= 32:
+    if a.shape[-1] == 1 and is_at_most(a.shape[-2], 32) and is_at_most(b.shape[-1], 32):
         # A small outer product. As a matmul, XLA would call a library for each member of a batch.
         return a * b
     a_spec, b_spec = jax.typeof(a).sharding.spec, jax.typeof(b).sharding.spec
@@ -152,6 +157,17 @@ def with_value(value: ArrayLike, x: Array) -> Array:
     This serves where two formulas give one quantity, and the more accurate has no derivative.
     """
     return (x - lax.stop_gradient(x)) + lax.stop_gradient(value)
+
+
+@jax.custom_jvp
+def with_derivatives(value: Array, x: Array) -> Array:
+    """`with_value` for two arrays of one type. It does not need the value of `x`, nor pass on its NaN."""
+    return value
+
+
+@with_derivatives.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return with_derivatives(*primals), tangents[1]
 
 
 def at_least(floor: ArrayLike, x: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
 from tangents.kernels.arrays import matmul
@@ -26,6 +27,18 @@ def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
     """
     always = lax.optimization_barrier(jnp.array(True))
     return lax.cond(always, function, lambda like, *_: like, like, *args)
+
+
+def as_one_kernel(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, compiled as a whole, loops included. It is for use at lowering.
+
+    XLA runs each operation of a loop's body as a task of its own, which costs more than the work of
+    a small step. It compiles the very smallest loops whole, and marks them as here. The function
+    must hold no LAPACK call, matrix product or large reduction, which go to other libraries.
+    """
+    return set_xla_metadata(
+        jax.jit(function)(*arrays), xla_cpu_small_call="true", inlineable="false"
+    )
 
 
 def _sum_of_outer_products(a: Array, b: Array) -> Array:

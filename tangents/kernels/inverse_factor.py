@@ -56,7 +56,7 @@ def _largest_call(n: int) -> int:
 
 
 def _lower(target: Target, a: Array) -> Pair:
-    may_be_sharded = target.partitioned and prod(a.shape[:-2]) > 1
+    may_be_sharded = target.partitioned and prod(a.shape[:-2]) != 1
     if not target.cpu or may_be_sharded or goes_by_rows(a) or a.size == 0:
         method = choose(target, a)
         factor = method.cholesky(a)

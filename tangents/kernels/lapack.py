@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array
+
+from tangents.kernels.arrays import is_at_most
 
 BATCHES_CAN_HANG = jax.__version_info__ < (0, 11, 1)
 # Those versions call for helpers once a batch holds this many multiplications.
@@ -32,11 +34,13 @@ def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> A
     must have the shape and dtype of the last array.
     """
     batch = arrays[0].shape[:-2]
-    chunk = max(1, (SERIAL_WORK - 1) // max(1, work * (4 if jnp.iscomplexobj(arrays[0]) else 1)))
-    if not BATCHES_CAN_HANG or prod(batch) <= chunk:
+    members, work = prod(batch), work * (4 if jnp.iscomplexobj(arrays[0]) else 1)
+    if not BATCHES_CAN_HANG or members == 1 or is_at_most(members * work, SERIAL_WORK - 1):
         return function(*arrays)
-    count = -(-prod(batch) // chunk)
-    chunk = -(-prod(batch) // count)
+    count, chunk = members, 1
+    if not jax.export.is_symbolic_dim(members * work):
+        count = -(-members // max(1, (SERIAL_WORK - 1) // work))
+        chunk = -(-members // count)
     flat = [x.reshape(prod(batch), *x.shape[-2:]) for x in arrays]
 
     def run(start: Any) -> Any:
@@ -55,14 +59,25 @@ def in_safe_chunks(function: Callable[..., Any], work: int, *arrays: Array) -> A
 
 
 def _guarded(decompose: Callable[[Array], Any]) -> Callable[[Array], Any]:
-    def single(a: Array) -> Any:
-        return decompose(a)
+    @custom_vmap
+    def in_turn(stack: Array) -> Any:
+        return lax.map(decompose, stack)
+
+    @in_turn.def_vmap
+    def _(members: int, _: Any, stacks: Array) -> tuple[Any, Any]:
+        # Every batch axis joins one loop. XLA mixes up the axes of a product of nested loops.
+        flat = in_turn(stacks.reshape(members * stacks.shape[1], *stacks.shape[2:]))
+        found = jax.tree.map(lambda x: x.reshape(*stacks.shape[:2], *x.shape[1:]), flat)
+        return found, jax.tree.map(lambda _: True, found)
+
+    def on_cpu(a: Array) -> Any:
+        return jax.tree.map(lambda x: x[0], in_turn(a[None]))
 
     def guarded(a: Array) -> Any:
         a = lax.stop_gradient(a)
         if not BATCHES_CAN_HANG:
-            return single(a)
-        return lax.platform_dependent(a, cpu=sequential_vmap(single), default=single)
+            return decompose(a)
+        return lax.platform_dependent(a, cpu=on_cpu, default=lambda a: decompose(a))
 
     return guarded
 

@@ -86,9 +86,9 @@ def factorise(analysis: Analysis, values: Array) -> list[Panel]:
         p = corner.shape[-1]
         identity = jnp.broadcast_to(jnp.eye(p, dtype=corner.dtype), corner.shape)
         padded = jnp.where((group.pivots == analysis.n)[:, None], identity, corner)
-        factor = cholesky(padded, unrolled=p <= 2)
+        factor = cholesky(padded, unrolled=False)
         right = jnp.concatenate([identity, side.mT], axis=-1)
-        solved = solve_triangular(factor, right, unrolled=p <= 2)
+        solved = solve_triangular(factor, right, unrolled=False)
         inverse, above = solved[..., :p], solved[..., p:]
         return Panel(factor, inverse, above.mT), tile_product(above.mT, above)
 

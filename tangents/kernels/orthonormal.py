@@ -48,11 +48,12 @@ def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     norms = cast(jnp.sqrt(diagonal(gram).real), gram.dtype)
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     correlations = gram / norms[:, None] / norms[None]
-    root = cholesky(correlations + cast(shift, gram.dtype) * identity)
     # A NaN in the input is not a failure that a shift could mend. It passes on to the result.
     is_number = jnp.all(jnp.isfinite(correlations))
-    failed = is_number & jnp.isnan(root[0, 0])
-    root = jnp.where(failed, identity, root)
+    with jax.debug_nans(False):
+        root = cholesky(correlations + cast(shift, gram.dtype) * identity)
+        failed = is_number & jnp.isnan(root[0, 0])
+        root = jnp.where(failed, identity, root)
     inverse = invert_triangular(adjoint(root), lower=False)
     well_conditioned = jnp.sum(squared_magnitude(inverse)) < 2 * len(gram) + 2
     is_last = ~is_number | (well_conditioned & ~failed & (shift == 0))

@@ -6,8 +6,10 @@ order, but their sums cancel, and leave rounding where a variance should be zero
 takes its value from roots, which makes it semidefinite, and its derivatives from covariances.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -17,10 +19,14 @@ from tangents.kernels.arrays import (
     cast,
     diagonal,
     epsilon,
+    identity_like,
+    in_any_member,
     matmul,
     nan_unless,
     squared_magnitude,
     symmetric_part,
+    varying_like,
+    with_derivatives,
     with_value,
 )
 from tangents.kernels.orthonormal import orthonormalise
@@ -48,13 +54,14 @@ def _correlations(a: Array) -> tuple[Array, Array]:
 
 def is_singular(a: Array, below: int = SINGULAR_BELOW) -> Array:
     """Whether the correlation matrix has an eigenvalue `below` epsilons, by inverse iteration."""
-    factor = cholesky(_correlations(a)[0])
     # Any fixed start will do, as long as no structure makes it orthogonal to a null vector.
     x = cast(jnp.sin(jnp.arange(1, len(a) + 1, dtype=a.real.dtype) ** 1.5)[:, None], a.dtype)
-    for _ in range(2):
-        x = solve_cholesky(factor, x / cast(jnp.linalg.norm(x), a.dtype))
-    # A factorisation that failed has left NaN, for which this comparison is false.
-    return ~(jnp.linalg.norm(x) * (below * epsilon(a)) <= 1)
+    with jax.debug_nans(False):
+        factor = cholesky(_correlations(a)[0])
+        for _ in range(2):
+            x = solve_cholesky(factor, x / cast(jnp.linalg.norm(x), a.dtype))
+        # A factorisation that failed has left NaN, for which this comparison is false.
+        return ~(jnp.linalg.norm(x) * (below * epsilon(a)) <= 1)
 
 
 def pivoted_root(a: Array) -> tuple[Array, Array]:
@@ -80,6 +87,17 @@ def pivoted_root(a: Array) -> tuple[Array, Array]:
     start = jnp.zeros_like(correlations), diagonal(correlations).real
     root = lax.scan(eliminate, start, length=len(a))[0][0]
     return cast(deviations, a.dtype)[:, None] * root, diagonal(root) != 0
+
+
+def any_root(a: Array) -> Array:
+    """A square root of a semidefinite `a`. Far from a singular one, that needs no pivoting."""
+    correlations, deviations = _correlations(a)
+    with jax.debug_nans(False):
+        factor = cholesky(correlations)
+        is_close = ~jnp.all(diagonal(factor).real > epsilon(a) ** 0.125)
+        plain = cast(deviations, a.dtype)[:, None] * factor
+        pivoted = lambda: jnp.where(is_close, pivoted_root(a)[0], plain)  # noqa: E731
+        return lax.cond(in_any_member(is_close), pivoted, lambda: plain)
 
 
 def _on_rows(a: Array, kept: Array) -> Array:
@@ -120,10 +138,14 @@ def mapped_root(A: Array, root: Array) -> Array:
     return without_rounding(matmul(A, root), size_of_terms)
 
 
+def _valued(value: Array, x: Array) -> Array:
+    return with_derivatives(varying_like(lax.stop_gradient(value), x), varying_like(x, value))
+
+
 def _rooted(root: Array, matrix: Array) -> Rooted:
     """A covariance with its value from `root`, and its derivatives from `matrix`."""
     root = lax.stop_gradient(root)
-    return Rooted(symmetric_part(with_value(matmul(root, root.T), matrix)), root)
+    return Rooted(symmetric_part(_valued(matmul(root, root.T), matrix)), root)
 
 
 def image(x: Rooted, A: Array, noise: Rooted) -> Rooted:
@@ -154,9 +176,38 @@ class _Whitened(NamedTuple):
         return matmul(matmul(self.whitener, cov), self.whitener.T)
 
 
-def _factor_near_identity(whitened: Array) -> Array:
-    identity = jnp.eye(len(whitened), dtype=whitened.dtype)
-    return cholesky(with_value(identity, symmetric_part(whitened)))
+def _near_identity(whitened: Array) -> Array:
+    return _valued(jnp.eye(len(whitened), dtype=whitened.dtype), symmetric_part(whitened))
+
+
+def _solve_near_identity(a: Array, b: Array) -> Array:
+    """a⁻¹ b, for a symmetric `a` whose value is the identity. Only derivatives take any work."""
+    b = varying_like(b, a)
+    return lax.custom_linear_solve(partial(matmul, a), b, lambda _, b: b, symmetric=True)
+
+
+@jax.custom_jvp
+def _factor_near_identity(a: Array) -> Array:
+    """The Cholesky factor of the same, whose value is the identity too."""
+    return identity_like(a)
+
+
+@_factor_near_identity.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """dL solves dL Lᵀ + L dLᵀ = da. As a linear system, it has the higher derivatives too."""
+    factor, weights = (
+        _factor_near_identity(*primals),
+        1 - jnp.eye(len(*primals), dtype=primals[0].dtype) / 2,
+    )
+
+    def apply(x: Array) -> Array:
+        half = matmul(jnp.tril(x), factor.T)
+        return jnp.tril(half + half.T) + jnp.triu(x, 1)
+
+    def solve(_: Any, b: Array) -> Array:
+        return weights * b
+
+    return factor, lax.custom_linear_solve(apply, jnp.tril(*tangents), solve, solve)
 
 
 def factor_of_image(factor: Array, A: Array, noise: Rooted, is_definite: Array) -> Array:
@@ -166,13 +217,16 @@ def factor_of_image(factor: Array, A: Array, noise: Rooted, is_definite: Array) 
     """
     mapped = mapped_root(A, factor)
     total = _Whitened.of(jnp.hstack([mapped, noise.root]), jnp.ones(len(A), bool))
-    whitened = with_value(total.basis[: factor.shape[1]].T, matmul(total.whitener, mapped))
-    moving = _factor_near_identity(matmul(whitened, whitened.T) + total.apply(noise.matrix))
+    whitened = _valued(total.basis[: factor.shape[1]].T, matmul(total.whitener, mapped))
+    moving = _near_identity(matmul(whitened, whitened.T) + total.apply(noise.matrix))
     # If a row depends on the others, F⁻¹ divides by what rounding has left of it.
     terms = matmul(jnp.abs(A), _row_norms(factor)[:, None])[:, 0] + _row_norms(noise.root)
     sensitivity = jnp.max(jnp.abs(total.whitener * lax.stop_gradient(terms)[None]))
     valid = is_definite | (sensitivity * 8 * epsilon(A) < 1)
-    return nan_unless(valid, matmul(total.fixed_factor, moving))
+    return nan_unless(
+        valid,
+        _valued(total.fixed_factor, matmul(total.fixed_factor, _factor_near_identity(moving))),
+    )
 
 
 class Regression(NamedTuple):
@@ -182,7 +236,7 @@ class Regression(NamedTuple):
     predicted: Array  # the covariance S of z
     gain: Array  # for z in whitened coordinates
     z: _Whitened
-    moving: Array  # the Cholesky factor of S in those coordinates, whose value is the identity
+    moving: Array  # S in those coordinates, whose value is the identity
     seen: Array  # a root of S
 
     def shift(self, surprise: Array) -> Array:
@@ -192,9 +246,9 @@ class Regression(NamedTuple):
     def log_evidence(self, surprise: Array) -> Array:
         """The log-density of one vector z − E z, without its constant."""
         fixed = solve_triangular(self.z.fixed_factor, surprise[:, None])
-        whitened = solve_triangular(self.moving, fixed)
-        pivots = diagonal(self.z.fixed_factor) * diagonal(self.moving)
-        return -jnp.sum(whitened * whitened) / 2 - sum_of_logs(pivots)
+        squares = jnp.sum(fixed * _solve_near_identity(self.moving, fixed))
+        pivots = diagonal(self.z.fixed_factor) * diagonal(_factor_near_identity(self.moving))
+        return -squares / 2 - sum_of_logs(pivots)
 
 
 def regress(x: Rooted, H: Array, noise: Rooted, kept: Array | None = None) -> Regression:
@@ -205,9 +259,9 @@ def regress(x: Rooted, H: Array, noise: Rooted, kept: Array | None = None) -> Re
     predicted, seen = image(x, H, noise)
     z = _Whitened.of(seen, jnp.ones(len(H), bool) if kept is None else kept)
     width, H, added = x.root.shape[1], matmul(z.whitener, H), z.apply(noise.matrix)
-    crossed = with_value(matmul(x.root, z.basis[:width]), matmul(x.matrix, H.T))
-    moving = _factor_near_identity(matmul(H, crossed) + added)
-    gain = solve_cholesky(moving, crossed.T).T
+    crossed = _valued(matmul(x.root, z.basis[:width]), matmul(x.matrix, H.T))
+    moving = _near_identity(matmul(H, crossed) + added)
+    gain = _solve_near_identity(moving, crossed.T).T
     # What is left of x is orthogonal to z. A second pass takes out the rounding of the first.
     rest = jnp.pad(x.root, [(0, 0), (0, noise.root.shape[1])])
     for _ in range(2):
@@ -227,8 +281,8 @@ def least_norm_regression(x: Rooted, H: Array, noise: Rooted) -> tuple[Array, Ar
     kept = pivoted_root(image(x, H, noise).matrix)[1]
     found = regress(x, H, noise, kept)
     whitener = found.z.whitener
-    crossed = with_value(matmul(found.seen, found.z.basis), matmul(found.predicted, whitener.T))
-    explained = matmul(whitener.T, solve_cholesky(found.moving, crossed.T))
+    crossed = _valued(matmul(found.seen, found.z.basis), matmul(found.predicted, whitener.T))
+    explained = matmul(whitener.T, _solve_near_identity(found.moving, crossed.T))
     null = jnp.where(kept[None], 0, jnp.eye(len(H), dtype=H.dtype) - explained)
     null = orthonormalise(null, kept.astype(H.dtype)).basis
     gain = matmul(found.gain, whitener)

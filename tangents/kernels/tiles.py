@@ -14,9 +14,9 @@ from tangents.kernels.grid import Grid, Layout, block_cholesky, complete_inverse
 from tangents.kernels.inverse_factor import factor_and_inverse
 from tangents.kernels.triangular import solve_triangular
 from tangents.kernels.triangular_methods import (
-    BY_ROWS_FROM_BATCH,
     BY_ROWS_UP_TO,
     LIBRARY_UP_TO,
+    is_large_batch,
     left_inverse,
 )
 
@@ -40,7 +40,7 @@ def _in_large_batch(*matrices: Array) -> Array:
 
 @_in_large_batch.def_vmap
 def _(members: int, _: Any, *matrices: Array) -> tuple[Array, bool]:
-    return _in_large_batch(*matrices) | (members >= BY_ROWS_FROM_BATCH), False
+    return _in_large_batch(*matrices) | is_large_batch(members), False
 
 
 def with_layout(function: Callable[..., Any], vector: Array, *matrices: Array) -> Any:

@@ -121,7 +121,7 @@ def _lower_cholesky(target: Target, a: Array, *, unrolled: bool) -> Array:
 
 
 def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool, unrolled: bool) -> Array:
-    if target.partitioned and a.ndim == 2 and b.shape[-1] > 1 and a.size:
+    if target.partitioned and a.ndim == 2 and b.shape[-1] != 1 and a.size:
         return solve_by_blocks(a, b, lower)  # the columns may be sharded
     return choose(target, a, unrolled).solve(a, b, lower)
 

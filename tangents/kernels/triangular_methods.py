@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint, identity_like, matmul
+from tangents.kernels.arrays import adjoint, identity_like, is_at_most, matmul
 from tangents.kernels.cpu import unfused
 from tangents.kernels.lapack import BATCHES_CAN_HANG, cholesky_work, in_safe_chunks
 from tangents.kernels.primitives import Target
 
+# Up to this size, a call to LAPACK costs more than the few operations that it stands for.
+WRITTEN_OUT_UP_TO = 2
 # A batch of at least this many matrices, of at most this size, is eliminated row by row.
 BY_ROWS_UP_TO = 16
 BY_ROWS_FROM_BATCH = 12
@@ -30,15 +33,23 @@ class Method(NamedTuple):
     solve: Callable[[Array, Array, bool], Array]
 
 
+def is_large_batch(members: int) -> bool:
+    return not is_at_most(members, BY_ROWS_FROM_BATCH - 1)
+
+
 def goes_by_rows(a: Array) -> bool:
     """Whether a LAPACK call for each member of the batch would be mostly overhead."""
-    return a.shape[-1] <= BY_ROWS_UP_TO and prod(a.shape[:-2]) >= BY_ROWS_FROM_BATCH
+    return a.shape[-1] <= BY_ROWS_UP_TO and is_large_batch(prod(a.shape[:-2]))
 
 
 def choose(target: Target, a: Array, unrolled: bool = True) -> Method:
     members, n = prod(a.shape[:-2]), a.shape[-1]
     if not target.cpu or a.size == 0:
         return Method(_library_cholesky, _library_solve)
+    if n <= WRITTEN_OUT_UP_TO:
+        return Method(
+            partial(_cholesky_by_rows, run=_directly), partial(_solve_by_rows, run=_directly)
+        )
     if unrolled and goes_by_rows(a):
         return Method(_cholesky_by_rows, _solve_by_rows)
     if members == 1 or not BATCHES_CAN_HANG:
@@ -50,7 +61,7 @@ def choose(target: Target, a: Array, unrolled: bool = True) -> Method:
     return Method(
         lambda a: in_safe_chunks(_library_cholesky, cholesky_work(n), a),
         lambda a, b, lower: in_safe_chunks(
-            partial(_serial_solve, lower=lower), n * n * max(n, b.shape[-1]), a, b
+            partial(_serial_solve, lower=lower), n * n * max_dim(n, b.shape[-1]), a, b
         ),
     )
 
@@ -78,7 +89,7 @@ def _strips(count: int, length: Callable[[int], int]) -> Iterator[slice]:
 
 def _serial_solve(a: Array, b: Array, lower: bool) -> Array:
     n, k = b.shape[-2:]
-    if max(n, k) > LIBRARY_UP_TO or n * k <= SERIAL_ENTRIES:
+    if n > LIBRARY_UP_TO or not is_at_most(k, LIBRARY_UP_TO) or n * k <= SERIAL_ENTRIES:
         return _library_solve(a, b, lower)
     solved = [_library_solve(a, b[..., strip], lower) for strip in _strips(k, lambda _: n)]
     return jnp.concatenate(solved, axis=-1)
@@ -103,7 +114,11 @@ def serial_inverse(factor: Array) -> Array:
     return jnp.concatenate(rows, axis=-2)
 
 
-def _cholesky_by_rows(a: Array) -> Array:
+def _directly(function: Callable[..., Array], *args: Any) -> Array:
+    return function(*args)
+
+
+def _cholesky_by_rows(a: Array, run: Callable[..., Array] = unfused) -> Array:
     """Gaussian elimination, one row of every member at a time.
 
     It finds the rows of U in A = Uᴴ D⁻¹ U, where D is the diagonal of U. Later rows divide by each
@@ -120,13 +135,13 @@ def _cholesky_by_rows(a: Array) -> Array:
 
     rows: list[Array] = []
     for _ in range(a.shape[-1]):
-        rows.append(unfused(eliminate, rows[-1] if rows else a[..., 0, :], a, rows))
+        rows.append(run(eliminate, rows[-1] if rows else a[..., 0, :], a, rows))
     reciprocals = jnp.stack([row[..., j : j + 1].real for j, row in enumerate(rows)], axis=-2)
     scale = jnp.sqrt(reciprocals).astype(a.dtype)
     return adjoint(jnp.triu(jnp.stack(rows, axis=-2), 1) * scale + identity_like(a) / scale)
 
 
-def _solve_by_rows(a: Array, b: Array, lower: bool) -> Array:
+def _solve_by_rows(a: Array, b: Array, lower: bool, run: Callable[..., Array] = unfused) -> Array:
     def substitute(j: int, _: Array, a: Array, b: Array, solved: dict[int, Array]) -> Array:
         row = b[..., j, :]
         for i, earlier in solved.items():
@@ -136,7 +151,7 @@ def _solve_by_rows(a: Array, b: Array, lower: bool) -> Array:
     solved: dict[int, Array] = {}
     row = b[..., 0, :]
     for j in range(a.shape[-1]) if lower else reversed(range(a.shape[-1])):
-        row = solved[j] = unfused(partial(substitute, j), row, a, b, solved)
+        row = solved[j] = run(partial(substitute, j), row, a, b, solved)
     return jnp.stack([solved[j] for j in sorted(solved)], axis=-2)
 
 

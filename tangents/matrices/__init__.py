@@ -5,6 +5,7 @@ from tangents.matrices import coupling, sparse, sparse_algebra, thin  # noqa: F4
 from tangents.matrices.banded import SymmetricBanded, TriangularBanded
 from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.block_diagonal import BlockDiagonal
+from tangents.matrices.block_tridiagonal import BlockTridiagonal
 from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.diagonal import Diagonal, ScaledIdentity
 from tangents.matrices.general import General
@@ -24,6 +25,7 @@ __all__ = [
     "AbstractMatrix",
     "AbstractPDMatrix",
     "BlockDiagonal",
+    "BlockTridiagonal",
     "Cholesky",
     "Diagonal",
     "General",

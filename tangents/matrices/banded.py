@@ -13,8 +13,8 @@ from jaxtyping import Array
 from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
-from tangents.kernels import banded, packing
-from tangents.kernels.arrays import cast, plus, times, varying_like
+from tangents.kernels import band_factor, band_pivoting, banded, packing
+from tangents.kernels.arrays import cast, plus, squared_magnitude, times, varying_like
 from tangents.kernels.triangular import rounding_allowance
 from tangents.kernels.units import (
     power_of_two,
@@ -103,7 +103,7 @@ class TriangularBanded(AbstractBanded):
         return (bands, bands[:1]) if self.lower else (bands[:1], bands)
 
     def solve_columns(self, x: Array) -> Array:
-        return banded.solve_triangular(banded.masked(self.bands), x, self.lower)
+        return band_factor.solve_triangular(banded.masked(self.bands), x, self.lower)
 
     def logdet(self) -> Array:
         return sum_of_logs(self.bands[0])
@@ -139,7 +139,7 @@ class AbstractSymmetricBanded(AbstractBanded):
 
     def cholesky(self) -> AbstractMatrix:
         unit = unit_of_variance(self.bands[0])
-        factor = cast(banded.cholesky(self._in_units(unit).real), self.dtype)
+        factor = cast(band_factor.cholesky(self._in_units(unit).real), self.dtype)
         return TriangularBanded(banded.scaled_rows(factor, power_of_two(unit, self.dtype)))
 
     @property
@@ -155,7 +155,7 @@ class AbstractSymmetricBanded(AbstractBanded):
     def semidefiniteness(self) -> Array:
         bands = self._in_units(unit_of_variance(self.bands[0])).real
         lifted = bands.at[0].add(rounding_allowance(bands, 2 * len(bands) - 1))
-        return jnp.all(jnp.isfinite(banded.cholesky(lifted)))
+        return jnp.all(jnp.isfinite(band_factor.cholesky(lifted)))
 
     @whole_batch()
     def balanced_form(self) -> Balanced:
@@ -190,8 +190,8 @@ class SymmetricBanded(AbstractSymmetricBanded):
         scale = power_of_two(-balanced.unit, x.dtype)[:, None]
 
         def solve(_: object, b: Array) -> Array:
-            upper, right = banded.eliminate_with_pivoting(balanced.matrix.bands, b)
-            return banded.solve_triangular(upper, right, lower=False)
+            upper, right = band_pivoting.eliminate(balanced.matrix.bands, b)
+            return band_factor.solve_triangular(upper, right, lower=False)
 
         x = varying_like(x, self.bands)
         product = balanced.matrix.matmul_columns
@@ -200,7 +200,7 @@ class SymmetricBanded(AbstractSymmetricBanded):
     def logdet(self) -> Array:
         balanced: Any = self.balanced_form()
         no_columns = jnp.zeros_like(self.bands, shape=(self.matrix_shape[0], 0))
-        upper, _ = banded.eliminate_with_pivoting(balanced.matrix.bands, no_columns)
+        upper, _ = band_pivoting.eliminate(balanced.matrix.bands, no_columns)
         return sum_of_logs(upper[0]) + balanced.logdet_of_units()
 
     def inverse_bands(self, width: int) -> Array:
@@ -235,15 +235,47 @@ class SymmetricBanded(AbstractSymmetricBanded):
 
 @final
 class DefiniteBanded(AbstractSymmetricBanded, AbstractPDMatrix):
-    """A `SymmetricBanded` as a covariance reads it: by Cholesky, which needs no pivoting."""
+    """A `SymmetricBanded` as a covariance reads it: by Cholesky, which needs no pivoting.
+
+    Every method factorises the bands in the units that bring the diagonal near 1. A matrix that
+    `is_balanced` is not rescaled again, so XLA sees that all of them repeat one factorisation.
+    """
+
+    is_balanced: bool = eqx.field(static=True, default=False)
 
     @property
     def matrix_traits(self) -> Traits:
         return replace(super().matrix_traits, definite=True)
 
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
+        if self.is_balanced:
+            return AbstractMatrix.balanced_form(self)
+        unit = unit_of_variance(self.bands[0])
+        return Balanced.of(DefiniteBanded(self._in_units(unit), is_balanced=True), unit)
+
+    def cholesky(self) -> AbstractMatrix:
+        if not self.is_balanced:
+            return super().cholesky()
+        return TriangularBanded(cast(band_factor.cholesky(self.bands.real), self.dtype))
+
+    def logdet(self) -> Array:
+        balanced: Any = self.balanced_form()
+        return band_factor.logdet(balanced.matrix.bands.real) + balanced.logdet_of_units()
+
+    def solve_columns(self, x: Array) -> Array:
+        balanced: Any = self.balanced_form()
+        scale = power_of_two(-balanced.unit, x.dtype)[:, None]
+        return scale * band_factor.solve(balanced.matrix.bands, scale * x)
+
+    def invquad_columns(self, x: Array) -> Array:
+        return jnp.sum(squared_magnitude(self.cholesky().solve_columns(x)), axis=0)
+
     def inverse_bands(self, width: int) -> Array:
-        factor = self.cholesky().lower_bands(max(width, len(self.bands) - 1))
-        return banded.inverse_bands(factor)[: width + 1]
+        balanced: Any = self.balanced_form()
+        factor = band_factor.cholesky(balanced.matrix.bands.real)
+        inverse = band_factor.inverse_in_units(banded.widened(factor, width))[: width + 1]
+        return banded.scaled_on_both_sides(inverse, power_of_two(-balanced.unit, self.dtype))
 
 
 @final
@@ -266,7 +298,9 @@ class BandedCholesky(AbstractPDMatrix):
         return self._product().entries(rows, columns)
 
     def inverse_bands(self, width: int) -> Array:
-        return banded.inverse_bands(banded.widened(banded.masked(self.factor), width))[: width + 1]
+        return band_factor.inverse_bands(banded.widened(banded.masked(self.factor), width))[
+            : width + 1
+        ]
 
     def cholesky(self) -> AbstractMatrix:
         return TriangularBanded(banded.masked(self.factor) * jnp.sign(self.factor[:1]))

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
-from tangents.kernels import banded, completion, fronts, multifrontal, ordering
+from tangents.kernels import band_factor, completion, fronts, multifrontal, ordering
 from tangents.kernels.arrays import cast, nan_unless, times
 from tangents.kernels.indexing import take
 from tangents.kernels.triangular import rounding_allowance
@@ -325,7 +325,7 @@ class DefiniteSparse(AbstractSparseSymmetric, AbstractPDMatrix):
         offsets = pattern.rows - pattern.columns
         width = int(offsets.max(initial=0))
         if (width + 1) * n <= min(fronts.FILL_LIMIT, 32 * len(pattern)):
-            factor = banded.cholesky(A.lower_bands(width))
+            factor = band_factor.cholesky(A.lower_bands(width))
             values = take(factor.ravel(), offsets * n + pattern.columns)
         else:
             values = multifrontal.factor_entries(analysis_of(pattern, True), A.values_on(pattern))

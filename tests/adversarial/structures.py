@@ -68,6 +68,15 @@ class Draw:
         shift = -np.linalg.eigvalsh(lower + lower.T)[0] * (1 + self._spectrum(2).min())
         return (lower / shift + np.eye(n))[rows, columns]
 
+    def chain(self):
+        """Three diagonal blocks of size 2, then the two below them."""
+        places = np.arange(3).repeat(2)
+        a = self.rng.normal(size=(6, 6)) * (np.abs(places[:, None] - places) < 2) * (1 - np.eye(6))
+        a = (a + a.T) / (-np.linalg.eigvalsh(a + a.T)[0] * (1 + self._spectrum(2).min())) + np.eye(
+            6
+        )
+        return a.reshape(3, 2, 3, 2)[[0, 1, 2, 1, 2], :, [0, 1, 2, 0, 1]]
+
     def kernel(self, n):
         basis = np.linalg.qr(self.rng.normal(size=(n, n)))[0]
         matrix = basis * self.rng.choice([0, 1, 1, self.rng.random()], n) @ basis.T
@@ -121,6 +130,13 @@ def banded(width):
 def sparse(draw, units):
     pattern = tg.SparsePattern(*EDGES, (SIZE, SIZE))
     return tg.SparseSymmetric(draw.graph(SIZE) * units[EDGES].prod(axis=0), pattern)
+
+
+def chain(draw, units):
+    pairs = units.reshape(3, 2)
+    blocks, below = np.split(draw.chain(), [3])
+    ties = pairs[1:, :, None] * pairs[:-1, None]
+    return tg.BlockTridiagonal(blocks * pairs[..., None] * pairs[:, None], below * ties)
 
 
 def kronecker(first, second):
@@ -181,6 +197,7 @@ TYPES |= {
     "inverse_noisy_grid": inverse(noisy_grid),
     "sparse": sparse,
     "inverse_sparse": inverse(sparse),
+    "inverse_chain": inverse(chain),
     "user": lambda draw, units: Toeplitz(draw.autocovariance(len(units)) * units[0] ** 2),
     "user_factor": lambda draw, units: Factored(cholesky(draw, units).factor),
 }

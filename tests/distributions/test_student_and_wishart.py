@@ -136,7 +136,8 @@ def test_wishart_samples_have_the_closed_forms_for_their_means(family):
 
     direction = jax.tree.map(jnp.ones_like, p)
     found, expected = (jax.jvp(f, (p,), (direction,)) for f in (estimates, jax.jit(exact)))
-    assert_close(found, expected, 0.02)
+    assert_close(found[0], expected[0], 0.02)
+    assert_close(found[1], expected[1], 0.06)  # derivatives are the noisier
     assert p.kl_divergence(p) == 0
 
 

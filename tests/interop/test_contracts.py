@@ -140,7 +140,8 @@ def test_lineax_tags_are_true_in_both_directions():
     assert lx.is_lower_triangular(band) and lx.is_upper_triangular(band.T)
     assert lx.is_positive_semidefinite(to_lineax(tg.LowRank(S[:, :1])))
     for A in (-tg.PDMat(S), tg.Kronecker(-tg.PDMat(S), tg.PDMat(S))):
-        assert not lx.is_positive_semidefinite(operator := to_lineax(A))
+        operator = to_lineax(A)
+        assert not lx.is_positive_semidefinite(operator)
         b = jnp.ones(A.shape[0])
         assert_close(
             lx.linear_solve(operator, b, StructuredSolver()).value, np.linalg.solve(twin(A), b)

@@ -23,6 +23,8 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *
     "sparse_triangle": lambda make: tg.SparseMatrix.from_matrix(np.triu(make.array(4))),
     "indefinite_sparse": lambda make: make.sparse(4) - tg.Diagonal([9, 0, 0, 0]),
     "complex_sparse": lambda make: make.sparse(4) + tg.Diagonal(make.normal(4) / 4),
+    "chain": lambda make: make.chain(6),
+    "one_block": lambda make: make.chain(2),
     "inverse_array": lambda make: tg.Inverse(make.array(3)),
     "inverse_low_rank": lambda make: make("inverse_low_rank", 4),
     "inverse_banded": lambda make: make("inverse_banded", 4),
@@ -43,7 +45,7 @@ COMPLEX = [
     "signed_diagonal",
 ]
 COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower", "two_grids"]
-COMPLEX += ["wide_factor", "semidefinite", "sparse_matrix", "complex_sparse"]
+COMPLEX += ["wide_factor", "semidefinite", "sparse_matrix", "complex_sparse", "chain"]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
 
@@ -64,6 +66,7 @@ CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)
     "noisy_grid-*",
     "factor_only-*",
     "sparse-*",
+    "chain-float*",
     "sparse_matrix-complex*",
     "semidefinite-complex*",
 )

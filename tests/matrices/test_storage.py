@@ -34,6 +34,7 @@ FORMAT = [
     (tg.TriangularBanded(S), {".bands": S}),
     (tg.SparseMatrix(v, tg.SparsePattern([1, 0], [0, 2], (2, 3))), {".values": v}),
     (tg.SparseSymmetric(v, tg.SparsePattern([1, 0], [0, 0], (2, 2))), {".values": v}),
+    (tg.BlockTridiagonal([S, S], [-S]), {".blocks": np.stack([S, S]), ".below": -S[None]}),
     (tg.MvNormal(v, S, validate=False), {".mean": v, ".cov.matrix": S}),
 ]
 

@@ -56,11 +56,9 @@ class Laplace(tg.AbstractDistribution):
         return -self.rate * jnp.sqrt(tg.invquad(self.metric, x))
 
 
-TYPES = {
-    name: lambda make, name=name: make(name, 4)
-    for name in [*STRUCTURES, "inverse_dense", "inverse_cholesky", "inverse_diagonal", "ragged"]
-    + ["inverse_blocks", "inverse_banded", "semidefinite", "wide_factor", "two_grids", "sparse"]
-} | {
+NAMES = [*STRUCTURES, "inverse_dense", "inverse_cholesky", "inverse_diagonal", "inverse_blocks"]
+NAMES += ["inverse_banded", "ragged", "semidefinite", "wide_factor", "two_grids", "sparse", "chain"]
+TYPES = {name: lambda make, name=name: make(name, 4) for name in NAMES} | {
     "symmetric": lambda make: tg.Symmetric(make.spd(3)),
     "grid": lambda make: tg.SumOfKroneckers(tg.Kronecker(make.spd(2), make.spd(2)), make.scaled(4)),
     "user": lambda make: AR1(jnp.asarray(make.positive() / 3), jnp.asarray(make.positive()), 3),
@@ -68,7 +66,7 @@ TYPES = {
 }
 WITH_DENSITY = ["dense", "cholesky", "diagonal", "scaled", "blocks", "banded", "semidefinite"]
 WITH_DENSITY += ["inverse_dense", "inverse_cholesky", "inverse_diagonal", "inverse_blocks"]
-WITH_DENSITY += ["sparse", "symmetric", "mesh"]
+WITH_DENSITY += ["sparse", "symmetric", "mesh", "chain"]
 
 
 def log_volume(function, point):
@@ -97,7 +95,7 @@ def test_bijection(name):
     by_fields = log_volume(lambda x: ravel_pytree(tg.constrained(unravel(x)))[0], point)
     assert_close(tg.log_jacobian(moved, of="fields"), by_fields)
     if name not in WITH_DENSITY:
-        with pytest.raises(tg.TangentError, match='no density.*of="fields"'):
+        with pytest.raises(tg.TangentError, match=r'no density.*of="fields"'):
             tg.log_jacobian(moved, of="matrix")
         return
 
