@@ -6,7 +6,9 @@ nav:
   - A first fit: index.md
   - Choosing a covariance: covariances.md
   - The algebra of Gaussians: algebra.md
-  - Optimisers and adapters: fitting.md
+  - Sparse models: sparse.md
+  - Heavy tails and priors: distributions.md
+  - Optimisers and samplers: fitting.md
   - Writing a rule: rules.md
   - Registering a type: types.md
   - Complex and spectral rules: complex.md

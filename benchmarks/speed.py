@@ -1,4 +1,4 @@
-"""Speed and memory, as ratios to peers in one run. Above 1, tangents is faster."""
+"""Speed and memory, as ratios to peers in one run."""
 
 import argparse
 import itertools
@@ -6,6 +6,7 @@ import os
 import platform
 import re
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.sweep import sweep
@@ -21,6 +22,14 @@ HEADLINE = {
     "low-rank KL, n = 100,000, rank 16, float64": (Job("low rank/low rank", 10**5), PEERS[:1]),
     "100,000 KLs of size 3, float32": (Job("kl", 3, "float32", (10**5,)), PEERS),
     "10,000 KLs of size 8, float32": (Job("kl", 8, "float32", (10**4,)), PEERS),
+}
+BANDS = [(10**6, 1), (10**6, 4), (10**5, 16), (10**4, 100), (90_000, 300)]
+SPARSE = {
+    "log_prob, 316 × 316 grid": Job("field", 316**2, mode="value"),
+    "the same with every gradient": Job("field", 316**2),
+    "all its variances": Job("field variances", 316**2, mode="value"),
+    "1000 × 1000, with every gradient": Job("field", 1000**2),
+    "InstEval's evidence": Job("InstEval", 4114, mode="value"),
 }
 PAIRS = [
     "low rank/low rank",
@@ -92,6 +101,36 @@ def filters():
         row(state, n, duration(ours.seconds[0]), duration(ours.first_call), *cells)
 
 
+def bands():
+    title = "A banded precision: log_prob and every gradient, over LAPACK's time for the value"
+    header(title, "n", "bandwidth", "tangents", "first call", "peak memory", "ours over LAPACK's")
+    for n, width in BANDS:
+        with Workers() as workers:
+            job = Job("band", n, width=width)
+            ours, theirs = workers.time(["tangents", "LAPACK"], job, turns=3)
+        row(f"{n:,}", width, *_costs(ours), _times_as_long(ours, theirs))
+
+
+def sparse():
+    peers = ["splu", *["CHOLMOD"] * bool(find_spec("sksparse"))]
+    title = "Sparse precisions in float64: our time over a peer's for the value alone"
+    header(title, "work", "tangents", "first call", "peak memory", *peers)
+    for name, job in SPARSE.items():
+        with Workers() as workers:
+            ours, *others = workers.time(["tangents", *peers], job, turns=1 if job.n > 10**5 else 3)
+        for theirs in others if job.work != "field variances" else []:
+            check_agreement(job, ours._replace(sample=ours.sample[:1]), theirs)
+        row(name, *_costs(ours), *(_times_as_long(ours, theirs) for theirs in others))
+
+
+def _costs(timing):
+    return duration(timing.seconds[0]), duration(timing.first_call), f"{timing.peak_gib:.2f} GiB"
+
+
+def _times_as_long(ours, theirs):
+    return f"{ours.seconds[0] / theirs.seconds[0]:.2f}× ({duration(theirs.seconds[0])})"
+
+
 def eig():
     header("eig, with both outputs used", "work", "tangents", "PyTorch", "JAX")
     cases = [*itertools.product(["backward"], (10, 100, 1000)), ("gradient", 1000)]
@@ -112,7 +151,9 @@ def describe_machine():
 
 
 def main():
-    sections = {f.__name__: f for f in (headline, eager, scale, grid, filters, eig, sweep)}
+    sections = {
+        f.__name__: f for f in (headline, eager, scale, grid, bands, sparse, filters, eig, sweep)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {list(sections)}")
     chosen = parser.parse_args().sections or sections

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import sparse
 from benchmarks.workloads import function, inputs
 
 TIME_LIMIT = 180
@@ -87,6 +88,10 @@ def torch_runner(f, job):
 
 def runner(library, job):
     """A function from NumPy inputs to a function that does the work once."""
+    if job.work in sparse.WORK:
+        return lambda: sparse.prepare(library, job)
+    if library == "LAPACK":
+        return lambda *arrays: lambda: [function(library, job.work)(*arrays)]
     return (torch_runner if library == "PyTorch" else jax_runner)(function(library, job.work), job)
 
 
@@ -121,7 +126,8 @@ def load(library, job, nearness):
     """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
         prepare = runner(library, job)
-        _runs[:] = [prepare(*inputs(job, near)) for near in nearness]
+        own_inputs = job.work in sparse.WORK
+        _runs[:] = [prepare() if own_inputs else prepare(*inputs(job, near)) for near in nearness]
         start = time.perf_counter()
         results = _runs[0]()
         return time.perf_counter() - start, [as_numpy(x).ravel()[::97].copy() for x in results]

@@ -8,12 +8,13 @@ import numpy as np
 
 
 class Job(NamedTuple):
-    work: str  # "kl", "factor_kl", "log_prob", "grid", "eig", a filter's state class, or "p/q"
+    work: str  # a name from `tangents_function` or `sparse.WORK`, or two structures as "p/q"
     n: int
     dtype: str = "float64"
     batch: tuple[int, ...] = ()
     mode: str = "gradient"  # or "value", "eager value", "eager gradient", "backward"
     vmap: bool = False
+    width: int = 0  # of a band
 
 
 RANK, BANDWIDTH, STEPS = 16, 4, 10_000
@@ -55,6 +56,9 @@ def _inputs(job, near):
         n, seen = job.n, job.n // 2
         F, H = 0.9 * np.linalg.qr(rng.normal(size=(n, n)))[0], rng.normal(size=(seen, n))
         arrays = [F, covariances(rng, n), H, covariances(rng, seen), rng.normal(size=(STEPS, seen))]
+    elif job.work == "band":
+        below = rng.uniform(-1, 1, (job.width, job.n)) / job.width
+        arrays = [m, np.vstack([np.full(job.n, 3), below]), other]
     elif job.work == "kl":
         P, Q = covariances(rng, job.n, (2, *job.batch))
         arrays = [m, P, m + 1e-4 * other, P + 1e-4 * (Q - P)] if near else [m, P, other, Q]
@@ -106,6 +110,7 @@ def tangents_function(work):
         "grid": lambda m, A, B, noise, x: normal(
             m, tg.SumOfKroneckers(tg.Kronecker(A, B), tg.ScaledIdentity(noise, len(m)))
         ).log_prob(x),
+        "band": lambda m, bands, x: normal(m, tg.Inverse(tg.SymmetricBanded(bands))).log_prob(x),
         "eig": tg.eig,
     }.get(work, structured)
 
@@ -175,7 +180,18 @@ def joseph_filter(F, Q, H, R, ys):
     return jax.lax.scan(step, (jnp.zeros(len(F)), identity), ys)[1]
 
 
+def band_by_lapack(m, bands, x):
+    """The cost of one factorisation and one solve, `pbtrf` and `pbtrs`."""
+    from scipy.linalg import cho_solve_banded, cholesky_banded
+
+    factor = cholesky_banded(bands, lower=True, check_finite=False)
+    cho_solve_banded((factor, True), x - m, check_finite=False)
+    return factor[0]
+
+
 def function(library, work):
+    if library == "LAPACK":
+        return band_by_lapack
     if library == "tangents":
         return tangents_function(work)
     if library == "PyTorch":

@@ -124,3 +124,18 @@ def test_wasserstein_takes_any_batch_shape(optimised):
     p, q = (Maker(seed, batch=(2, 2, 3)).gaussian("dense", 2) for seed in (0, 1))
     flat = jax.tree.map(lambda x: x.reshape(12, *x.shape[3:]), (p, q))
     assert_close(tg.wasserstein2(p, q).ravel(), tg.wasserstein2(*flat))
+
+
+@pytest.mark.covering("inverse_banded")
+@pytest.mark.parametrize("name", ["low_rank", "inverse_banded", "inverse_sparse", "noisy_grid"])
+def test_no_eager_operation_compiles_twice(name, caplog):
+    A = example(name)
+
+    def work():
+        G = tg.to_dense(A)
+        return tg.Cholesky.from_matrix(A), tg.project(A, G), tg.pushforward(A, A), N(0, A).entropy()
+
+    work()
+    with jax.log_compiles():
+        work()
+    assert "Compiling" not in caplog.text

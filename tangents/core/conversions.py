@@ -18,6 +18,7 @@ from tangents.core.kinds import Natural, Tangent
 from tangents.core.projection import project
 from tangents.core.registry import is_embedded, is_registered, lookup
 from tangents.core.resolve import FIELDS, Reading, resolve
+from tangents.core.staging import compiled
 from tangents.core.structural import Structural
 from tangents.core.terms import (
     Term,
@@ -70,6 +71,7 @@ def _real_coordinates(x: Array) -> Array:
     return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x
 
 
+@compiled
 def _least_squares(primal: Any, direction: Array) -> PyTree:
     """J⁺V from the Jacobian itself, over the reals."""
     leaves, rebuild = split(primal, is_inexact)

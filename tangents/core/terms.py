@@ -130,7 +130,8 @@ def densify(term: Term, *, insist: bool = False) -> Array:
     if is_embedded(value):
         if not insist:
             require_formable(embedded_type(value).shape, value)
-        value = embed(value)
+        # Run step by step, an embedding with a loop would compile that loop again at each call.
+        value = _embed_packed(registry.revision, Packed.of(value))
     return value if term.weight is None else weigh_matrices(term.weight, value)
 
 

@@ -9,7 +9,8 @@ from jaxtyping import Array
 from tangents.distributions.fused import fused_rule, half_outer
 from tangents.kernels import gaussian
 from tangents.kernels.arrays import nan_unless, with_value
-from tangents.matrices import AbstractMatrix, PDMat
+from tangents.kernels.indexing import take
+from tangents.matrices import AbstractMatrix, BlockDiagonal, PDMat
 from tangents.rules.linalg import invquad_rule, logdet_rule
 
 
@@ -23,6 +24,8 @@ dense_density_rule = fused_rule(gaussian.log_density, _pullback)
 def _at_finite_point(offset: Array, cov: AbstractMatrix) -> Array:
     if isinstance(cov, PDMat):
         return dense_density_rule(offset, cov.matrix)
+    if isinstance(cov, BlockDiagonal) and (found := cov.grouped()):
+        cov, offset = found[0], take(offset, found[1])
     balanced = cov.balanced_form()
     logdet = logdet_rule(balanced.matrix) + balanced.logdet_of_units()
     squares = invquad_rule(balanced.matrix, balanced.divided(offset))

@@ -107,8 +107,9 @@ def _by_autodiff(like: AbstractMatrix, free: PyTree) -> Array:
     stored = jax.eval_shape(fields, point).size
     if stored != point.size or stored > 2**13:
         raise TangentError(
-            f"{type(like).__name__} stores {stored} numbers for {point.size} free ones. Autodiff finds "
-            "its log-Jacobian only if those are equal, and at most 2**13. Give it `free_log_jacobian`."
+            f"{type(like).__name__} stores {stored} numbers for {point.size} free ones. Autodiff "
+            "finds its log-Jacobian only if those are equal, and at most 2**13. Give it "
+            "`free_log_jacobian`."
         )
     return general.logdet(jax.jacfwd(fields)(point))
 
@@ -167,9 +168,9 @@ def _unconstrained(x: Any, role: Role) -> Any:
         is_matrix and (x.positive_fields is not None or x.covariance_fields)
     ):
         raise TangentError(
-            f"{type(x).__name__} must stay positive definite, but declares no map to free parameters. "
-            "Give it `positive_fields`, or `to_free` and `from_free`. Or optimise it as it is, with "
-            "`keep_positive`."
+            f"{type(x).__name__} must stay positive definite, but declares no map to free "
+            "parameters. Give it `positive_fields`, or `to_free` and `from_free`. Or optimise it "
+            "as it is, with `keep_positive`."
         )
     return x if is_leaf(x) else map_fields(_unconstrained, x, role)
 
@@ -205,9 +206,9 @@ def unconstrained(x: PyTree) -> PyTree:
     for path, part in _parts(u, _is_free):
         if not is_traced(part) and not all(np.isfinite(y).all() for y in jax.tree.leaves(part)):
             raise TangentError(
-                f"The parameter at {jax.tree_util.keystr(path) or 'the root'} is on the boundary or "
-                "beyond it: it is singular, not positive, or not finite. No free value stands for "
-                "it. Start from inside, by adding a small multiple of the identity, or use "
+                f"The parameter at {jax.tree_util.keystr(path) or 'the root'} is on the boundary "
+                "or beyond it: it is singular, not positive, or not finite. No free value stands "
+                "for it. Start from inside, by adding a small multiple of the identity, or use "
                 "`keep_positive`, which can reach a boundary. If a matrix is not meant to be "
                 "definite, hold its fields as plain arrays."
             )
@@ -236,8 +237,8 @@ def constrained(u: PyTree) -> PyTree:
 def log_jacobian(u: PyTree, *, of: Literal["fields", "matrix"]) -> Array:
     """log |det| of the map from the free parameters `u`, summed over all of them.
 
-    Add it to a log-density, to sample that density in `u`. The wrong `of` gives a biased sampler and
-    no error, so it has no default.
+    Add it to a log-density, to sample that density in `u`. The wrong `of` gives a biased sampler
+    and no error, so it has no default.
 
     Args:
         u: From `unconstrained`.
@@ -258,8 +259,9 @@ def log_jacobian(u: PyTree, *, of: Literal["fields", "matrix"]) -> Array:
         volume = as_matrix(A).log_volume(False)
         if volume is None:
             raise TangentError(
-                f"The {type(A).__name__} at {jax.tree_util.keystr(path) or 'the root'} has no density "
-                "over its matrix's entries: its fields do not map one to one onto them. Put the prior "
+                f"The {type(A).__name__} at {jax.tree_util.keystr(path) or 'the root'} has no "
+                "density over its matrix's entries: its fields do not map one to one onto them. "
+                "Put the prior"
                 'on its fields or its parts, and use of="fields", or pass each part by itself.'
             )
         terms.append(jnp.sum(volume))

@@ -91,7 +91,8 @@ def check_pair(p: Any, q: Any) -> None:
     if not (isinstance(p, MvNormal) and isinstance(q, MvNormal)):
         raise TangentError(
             f"Expected two MvNormals, but got {type(p).__name__} and {type(q).__name__}. Wrap a "
-            "covariance as MvNormal(mean, cov). For a pair with no closed form, average over samples."
+            "covariance as MvNormal(mean, cov). For a pair with no closed form, average over "
+            "samples."
         )
     if p.event_size != q.event_size:
         raise TangentError(

@@ -115,7 +115,7 @@ def _step(model: _Model, state: _Search) -> _Search:
 
 
 def _mode(model: _Model) -> tuple[Array, Array]:
-    """x − μ at the mode, with derivatives from the optimality condition, and whether it was found."""
+    """x − μ at the mode, differentiated by the optimality condition, and whether it was found."""
 
     def search() -> _Search:
         # Under `shard_map`, the state must differ between devices wherever any of the model does.

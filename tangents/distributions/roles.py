@@ -37,7 +37,7 @@ def role_of_field(x: Any, name: str, role: Role) -> Role:
 
 
 def map_fields(visit: Callable[..., Any], x: PyTree, role: Role, *others: PyTree) -> PyTree:
-    """`x` rebuilt from `visit(field, its role, *the others' fields)`. `None` has all fields `None`."""
+    """`x` rebuilt from `visit(field, its role, *the others' fields)`. Those may be `None`."""
     node = open_node(x)
     theirs = [
         open_node(y).children if jax.tree.leaves(y) else [None] * len(node.names) for y in others

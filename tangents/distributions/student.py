@@ -172,8 +172,8 @@ def _widened(p: MvStudentT, indices: Any, values: Array, rest: MvNormal) -> tupl
         seen = p._gaussian().marginal(fixed)
         offset, scale = plus(values, -seen.mean), seen.cov
     else:
-        # With the rest at its conditional mean, the whole vector is as surprising as the values are.
-        # That needs no marginal, which may be dense.
+        # With the rest at its conditional mean, the whole vector is as surprising as the values
+        # are. That needs no marginal, which may be dense.
         places = jnp.concatenate([fixed, as_indices(coordinates.other_indices(indices, n))])
         whole = vectorize(lambda *parts: jnp.concatenate(parts), 1, 1)(values, rest.mean)
         offset, scale = plus(whole[..., jnp.argsort(places)], -p.loc), p.scale

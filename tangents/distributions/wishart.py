@@ -88,8 +88,9 @@ class AbstractWishart(AbstractDistribution):
         """KL(self ‖ other), for another of the same class and size."""
         if type(other) is not type(self) or other.n != self.n:
             raise TangentError(
-                f"The KL divergence of a {type(self).__name__} of size {self.n} has a closed form only "
-                f"against another, but got a {type(other).__name__} of size {getattr(other, 'n', '?')}."
+                f"The KL divergence of a {type(self).__name__} of size {self.n} has a closed form "
+                f"only against another, but got a {type(other).__name__} of size "
+                f"{getattr(other, 'n', '?')}."
             )
         value = _each(_kl_divergence, self, other)
         return with_density(value, "KL divergence", self.scale, other.scale)
@@ -139,8 +140,8 @@ class InverseWishart(AbstractWishart):
         """`scale` / (df − n − 1), in its class. It raises, or is NaN when traced, if df ≤ n + 1."""
         if not is_traced(self.df) and np.any(np.asarray(self.df) <= self.n + 1):
             raise TangentError(
-                f"An InverseWishart has an expectation only if df > n + 1 = {self.n + 1}, but df is "
-                f"{np.min(np.asarray(self.df))}."
+                f"An InverseWishart has an expectation only if df > n + 1 = {self.n + 1}, but df "
+                f"is {np.min(np.asarray(self.df))}."
             )
         return _multiple(self.scale, 1 / nan_unless(self.df > self.n + 1, self.df - (self.n + 1)))
 

@@ -70,8 +70,8 @@ class StructuredSolver(lx.AbstractLinearSolver):
     def init(self, operator: lx.AbstractLinearOperator, options: dict[str, Any]) -> "_Product":
         if operator.in_size() != operator.out_size():
             raise TangentError(
-                f"StructuredSolver needs a square operator, but this one is {operator.out_size()} × "
-                f"{operator.in_size()}. For least squares, use `lineax.QR` or `lineax.LSMR`."
+                f"StructuredSolver needs a square operator, but this one is {operator.out_size()} "
+                f"× {operator.in_size()}. For least squares, use `lineax.QR` or `lineax.LSMR`."
             )
         sides = (
             tuple(jax.tree.flatten(x)) for x in (operator.in_structure(), operator.out_structure())
@@ -115,7 +115,7 @@ def _holds_structure(operator: lx.AbstractLinearOperator) -> bool:
 
 
 def _factors(operator: lx.AbstractLinearOperator) -> list[AbstractMatrix]:
-    """Matrices whose product is the operator. A multiple stays apart, since its sign is not known."""
+    """Matrices whose product is the operator. A multiple stays apart, as it may be negative."""
     n = operator.in_size()
     if isinstance(operator, lx.TaggedLinearOperator) and _holds_structure(operator):
         return _factors(operator.operator)

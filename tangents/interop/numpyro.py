@@ -163,8 +163,8 @@ def _held_as(like: Any, A: AbstractMatrix) -> AbstractMatrix:
         return Inverse(_held_as(like.operand, inverted(A)))
     if not isinstance(like, PDMat | Cholesky):
         raise TangentError(
-            f"A Wishart draw fills the whole matrix, so a {type(like).__name__} cannot hold it. Pass "
-            "as `like` a PDMat, a Cholesky, or the Inverse of one."
+            f"A Wishart draw fills the whole matrix, so a {type(like).__name__} cannot hold it. "
+            "Pass as `like` a PDMat, a Cholesky, or the Inverse of one."
         )
     return PDMat(A.to_dense()) if isinstance(like, PDMat) else Cholesky.from_matrix(A)
 

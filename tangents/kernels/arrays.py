@@ -145,7 +145,8 @@ def nan_unless(ok: Array, x: Array) -> Array:
         >>> nan_unless(jnp.array([True, False]), jnp.ones(2)).tolist()
         [1.0, nan]
     """
-    # The factor is chosen as an integer's bits, since a constant NaN would set off `jax.debug_nans`.
+    # The factor is chosen as an integer's bits, since a constant NaN would set off
+    # `jax.debug_nans`.
     real = jnp.finfo(x.dtype).dtype
     one, nan = np.array([1, np.nan], real).view(f"int{8 * real.itemsize}")
     return times(x, lax.bitcast_convert_type(jnp.where(ok, one, nan), real).astype(x.dtype))
@@ -161,7 +162,7 @@ def with_value(value: ArrayLike, x: Array) -> Array:
 
 @jax.custom_jvp
 def with_derivatives(value: Array, x: Array) -> Array:
-    """`with_value` for two arrays of one type. It does not need the value of `x`, nor pass on its NaN."""
+    """`with_value` for two arrays of one type. It never reads the value of `x`, even a NaN."""
     return value
 
 

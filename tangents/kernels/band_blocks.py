@@ -4,8 +4,8 @@ Cut into blocks as large as its bandwidth, a band is block tridiagonal. Its fact
 the diagonal, and Cₜ below them. Every step is then dense algebra, which suits wide bands.
 
 With `parallel`, the steps are not taken in turn. The steps of a run of blocks combine into a single
-one of the same form, so `associative_scan` finds every state in O(log n) rounds. That does more work,
-but an accelerator pays for each round, and has work to spare.
+one of the same form, so `associative_scan` finds every state in O(log n) rounds. That does more
+work, but an accelerator pays for each round, and has work to spare.
 """
 
 from collections.abc import Callable
@@ -55,8 +55,8 @@ def _run(step: Step, inputs: Any, zero: Array, parallel: bool, reverse: bool = F
 def _schur_complements(corners: Array, below: Array) -> Array:
     """Each diagonal block, once the earlier ones are eliminated.
 
-    With its inner blocks eliminated, a run adds `lost` to the block before it, is tied to that block
-    by `tie`, and ends in `last`. Two runs join by eliminating the block between them.
+    With its inner blocks eliminated, a run adds `lost` to the block before it, is tied to that
+    block by `tie`, and ends in `last`. Two runs join by eliminating the block between them.
     """
 
     def join(first: Any, second: Any) -> Any:
@@ -92,7 +92,7 @@ def cholesky(bands: Array, parallel: bool) -> Array:
 
 
 def factor_change(p_factor: Array, q_factor: Array, difference: Array, parallel: bool) -> Array:
-    """The state is the difference between what a block of P, and of Q, loses to the earlier ones."""
+    """The state is what a block of P loses to the earlier ones, less the same for Q."""
 
     def step(pieces: Any) -> Any:
         (p, p_below), (q, q_below), (corner, below) = map(banded.piece_as_blocks, pieces)
@@ -144,7 +144,7 @@ def takahashi(factor: Array, right: Array | None, parallel: bool) -> Array:
 
 
 def substitute(bands: Array, b: Array, lower: bool, parallel: bool) -> Array:
-    """Going forward, the state is what the next block's rows lose. Going back, it is the solution."""
+    """Forward, the state is what the next block's rows lose. Backward, it is the solution."""
     pieces = banded.cut(bands, padding=1)
     size = pieces.shape[2]
     right = jnp.pad(b, [(0, -len(b) % size), (0, 0)]).reshape(len(pieces), size, b.shape[1])

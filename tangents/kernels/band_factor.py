@@ -10,9 +10,10 @@ a narrow band on a CPU, block by block for a wide one, and in O(log n) rounds on
                      is then the inverse of A.
     substitute       L x = b, or Lᵀ x = b
 
-Autodiff of a loop would store each step's window, which is the bandwidth times larger than the band.
-So no loop is differentiated. The last three solve linear systems, and are differentiated as such. The
-second and third are each other's transposes, so these four give every order in both modes.
+Autodiff of a loop would store each step's window, which is the bandwidth times larger than the
+band. So no loop is differentiated. The last three solve linear systems, and are differentiated as
+such. The second and third are each other's transposes, so these four give every order in both
+modes.
 """
 
 from collections.abc import Callable
@@ -183,7 +184,7 @@ def solve_triangular(bands: Array, b: Array, lower: bool) -> Array:
 
 
 def solve(bands: Array, b: Array) -> Array:
-    """A⁻¹ b, for a positive definite A with real, masked bands. Its factor is not differentiated."""
+    """A⁻¹ b, for a positive definite A with real, masked bands."""
     factor = cast(cholesky(lax.stop_gradient(bands.real)), b.dtype)
 
     def substitute(_: Any, b: Array) -> Array:

@@ -128,6 +128,40 @@ def multiply(lower: Array, upper: Array, x: Array) -> Array:
     return result + _sum_over_bands(lambda k, band: band[:, None] * of_x(-k - 1), upper[1:])
 
 
+@jax.custom_jvp
+def quadratic_forms(bands: Array, x: Array) -> Array:
+    """xᵀ A x for each column of a real `x`, and the masked bands of a real, symmetric A."""
+    return jnp.sum(x * _symmetric_product(bands, x), axis=0)
+
+
+def _symmetric_product(bands: Array, x: Array) -> Array:
+    """A x, from one padded copy of `x`. XLA would otherwise store a shifted copy for each band."""
+    p, n = len(bands) - 1, len(x)
+    if p >= UNROLLED_BANDS:
+        return multiply(bands, bands, x)
+    wide, of_rows = (
+        lax.optimization_barrier(jnp.pad(x, [(p, p), (0, 0)])),
+        jnp.pad(bands, [(0, 0), (p, 0)]),
+    )
+    above = (bands[k][:, None] * wide[p + k : p + k + n] for k in range(p + 1))
+    below = (of_rows[k, p - k : p - k + n, None] * wide[p - k : p - k + n] for k in range(1, p + 1))
+    return reduce(add, (*above, *below))
+
+
+@quadratic_forms.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (bands, x), (d_bands, dx) = primals, tangents
+    image, wide = _symmetric_product(bands, x), jnp.pad(x, [(0, len(bands)), (0, 0)])
+
+    def term(k: Any, band: Array) -> Array:
+        later = lax.dynamic_slice_in_dim(wide, k, len(x), allow_negative_indices=False)
+        return jnp.where(k > 0, 2, 1) * jnp.sum(band[:, None] * x * later, axis=0)
+
+    return jnp.sum(x * image, axis=0), 2 * jnp.sum(image * dx, axis=0) + _sum_over_bands(
+        term, d_bands
+    )
+
+
 def scaled_rows(bands: Array, d: Array) -> Array:
     """The lower bands of diag(d) A."""
     count, n = bands.shape

@@ -5,9 +5,9 @@ A *front* is a small dense matrix. Its *pivots* are columns that are eliminated 
 boundary, which is added into the front of the parent.
 
 A compiled program must not have a step for each front. So each column gets a *level*, the logarithm
-of the size of its subtree, and columns of one level that are joined in the tree share a front. There
-are then O(log n) levels, whatever the tree's shape, and a front's children lie in lower ones. Fronts
-of one level are padded to a few sizes, and each such *group* is factorised as one batch.
+of the size of its subtree, and columns of one level that are joined in the tree share a front.
+There are then O(log n) levels, whatever the tree's shape, and a front's children lie in lower ones.
+Fronts of one level are padded to a few sizes, and each such *group* is factorised as one batch.
 
 Everything here runs in NumPy while tracing.
 """
@@ -105,7 +105,7 @@ def _row_keys(
 
 
 def _of_like_size(members: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-    """The members in groups. `sizes` has the number of pivots and of boundary rows of each front."""
+    """The members in groups. `sizes` counts each front's pivots and boundary rows."""
 
     def padded(ordered: np.ndarray) -> np.ndarray:
         """The entries of one group that holds the first 1, 2, … of these."""

@@ -143,10 +143,10 @@ def apply_factor(
 def is_definite(analysis: Analysis, values: Array) -> Array:
     """Whether the matrix is positive definite by more than rounding.
 
-    A singular matrix often has a factor, with a pivot that is made of rounding. The pivot alone does
-    not show that, since its error grows with n. But no row of L⁻¹ has a squared norm above 1 / λ,
-    for the least eigenvalue λ, and that pivot's row has about this much. Products with a few fixed
-    vectors of variance 1 measure all the rows at once.
+    A singular matrix often has a factor, with a pivot that is made of rounding. The pivot alone
+    does not show that, since its error grows with n. But no row of L⁻¹ has a squared norm above 1 /
+    λ, for the least eigenvalue λ, and that pivot's row has about this much. Products with a few
+    fixed vectors of variance 1 measure all the rows at once.
     """
     values = lax.stop_gradient(values)
     bytes_ = np.random.default_rng(0).integers(-127, 128, (analysis.n, PROBES), np.int8)

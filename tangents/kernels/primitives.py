@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
 
 def _devices_left_to_xla(axes: Any) -> int:
-    """Inside `shard_map`, each device sees only its own shard, except along axes not made manual."""
+    """Inside `shard_map`, a device sees only its own shard, except along automatic axes."""
     if not hasattr(axes, "manual_axes"):
         return getattr(axes, "num_devices", 1)
     return prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)

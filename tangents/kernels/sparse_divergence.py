@@ -48,9 +48,10 @@ def divergence(
 ) -> tuple[Array, Array]:
     """KL(N(0, P) ‖ N(0, Q)) and tr(Q⁻¹ P) − n, from terms that do not cancel.
 
-    In Q's units, each coordinate of P is 2 ** `unit` times as large as `p_values` say, and P − Q has
-    the values `difference`. As for dense factors, KL is ½‖Lq⁻¹ ΔL‖² + Σ (e − log(1 + e)), where e is
-    each pivot's relative change. The first term is ½ tr(ΔLᵀ Z ΔL), which stays within the fronts.
+    In Q's units, each coordinate of P is 2 ** `unit` times as large as `p_values` say, and P − Q
+    has the values `difference`. As for dense factors, KL is ½‖Lq⁻¹ ΔL‖² + Σ (e − log(1 + e)), where
+    e is each pivot's relative change. The first term is ½ tr(ΔLᵀ Z ΔL), which stays within the
+    fronts.
     """
     own, q = factorise(analysis, p_values), factorise(analysis, q_values)
     units = [[take_or_zero(unit, x) for x in (g.pivots, g.boundary)] for g in analysis.groups]

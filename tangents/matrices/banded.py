@@ -268,6 +268,11 @@ class DefiniteBanded(AbstractSymmetricBanded, AbstractPDMatrix):
         scale = power_of_two(-balanced.unit, x.dtype)[:, None]
         return scale * band_factor.solve(balanced.matrix.bands, scale * x)
 
+    def quad_columns(self, x: Array) -> Array:
+        if jnp.iscomplexobj(x):
+            return super().quad_columns(x)
+        return banded.quadratic_forms(banded.masked(self.bands), x)
+
     def invquad_columns(self, x: Array) -> Array:
         return jnp.sum(squared_magnitude(self.cholesky().solve_columns(x)), axis=0)
 

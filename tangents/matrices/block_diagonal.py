@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, final
 
 import jax
@@ -30,6 +31,10 @@ from tangents.matrices.pairs import congruent, product_of, sum_of
 from tangents.matrices.sparse_matrix import SparseMatrix, sparse_or_full
 from tangents.matrices.table import BY_PARTS, Plan, built_in
 from tangents.matrices.traits import Traits
+
+# A slice of stacked blocks that cuts one of them gives a list, unless it covers more than this
+# many.
+MOST_LISTED = 128
 
 
 @final
@@ -125,6 +130,23 @@ class BlockDiagonal(AbstractComposite):
             ranks = [x.ndim - 1 if isinstance(x, jax.Array) else MATRIX for x in others]
             return vectorize(one, MATRIX, *ranks)(self.blocks, *others)
         return _map_alike_together(one, list(zip(self.blocks, *others, strict=True)))
+
+    def grouped(self) -> tuple["BlockDiagonal", np.ndarray] | None:
+        """One matrix with its like blocks stacked side by side, and the order of its coordinates.
+
+        Its work then follows the number of distinct blocks. It is `None` if no two are alike.
+        """
+        groups = [] if self.is_stacked else _alike(list(map(Packed.of, self.blocks)))
+        if len(groups) in (0, self._count) or not self.has_square_blocks:
+            return None
+        places = np.split(np.arange(self.matrix_shape[0]), np.cumsum(self._block_sizes[:-1, 0]))
+        parts = []
+        for group in groups:
+            blocks = [self.blocks[i] for i in group]
+            can_stack = len(group) > 1 and None not in leaf_ranks(blocks[0])
+            stack = jax.tree.map(lambda *xs: jnp.stack(xs), *blocks) if can_stack else blocks
+            parts.append(BlockDiagonal(stack))
+        return BlockDiagonal(parts), np.concatenate([places[i] for group in groups for i in group])
 
     def sum_over_blocks(self, function: Callable[..., Array], *others: PyTree) -> Array:
         """The sum of the numbers that `map_blocks` gives."""
@@ -232,6 +254,17 @@ class BlockDiagonal(AbstractComposite):
             whole = self.map_blocks(lambda block: block)  # every leaf now has the block axis
             kept = slice(start // sizes[0], stop // sizes[0])
             return BlockDiagonal(jax.tree.map(lambda x: x[kept] if is_array(x) else x, whole))
+        if self.is_stacked and len(indices) > MOST_LISTED * sizes[0]:
+            # The whole blocks stay stacked, between what the slice covers of one at each end.
+            ends = start + -start % sizes[0], stop - stop % sizes[0]
+            runs = [range(*pair) for pair in pairwise(map(int, (start, *ends, stop)))]
+            parts: Any = [self.marginal_form(run) for run in runs if run]
+            return BlockDiagonal([part if part.is_stacked else part.blocks[0] for part in parts])
+        if self.is_stacked and (start >= sizes[0] or stop <= sizes[0] * (len(sizes) - 1)):
+            # Only the blocks that the slice touches are listed.
+            ends = start - start % sizes[0], stop + -stop % sizes[0]
+            touched: Any = self.marginal_form(range(*ends))
+            return touched.marginal_form(range(start - ends[0], stop - ends[0]))
         firsts = (np.cumsum(sizes) - sizes).tolist()
         runs = [
             range(max(start - first, 0), min(stop - first, size))
@@ -285,14 +318,19 @@ def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:
     return (a, b) if a.is_stacked == b.is_stacked else (a._listed(), b._listed())
 
 
+def _alike(values: list[Packed]) -> list[list[int]]:
+    """The indices of the values, in groups whose types and shapes agree."""
+    groups: dict[Any, list[int]] = {}
+    for i, value in enumerate(values):
+        groups.setdefault((value.static, *map(jax.typeof, value.arrays)), []).append(i)
+    return list(groups.values())
+
+
 def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
     """`function(*args)` for each call, with one `vmap` over all whose types and shapes agree."""
     packed = [Packed.of(args) for args in calls]
-    groups: dict[Any, list[int]] = {}
-    for i, call in enumerate(packed):
-        groups.setdefault((call.static, *map(jax.typeof, call.arrays)), []).append(i)
     results: dict[int, Any] = {}
-    for members in groups.values():
+    for members in _alike(packed):
         if len(members) == 1:
             results[members[0]] = function(*calls[members[0]])
             continue

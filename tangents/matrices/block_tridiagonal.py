@@ -31,8 +31,8 @@ _BY_BANDS = ("solve_columns", "logdet", "inverse_bands", "cholesky")
 class BlockTridiagonal(AbstractLinearMatrix):
     """The Hermitian parts of `blocks` on the diagonal, `below` under them, and its mirror above.
 
-    It is solved as a band of width 2d − 1, and `cholesky` gives a `TriangularBanded`. It need not be
-    definite unless it serves as a covariance or a precision. A complex one is solved densely.
+    It is solved as a band of width 2d − 1, and `cholesky` gives a `TriangularBanded`. It need not
+    be definite unless it serves as a covariance or a precision. A complex one is solved densely.
 
     Args:
         blocks: Shape `(..., T, d, d)`.
@@ -57,8 +57,9 @@ class BlockTridiagonal(AbstractLinearMatrix):
         count, d, _ = blocks.shape[-3:]
         if below.shape[-3:] != (count - 1, d, d) or not d:
             raise TangentError(
-                f"BlockTridiagonal needs blocks (..., T, d, d) and below (..., T − 1, d, d), but got "
-                f"{blocks.shape} and {below.shape}. For a constant block, use `jnp.broadcast_to`."
+                "BlockTridiagonal needs blocks (..., T, d, d) and below (..., T − 1, d, d), but "
+                f"got {blocks.shape} and {below.shape}. For a constant block, use "
+                "`jnp.broadcast_to`."
             )
         fields = with_precision([blocks, below], common_dtype([blocks, below]))
         self.blocks, self.below = align_batches(fields, [3, 3])

@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 from tangents.core.custom_vjp import constrained
 from tangents.core.errors import TangentError
 from tangents.core.registry import Shortcuts, register
-from tangents.core.staging import eagerly_if_known
+from tangents.core.staging import compiled, eagerly_if_known
 from tangents.core.structural import Structural
 from tangents.core.trees import is_traced
 from tangents.kernels import packing
@@ -79,7 +79,7 @@ class Cholesky(AbstractPDMatrix):
         """Factorise a positive definite array or matrix. The factor is NaN if it is not one."""
         require_one_order(both_axes("A", A))
         matrix = require_square(as_matrix(constrained(as_operand(A, "A"))), "Cholesky.from_matrix")
-        return cls(definite(matrix).cholesky(), lower=True)
+        return cls(_factor_of(matrix), lower=True)
 
     def to_dense(self) -> Array:
         lower = jnp.tril(self.factor)
@@ -163,6 +163,9 @@ class Cholesky(AbstractPDMatrix):
         n, logs = self.matrix_shape[0], jnp.log(jnp.abs(diagonal(self.factor)))
         volume = packing.log_volume_of_square(logs, n - np.arange(n))
         return volume + log_volume_of_inverse(self) if inverted else volume
+
+
+_factor_of = compiled(lambda A: definite(A).cholesky().checked_dense())
 
 
 def _triangle_of(factor: AbstractMatrix, lower: bool | None) -> Array:

@@ -51,15 +51,15 @@ def judged(result: Any, terms: dict[str, Any]) -> Any:
 
 
 def solved(result: Any, A: Any) -> Any:
-    """The result of a solve or a determinant, unless it needed a part to be definite that is not."""
+    """The result of a solve or a determinant, unless a part that must be definite is not."""
     parts = [] if is_traced(result) else _parts_with_traits(A)
     for part in (x for x, traits in parts if traits.solved_as_definite):
         failed = any(jnp.isnan(x).any() for x in jax.tree.leaves(result))
         if failed and jnp.isnan(_logdet(part)).any():
             raise NotPositiveDefiniteError(
-                f"A {type(part).__name__} is solved by a Cholesky factorisation, but this one is not "
-                "finite, or is indefinite or singular at this precision. Add a multiple of the "
-                "identity, or use float64. For an indefinite system, pass `to_dense(A)`."
+                f"A {type(part).__name__} is solved by a Cholesky factorisation, but this one is "
+                "not finite, or is indefinite or singular at this precision. Add a multiple of "
+                "the identity, or use float64. For an indefinite system, pass `to_dense(A)`."
             )
     return result
 

@@ -8,6 +8,8 @@ from jaxtyping import Array, PyTree
 
 from tangents.core.batching import align_batches
 from tangents.kernels.arrays import (
+    is_at_most,
+    matmul,
     plus,
     promote,
     times,
@@ -70,6 +72,18 @@ class Kronecker(AbstractComposite):
         self._square_parts()
         return self._along_both(lambda part, x: part.solve_columns(x), x)
 
+    def quad_columns(self, x: Array) -> Array:
+        dense = all(part.matrix_traits.stores_dense for part in self.matrix_parts)
+        if is_at_most(x.shape[1], 1) or not (dense and self.matrix_traits.hermitian):
+            return super().quad_columns(x)
+        # The factors meet many more columns than they have, so an inverse is worth forming.
+        a, b = (part.to_dense() for part in self.matrix_parts)
+        return _quadratic_forms(a, b, x.T.reshape(-1, len(a), len(b)))
+
+    def invquad_columns(self, x: Array) -> Array:
+        many = not is_at_most(x.shape[1], 1) and self.matrix_traits.hermitian
+        return self.inverse_form().quad_columns(x) if many else super().invquad_columns(x)
+
     def logdet(self) -> Array:
         a, b = self._square_parts()
         return b.matrix_shape[0] * a.logdet() + a.matrix_shape[0] * b.logdet()
@@ -113,6 +127,9 @@ class Kronecker(AbstractComposite):
         if not self.implements(method):
             return super().cost_of(method)
         parts = self.matrix_parts
+        method = {"quad_columns": "matmul_columns", "invquad_columns": "solve_columns"}.get(
+            method, method
+        )
         if method == "diagonal" and any(len(set(part.matrix_shape)) > 1 for part in parts):
             method = "entries"
         return cost_of_parts([part.cost_of(method) for part in parts], Cost.FACTORS)
@@ -153,6 +170,11 @@ class Kronecker(AbstractComposite):
     @whole_batch(0, 0)
     def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
         return Kronecker(as_result(self.matrix_parts[0].positive_multiple(factor, root)), self.b)
+
+
+def _quadratic_forms(a: Array, b: Array, grids: Array) -> Array:
+    """vec(X)ᴴ (a ⊗ b) vec(X) for each X. For a Hermitian a, it is a X against X bᵀ."""
+    return jnp.sum(matmul(a, grids).conj() * matmul(grids, b.T), axis=(1, 2))
 
 
 def _factor_by_factor(operation: Callable[[Any, Any], Any], inner: tuple[int, int]) -> Any:

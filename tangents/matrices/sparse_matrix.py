@@ -211,8 +211,9 @@ def _triplets(A: Any) -> tuple[Any, np.ndarray, np.ndarray, tuple[int, int]]:
     if scipy.sparse.issparse(A) or isinstance(A, BCOO | BCSR):
         if len(A.shape) != 2 or getattr(A, "n_sparse", 2) != 2:
             raise TangentError(
-                f"from_matrix takes one sparse matrix, with two sparse axes, but got shape {A.shape}. "
-                "For a batch, give the constructor one pattern, and values with leading axes."
+                "from_matrix takes one sparse matrix, with two sparse axes, but got shape "
+                f"{A.shape}. For a batch, give the constructor one pattern, and values with "
+                "leading axes."
             )
         if scipy.sparse.issparse(A):
             A = A.tocoo()
@@ -228,7 +229,8 @@ def _triplets(A: Any) -> tuple[Any, np.ndarray, np.ndarray, tuple[int, int]]:
     if is_traced(A):
         raise TangentError(
             "from_matrix reads the pattern from a dense matrix's zeros, but this one is traced. "
-            "Build the pattern outside `jit`, `grad` and `vmap`, and give the constructor the values."
+            "Build the pattern outside `jit`, `grad` and `vmap`, and give the constructor the "
+            "values."
         )
     dense = np.asarray(as_matrix(A).checked_dense() if is_embedded(A) else as_field(A, "A", "m, n"))
     rows, columns = np.nonzero(np.any(dense != 0, axis=tuple(range(dense.ndim - 2))))

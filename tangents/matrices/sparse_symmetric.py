@@ -148,9 +148,9 @@ class SparseSymmetric(AbstractSparseSymmetric):
         self.values, self.pattern = read_values(values, pattern, "SparseSymmetric"), pattern
         if pattern.shape[0] != pattern.shape[1] or np.any(pattern.rows < pattern.columns):
             raise TangentError(
-                "SparseSymmetric needs a square pattern with no upper entries, since it mirrors the "
-                f"lower triangle, but got {pattern}. Keep the entries with rows >= columns, or give "
-                "the whole matrix to SparseSymmetric.from_matrix."
+                "SparseSymmetric needs a square pattern with no upper entries, since it mirrors "
+                f"the lower triangle, but got {pattern}. Keep the entries with rows >= columns, "
+                "or give the whole matrix to SparseSymmetric.from_matrix."
             )
 
     @classmethod
@@ -173,16 +173,17 @@ class SparseSymmetric(AbstractSparseSymmetric):
             known = not is_traced(faults)
             if whole.matrix_traits.triangle and not (known and not faults.any()):
                 raise NotPositiveDefiniteError(
-                    "This matrix holds a single triangle, which could be half of a symmetric matrix "
-                    "or a factor of one. For a half, pass A + A.T - scipy.sparse.diags(A.diagonal()), "
-                    "or SparseSymmetric(values, pattern) with the lower triangle. For a factor, "
-                    "pass A @ A.T."
+                    "This matrix holds a single triangle, which could be half of a symmetric "
+                    "matrix or a factor of one. For a half, pass A + A.T - "
+                    "scipy.sparse.diags(A.diagonal()), or SparseSymmetric(values, pattern) with "
+                    "the lower triangle. For a factor, pass A @ A.T."
                 )
             if known and faults.any():
                 at = np.argwhere(faults)[0, -1]
                 raise NotPositiveDefiniteError(
-                    f"This matrix is not symmetric: entry ({pattern.rows[at]}, {pattern.columns[at]}) "
-                    "differs from its mirror. If you mean its symmetric part, pass (A + A.T) / 2."
+                    f"This matrix is not symmetric: entry ({pattern.rows[at]}, "
+                    f"{pattern.columns[at]}) differs from its mirror. If you mean its symmetric "
+                    "part, pass (A + A.T) / 2."
                 )
             symmetric = ~jnp.any(faults, axis=-1, keepdims=True)
             return cls(nan_unless(symmetric, lower / 2 + upper / 2), pattern)

@@ -85,9 +85,9 @@ def _refuse_lbfgs(state: PyTree) -> None:
     def refuse(x: Any, role: Role) -> None:
         if needs_retraction(x, role):
             raise TangentError(
-                "keep_positive changes each step after the optimiser has chosen it, so L-BFGS would "
-                "learn the wrong curvature, and stall. Run L-BFGS on `tg.unconstrained(params)`, and "
-                "call `tg.constrained` inside the loss."
+                "keep_positive changes each step after the optimiser has chosen it, so L-BFGS "
+                "would learn the wrong curvature, and stall. Run L-BFGS on "
+                "`tg.unconstrained(params)`, and call `tg.constrained` inside the loss."
             )
 
     for part in filter(is_lbfgs, jax.tree.leaves(state, is_leaf=is_lbfgs)):

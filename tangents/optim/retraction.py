@@ -91,7 +91,7 @@ def keep_valid(old: Any, new: Any, margin: int = 1) -> Any:
 
 
 def _lacks_a_field(x: Any) -> bool:
-    """Whether a filter has frozen part of a matrix, and left too little to say what it stands for."""
+    """Whether a filter has frozen part of a matrix, and left too little to evaluate it."""
     nodes = jax.tree.leaves(x, is_leaf=lambda node: not jax.tree.leaves(node))
     if all(jax.tree.leaves(node) for node in nodes):
         return False
@@ -103,7 +103,7 @@ def _lacks_a_field(x: Any) -> bool:
 
 
 def walk(visit: Callable[..., Any], x: PyTree, role: Role = FREE, *others: PyTree) -> PyTree:
-    """Rebuild `x` from `visit(part, its role, *the others' parts)`, for each part that moves as one.
+    """Rebuild `x` from `visit(part, its role, *the others' parts)` for each part that moves whole.
 
     A matrix that lacks a field cannot be checked. Its other fields then move by their own roles.
     """

@@ -174,3 +174,28 @@ def test_users_type_that_answers_the_questions_is_fast(other, time):
     assert_close(jax.jit(fast)(u), jax.jit(slow)(u))
     assert largest_array(fast, u) <= n * n // 4
     assert time in tg.explain_kl(q, tg.MvNormal(0, Rank1Identity(jnp.asarray(u)))).time
+
+
+def test_many_listed_blocks_are_worked_on_in_groups():
+    def density(count):
+        blocks = [Maker(i).spd(2 + i % 3) for i in range(count)]
+        x = Maker().normal(sum(map(len, blocks)))
+        return lambda blocks: tg.MvNormal(0, tg.BlockDiagonal(blocks)).log_prob(x), blocks, x
+
+    ours, blocks, x = density(7)
+
+    def dense(blocks):
+        cov = twin(tg.BlockDiagonal(list(map(tg.PDMat, blocks))))
+        return jax.scipy.stats.multivariate_normal.logpdf(x, 0 * x, cov)
+
+    assert_close(*(jax.jit(jax.value_and_grad(f))(blocks) for f in (ours, dense)))
+    few, many = (len(equations(*density(count)[:2])) for count in (6, 60))
+    assert many - few <= 2 * 54  # each further block is only put in its stack
+
+
+@pytest.mark.parametrize("run", [slice(1, 799), slice(4, 701), slice(5, 7), slice(3, 18)])
+def test_slice_of_many_stacked_blocks_lists_few(run):
+    p = Maker().gaussian("blocks", 800)
+    part = p.marginal(run).cov
+    assert isinstance(part, tg.BlockDiagonal) and len(part.blocks) < 9
+    assert_close(tg.to_dense(part), tg.to_dense(p.cov)[run, run])

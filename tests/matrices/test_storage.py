@@ -35,6 +35,9 @@ FORMAT = [
     (tg.SparseMatrix(v, tg.SparsePattern([1, 0], [0, 2], (2, 3))), {".values": v}),
     (tg.SparseSymmetric(v, tg.SparsePattern([1, 0], [0, 0], (2, 2))), {".values": v}),
     (tg.BlockTridiagonal([S, S], [-S]), {".blocks": np.stack([S, S]), ".below": -S[None]}),
+    (tg.MvStudentT(3.0, v, S, validate=False), {".df": 3.0, ".loc": v, ".scale.matrix": S}),
+    (tg.Wishart(3.0, S, validate=False), {".df": 3.0, ".scale.matrix": S}),
+    (tg.InverseWishart(3.0, S, validate=False), {".df": 3.0, ".scale.matrix": S}),
     (tg.MvNormal(v, S, validate=False), {".mean": v, ".cov.matrix": S}),
 ]
 
