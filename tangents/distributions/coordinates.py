@@ -132,13 +132,14 @@ def _given(mean: Array, cov: Any, indices: Indices, values: Array, block: Any) -
     def one(cov: Any, block: Any, places: Any, surprise: Array) -> tuple[Array, AbstractMatrix]:
         method = _given_singular if may_be_singular(cov) else partial(_given_definite, block)
         valid = jnp.logical_and(*_faults(places[0], n)) & is_covariance(cov)
-        shift, part = method(cov, *places[1:], surprise[:, None])
+        shift, part = method(cov, places[1], places[2], surprise[:, None])
         return nan_unless(valid, shift[:, 0]), spoiled_unless(valid, part)
 
     model, ranks = (cov, block, (indices, fixed, rest)), (MATRIX, MATRIX, None)
     shift, part = vectorize(one, *ranks, 1)(*model, plus(values, -mean[..., fixed]))
     if shift.shape[:-1] != batch_shape(cov):  # a batch of values shares one covariance
-        part = vectorize(lambda *xs: one(*xs, jnp.zeros(len(fixed), mean.dtype))[1], *ranks)(*model)
+        unsurprised = partial(one, surprise=jnp.zeros(len(fixed), mean.dtype))
+        part = vectorize(lambda *xs: unsurprised(*xs)[1], *ranks)(*model)
     return plus(mean[..., as_indices(rest)], shift), part
 
 

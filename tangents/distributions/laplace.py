@@ -166,8 +166,8 @@ def _approximate(model: _Model) -> tuple[Array, Any, Array, Array]:
     probe = 2 + jnp.cos(jnp.arange(len(eta), dtype=eta.dtype))
     mixed = jax.jvp(model.slope, (eta,), (probe,))[1] + curvature * probe
     rounding = epsilon(eta) ** 0.5 * jnp.max(jnp.abs(curvature), initial=0)
-    faults = [jnp.any(jnp.abs(mixed) > rounding), jnp.any(curvature < -rounding)]
-    faults = jnp.stack([*faults, ~(converged & jnp.isfinite(evidence))])
+    coupled, convex = jnp.any(jnp.abs(mixed) > rounding), jnp.any(curvature < -rounding)
+    faults = jnp.stack([coupled, convex, ~(converged & jnp.isfinite(evidence))])
     valid = ~jnp.any(faults)
     mean = nan_unless(valid, model.mean + shift)
     return mean, spoiled_unless(valid, found.cov), nan_unless(valid, evidence), faults

@@ -237,7 +237,8 @@ class MvNormal(AbstractDistribution):
         return updating.reverse(self.mean, self.cov, A, b, noise)
 
 
-def as_sample_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+def as_sample_shape(shape: int | Sequence[int]) -> tuple[Any, ...]:
+    """Each size is an integer, or a symbolic size from `jax.export`."""
     sizes = np.atleast_1d(np.asarray(shape, object))
     return tuple(size if jax.export.is_symbolic_dim(size) else int(size) for size in sizes)
 

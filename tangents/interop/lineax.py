@@ -79,7 +79,7 @@ class StructuredSolver(lx.AbstractLinearSolver):
         return _Product(_factors(operator), *((tuple(leaves), tree) for leaves, tree in sides))
 
     def compute(self, state: "_Product", vector: PyTree, options: dict[str, Any]) -> Any:
-        x = jnp.concatenate(promote(*map(jnp.ravel, jax.tree.leaves(vector))))
+        x: Any = jnp.concatenate(promote(*map(jnp.ravel, jax.tree.leaves(vector))))
         for factor in state.factors:
             x = solve(factor, x)
         shapes, structure = state.inputs

@@ -226,7 +226,7 @@ def from_numpyro(d: dist.Distribution) -> MvNormal | MvStudentT | Wishart | Inve
     if isinstance(d, StructuredStudentT | StructuredWishart):
         return d.ours
     if isinstance(d, dist.ExpandedDistribution):
-        base = from_numpyro(d.base_dist)
+        base: Any = from_numpyro(d.base_dist)
         if isinstance(base, MvNormal):
             return MvNormal(jnp.broadcast_to(base.mean, d.shape()), base.cov, validate=False)
         rest = (base.loc, base.scale) if isinstance(base, MvStudentT) else (base.scale,)
@@ -234,7 +234,7 @@ def from_numpyro(d: dist.Distribution) -> MvNormal | MvStudentT | Wishart | Inve
     if isinstance(d, dist.MultivariateStudentT):
         return MvStudentT(d.df, d.loc, Cholesky(d.scale_tril, lower=True))
     if isinstance(d, dist.Wishart | dist.InverseWishart):
-        family = Wishart if isinstance(d, dist.Wishart) else InverseWishart
+        family: Any = Wishart if isinstance(d, dist.Wishart) else InverseWishart
         return family(d.concentration, Cholesky(d.scale_tril, lower=True))
     if isinstance(d, dist.MultivariateNormal):
         return MvNormal(d.mean, Cholesky(d.scale_tril, lower=True))

@@ -40,9 +40,10 @@ def search_rows(starts: np.ndarray, stored: np.ndarray, rows: Array, columns: Ar
     Row i has the columns `stored[starts[i] : starts[i + 1]]`, and each is searched by halving.
     """
     longest, absent = int(np.diff(starts).max(initial=0)), len(stored)
-    starts, stored = lax.optimization_barrier((starts, np.append(stored, np.int32(-1))))
-    low, stop, columns = starts[rows], starts[rows + 1], columns.astype(jnp.int32)
+    constants: Any = starts, np.append(stored, np.int32(-1))
+    bounds, listed = lax.optimization_barrier(constants)
+    low, stop, columns = bounds[rows], bounds[rows + 1], columns.astype(jnp.int32)
     for bit in reversed(range(longest.bit_length())):
         further = low + 2**bit
-        low = jnp.where((further < stop) & (take(stored, further) <= columns), further, low)
-    return jnp.where((low < stop) & (take(stored, low) == columns), low, absent)
+        low = jnp.where((further < stop) & (take(listed, further) <= columns), further, low)
+    return jnp.where((low < stop) & (take(listed, low) == columns), low, absent)

@@ -187,7 +187,8 @@ def band(n: int, below: int, above: int) -> SparsePattern:
 @cached
 def full(shape: tuple[int, int]) -> SparsePattern:
     require_few_terms(shape[0] * shape[1], f"A dense part of shape {shape}")
-    return SparsePattern(*np.indices(shape).reshape(2, -1), shape)
+    rows, columns = np.indices(shape).reshape(2, -1)
+    return SparsePattern(rows, columns, shape)
 
 
 @cached

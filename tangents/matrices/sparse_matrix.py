@@ -171,7 +171,7 @@ class SparseMatrix(AbstractSparse):
         return sum_of_logs(self.diagonal()) if _has_substitution(self.pattern) else super().logdet()
 
     @whole_batch()
-    def covariance_form(self) -> AbstractMatrix:
+    def covariance_form(self) -> AbstractMatrix | None:
         if self.matrix_traits.triangle:
             refuse_factor(self)
         return symmetric_part(self).covariance_form()

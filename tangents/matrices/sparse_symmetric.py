@@ -193,13 +193,19 @@ class SparseSymmetric(AbstractSparseSymmetric):
         return Cost.DENSE if dense else super().cost_of(method)
 
     def solve_columns(self, x: Array) -> Array:
-        return (self.covariance_form() if is_real(self) else super()).solve_columns(x)
+        if not is_real(self):
+            return super().solve_columns(x)
+        return self.covariance_form().solve_columns(x)
 
     def logdet(self) -> Array:
-        return (self.covariance_form() if is_real(self) else super()).logdet()
+        if not is_real(self):
+            return super().logdet()
+        return self.covariance_form().logdet()
 
     def inverse_bands(self, width: int) -> Array:
-        return (self.covariance_form() if is_real(self) else super()).inverse_bands(width)
+        if not is_real(self):
+            return super().inverse_bands(width)
+        return self.covariance_form().inverse_bands(width)
 
     def root(self) -> AbstractMatrix:
         return self.covariance_form().root()
@@ -247,7 +253,7 @@ def _both_triangles(A: Any) -> tuple[SparsePattern, Array, Array]:
 
 
 @symmetric_part.register
-def _(A: SparseMatrix) -> AbstractMatrix:
+def _(A: SparseMatrix) -> SparseSymmetric:
     pattern, lower, upper = _both_triangles(A)
     return SparseSymmetric(lower / 2 + upper / 2, pattern)
 
