@@ -7,6 +7,7 @@ from tangents.core.batching import align_batches
 from tangents.core.errors import is_formable
 from tangents.distributions.conditioning import Posterior
 from tangents.kernels.arrays import nan_unless
+from tangents.kernels.lasting import lasting_jvp
 from tangents.matrices.base import Balanced
 from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.coupling import plan_trace
@@ -33,6 +34,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "align_batches",
     "whole_batch",
     # What methods and rules return
+    "lasting_jvp",
     "nan_unless",
     "Balanced",
     "Plan",

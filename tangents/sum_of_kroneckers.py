@@ -31,6 +31,7 @@ from tangents.protocol import (
     align_batches,
     as_matrix,
     is_formable,
+    lasting_jvp,
     nan_unless,
     plan_trace,
     whole_batch,
@@ -484,7 +485,7 @@ def _with_derivatives(
     value: Callable[..., Any], tangent: Callable[[Any, Any], Any], exact: Callable[..., Any]
 ) -> Callable[..., Any]:
     """`value`, whose derivative is `tangent`, and whose higher ones are those of `exact`."""
-    function = jax.custom_jvp(value)
+    function = lasting_jvp(value)
 
     @function.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
@@ -594,7 +595,7 @@ def _gradient_value(core: _Core) -> _Core:
 
 
 def _gradient_tangent(primals: tuple[_Core], tangents: tuple[_Core]) -> _Core:
-    to_first_order = jax.custom_jvp(_diagonal_value)
+    to_first_order = lasting_jvp(_diagonal_value)
     to_first_order.defjvp(lambda x, dx: (_diagonal_value(*x), _diagonal_tangent(x, dx)))
 
     def curvature(change: _Core) -> Array:
@@ -611,7 +612,7 @@ def _gradient_by_solves(core: _Core) -> _Core:
 _logdet_gradient = _with_derivatives(_gradient_value, _gradient_tangent, _gradient_by_solves)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def _logdet(core: _Core) -> Array:
     return jnp.sum(jnp.log(_spectrum(core).products + core.shift))
 

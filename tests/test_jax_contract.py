@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import tangents as tg
-from tests.zoo import STRUCTURES, Maker, assert_close
+from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
 N, key = tg.MvNormal, jax.random.key(0)
 H, x = np.array([[1.0, 2, 0, 1], [0, 1, 1, 0]]), np.array([1.0, -1, 2, 0.5])
@@ -139,3 +139,35 @@ def test_no_eager_operation_compiles_twice(name, caplog):
     with jax.log_compiles():
         work()
     assert "Compiling" not in caplog.text
+
+
+@pytest.mark.covering("inverse_banded", "noisy_grid")
+@pytest.mark.parametrize("name", ["low_rank", "inverse_banded", "inverse_sparse", "noisy_grid"])
+def test_second_derivatives_through_a_scan(name):
+    """JAX drops a plain custom rule from the body of a scan that it has differentiated once."""
+    A, direction = example(name), jax.tree.map(lambda x: jnp.cos(x) / 8, example(name))
+
+    def curvature(log_prob):
+        def step(t, _):
+            return log_prob(jax.tree.map(lambda a, b: a + jnp.sin(t) * b, A, direction)), None
+
+        return jax.jit(jax.hessian(lambda t: jax.lax.scan(step, t, length=2)[0]))(0.0)
+
+    dense = curvature(lambda A: jax.scipy.stats.multivariate_normal.logpdf(x, 0 * x, twin(A)))
+    assert_close(curvature(lambda A: N(0, A).log_prob(x)), dense)
+
+
+@pytest.mark.parametrize("kind", ["forward", "reverse", "both"])
+def test_users_rule_serves_second_derivatives_through_a_scan(kind):
+    """The rule passes derivatives straight through a function whose own derivative is zero."""
+    if kind == "forward":
+        rounded = tg.custom_jvp(lambda t: jnp.round(t))
+        rounded.defjvp(lambda primals, tangents: (rounded(*primals), *tangents))
+    else:
+        rounded = tg.custom_vjp(lambda t: jnp.round(t), forward_mode=kind == "both")
+        rounded.defvjp(lambda t: (rounded(t), None), lambda _, ct: (ct,))
+
+    def fourth_power(t):
+        return jax.lax.scan(lambda t, _: (rounded(t) ** 2, None), t, length=2)[0]
+
+    assert jax.grad(jax.grad(fourth_power))(3.1) == 12 * 3**2

@@ -98,7 +98,8 @@ def test_public_names_have_examples_and_precise_signatures(suffix):
         value = getattr(module, name)
         assert ">>>" in value.__doc__, name
         if isinstance(value, type) and name != "StructuredSolver":  # Lineax sets its signatures
-            members = [getattr(value, x) for x in vars(value) if x == "__init__" or x[0] != "_"]
+            names = [x for x in vars(value) if x == "__init__" or x[0] != "_"]
+            members = [getattr(value, x, None) for x in names]
         else:
             members = [value]
         for function in filter(inspect.isroutine, members):

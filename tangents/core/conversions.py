@@ -93,7 +93,7 @@ def _least_squares(primal: Any, direction: Array) -> PyTree:
         ]
 
     jacobian = jax.jacfwd(lambda p: _real_coordinates(embed(rebuild(fields(p)))).ravel())(point)
-    inverse = general.pseudoinverse(jacobian, 10 * sqrt(max(jacobian.shape)) * epsilon(jacobian))
+    inverse = general.pseudoinverse(10 * sqrt(max(jacobian.shape)) * epsilon(jacobian), jacobian)
     return rebuild(fields(matmul(inverse, target)[:, 0]), alone=True)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 from jaxtyping import PyTree
 
 from tangents.core.conversions import TANGENT, field_tangent
@@ -14,6 +13,7 @@ from tangents.core.kinds import Sum, Tangent
 from tangents.core.resolve import resolve
 from tangents.core.terms import Term
 from tangents.core.trees import Packed, describe
+from tangents.kernels.lasting import with_jvp
 
 F = TypeVar("F", bound=Callable[..., tuple[PyTree, Tangent]])
 
@@ -81,6 +81,4 @@ class custom_jvp(Rule):
             return out, Packed(out.select(moved), out.static)
 
         primal.__name__ = self.name
-        wrapped = jax.custom_jvp(primal)
-        wrapped.defjvp(jvp, symbolic_zeros=True)
-        return wrapped(call.release()).unpack()
+        return with_jvp(primal, jvp, symbolic_zeros=True)(call.release()).unpack()

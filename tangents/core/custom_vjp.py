@@ -19,6 +19,7 @@ from tangents.core.staging import pullbacks_run_directly
 from tangents.core.structural import declare
 from tangents.core.terms import Canonical, Term, is_embedding
 from tangents.core.trees import Packed, describe, is_inexact, is_number, is_ref, is_traced, split
+from tangents.kernels.lasting import lasting, with_jvp
 
 # JAX has no one error for a function that it cannot transpose.
 _TRANSPOSITION_ERRORS = (AssertionError, AttributeError, NotImplementedError, TypeError, ValueError)
@@ -147,9 +148,12 @@ class custom_vjp(Rule):
             pulled = self._pull(call, arrays, needed, out, residuals, ct.arrays)
             return ([g if wanted else None for g, wanted in zip(pulled, needed, strict=True)],)
 
-        wrapped = jax.custom_vjp(primal)
-        wrapped.defvjp(forward, backward, symbolic_zeros=reports)
-        return wrapped
+        def attach_rule(body: Callable[..., Packed]) -> Callable[..., Packed]:
+            wrapped = jax.custom_vjp(body)
+            wrapped.defvjp(forward, backward, symbolic_zeros=reports)
+            return wrapped
+
+        return lasting(attach_rule, primal)
 
     def _by_transposition(self, primal: Callable[..., Packed], call: Call) -> Callable[..., Packed]:
         def jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[Packed, Packed]:
@@ -182,9 +186,7 @@ class custom_vjp(Rule):
                 ) from error
             return out, Packed(among_zeros(moved), out.static)
 
-        wrapped = jax.custom_jvp(primal)
-        wrapped.defjvp(jvp, symbolic_zeros=True)
-        return wrapped
+        return with_jvp(primal, jvp, symbolic_zeros=True)
 
 
 # The library's own rules all have both modes.

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from math import log, pi
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -21,6 +20,7 @@ from jaxtyping import Array
 from tangents.core.errors import require_formable
 from tangents.kernels import low_rank
 from tangents.kernels.arrays import diagonal, matmul
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.orthonormal import orthonormalise
 from tangents.kernels.triangular import lower_half, solve_triangular
 from tangents.kernels.units import power_of_two, sum_of_logs
@@ -250,7 +250,7 @@ def _from_updated_factor(H: Array, factor: Array, seen: Array, shrinkage: Array)
     return Posterior(Cholesky(factor), shift, log_evidence)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
     """The posterior's factor F = L K, then H F and K, where K Kᵀ = (I + (H L)ᵀ H L)⁻¹."""
     # Taking the columns in reverse makes K lower triangular, and so L K too.

@@ -8,6 +8,8 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, DTypeLike
 
+from tangents.kernels.lasting import lasting_jvp
+
 
 def is_at_most(size: int, bound: int) -> bool:
     """`size <= bound`. A size that `jax.export` leaves symbolic counts as large."""
@@ -160,7 +162,7 @@ def with_value(value: ArrayLike, x: Array) -> Array:
     return (x - lax.stop_gradient(x)) + lax.stop_gradient(value)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def with_derivatives(value: Array, x: Array) -> Array:
     """`with_value` for two arrays of one type. It never reads the value of `x`, even a NaN."""
     return value

@@ -29,6 +29,7 @@ from jaxtyping import Array
 from tangents.kernels import band_blocks, band_rows, banded
 from tangents.kernels.arrays import cast, is_at_most, nan_unless, varying_like
 from tangents.kernels.cpu import as_one_kernel
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.primitives import Target, define, define_batching
 from tangents.kernels.units import power_of_two, unit_of_deviation
 
@@ -72,7 +73,7 @@ def _recurrence(name: str, *arrays: Array, **options: Any) -> Array:
     return _primitive.bind(*arrays[:-1], varying_like(arrays[-1], arrays[0]), name=name, **options)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def _factor(bands: Array) -> Array:
     return _recurrence("cholesky", banded.masked(bands))
 
@@ -132,7 +133,7 @@ def factor_difference(difference: Array, p_factor: Array, q_factor: Array) -> Ar
     return _recurrence("factor_change", *lax.stop_gradient((p_factor, q_factor, difference)))
 
 
-@jax.custom_jvp
+@lasting_jvp
 def inverse_in_units(factor: Array) -> Array:
     """`inverse_bands`, for masked bands whose matrix has a diagonal near 1."""
     return banded.masked(_recurrence("takahashi", factor))
@@ -158,7 +159,7 @@ def inverse_bands(factor: Array) -> Array:
     return cast(banded.scaled_on_both_sides(inverse, scale), factor.dtype)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def logdet(bands: Array) -> Array:
     """log det A, for a real A whose diagonal is near 1. It is NaN unless A is positive definite."""
     factor = _factor(bands)

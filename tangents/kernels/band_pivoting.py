@@ -10,6 +10,7 @@ from jaxtyping import Array
 from tangents.kernels import banded
 
 
+@jax.jit  # so that an eager call does not compile its loops again
 def eliminate(bands: Array, b: Array) -> tuple[Array, Array]:
     """Reduce the system to an upper triangular one.
 

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import matmul, promote, times
+from tangents.kernels.lasting import lasting_jvp
 
 # Up to this many bands are written out one by one, so that XLA fuses them into a single pass.
 UNROLLED_BANDS = 9
@@ -116,6 +117,7 @@ def by_rows(bands: Array) -> Array:
     return skewed(bands)[:, : bands.shape[1]].T
 
 
+@jax.jit  # so that an eager call does not compile its loop again
 def multiply(lower: Array, upper: Array, x: Array) -> Array:
     """The product with the matrix that has these lower bands, whose transpose has `upper`."""
     lower, upper, x = promote(lower, upper, x)
@@ -128,7 +130,7 @@ def multiply(lower: Array, upper: Array, x: Array) -> Array:
     return result + _sum_over_bands(lambda k, band: band[:, None] * of_x(-k - 1), upper[1:])
 
 
-@jax.custom_jvp
+@lasting_jvp
 def quadratic_forms(bands: Array, x: Array) -> Array:
     """xᵀ A x for each column of a real `x`, and the masked bands of a real, symmetric A."""
     return jnp.sum(x * _symmetric_product(bands, x), axis=0)

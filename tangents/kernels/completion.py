@@ -4,7 +4,6 @@ Any entries off the diagonal, with any positive pivots, make exactly one positiv
 So these are free parameters for a pattern, whatever its fill.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -12,11 +11,12 @@ from jaxtyping import Array
 from tangents.kernels.arrays import diagonal, matmul
 from tangents.kernels.fronts import Analysis, Group
 from tangents.kernels.indexing import take
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.multifrontal import by_coordinate, eliminate, staged
 from tangents.kernels.triangular import factor_tangent, solve_triangular
 
 
-@jax.custom_jvp
+@lasting_jvp
 def _factor_with(pivots: Array, a: Array) -> Array:
     """A batch of factors L with these pivots, whose L Lᵀ equal `a` off the diagonal."""
     rows = jnp.arange(a.shape[-1])[None]

@@ -9,11 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import ad
 from jaxtyping import Array
 
-from tangents.kernels.arrays import matmul
+from tangents.kernels.arrays import is_at_most, matmul, promote, times
+from tangents.kernels.primitives import define, define_batching
 
 UNROLLED_PRODUCT_UP_TO = 7
+# In a batch with many entries, products of these sizes are written out and then stored.
+STORED_PRODUCTS = range(5, 17)
+MANY_ENTRIES = 2**14
 
 T = TypeVar("T")
 
@@ -45,18 +50,50 @@ def _sum_of_outer_products(a: Array, b: Array) -> Array:
     return reduce(add, (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1])))
 
 
+def _may_be_stored(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and a.shape[-1] in STORED_PRODUCTS
+
+
 def product(a: Array, b: Array) -> Array:
     """`a @ b`, by the fastest route on the CPU.
 
-    XLA sends a tiny product, or one whose left operand is a transpose, to a slow library. So a tiny
-    one is written out, and barriers stop XLA from folding a transpose into the others.
+    XLA sends a small product, or one whose left operand is a transpose, to a slow library. So small
+    ones are written out, and barriers stop XLA from folding a transpose into the others.
     """
+    if _may_be_stored(a, b) and not is_at_most(a.size, MANY_ENTRIES):
+        return unfused(_sum_of_outer_products, a, b)
     if a.shape == b.shape and max(a.shape[-2:]) <= UNROLLED_PRODUCT_UP_TO:
         return _sum_of_outer_products(a, b)
     return lax.optimization_barrier(matmul(lax.optimization_barrier(a), b))
 
 
 @jax.jit  # so that it is traced once for each shape
+def _on_any_platform(a: Array, b: Array) -> Array:
+    return lax.platform_dependent(a, b, cpu=product, default=matmul)
+
+
 def tile_product(a: Array, b: Array) -> Array:
     """`a @ b` on any platform."""
-    return lax.platform_dependent(a, b, cpu=product, default=matmul)
+    if _may_be_stored(a, b):  # that depends on the whole batch, which only a primitive sees
+        # The result has the type of `b`, so `b` takes on the dtype and the devices of `a`.
+        return _small_product.bind(*promote(a, times(b, jnp.ones_like(a[..., :1, :1]))))
+    return _on_any_platform(a, b)
+
+
+def _batch(args: tuple[Array, Array], axes: tuple[Any, Any]) -> tuple[Array, int]:
+    if None in axes:  # a shared operand makes this one large product
+        return jax.vmap(_on_any_platform, axes)(*args), 0
+    a, b = (jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True))
+    return _small_product.bind(a, b), 0
+
+
+def _transpose(ct: Array, a: Any, b: Any) -> tuple[Any, Any]:
+    return (matmul(ct, b.mT), None) if ad.is_undefined_primal(a) else (None, matmul(a.mT, ct))
+
+
+_small_product = define(
+    "tangents_small_product", lambda target, a, b: (product if target.cpu else matmul)(a, b)
+)
+ad.defjvp(_small_product, lambda da, _, b: matmul(da, b), lambda db, a, _: matmul(a, db))
+ad.primitive_transposes[_small_product] = _transpose
+define_batching(_small_product, _batch)

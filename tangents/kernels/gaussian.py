@@ -175,19 +175,20 @@ def _divergence(
     else:
         to_p_units = _conversion(q_root, p_root)
         below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios, to_p_units)
+    valid = _nan_unless_definite(p_root, q_root)
+    # The value and every gradient are made of Δ, so a NaN in Δ marks them all as invalid. It is put
+    # there by a division, because XLA stores the result of one. After a product, XLA would compute
+    # Δ again for each entry of each gradient.
+    below, excess = below / valid, [e / valid for e in excess]
     whitened, solved = _solve(q_root, offset)
     off_diagonal = below.squares_below_diagonal()
     value = off_diagonal / 2 + _sum_of_entries(
         (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
         for e, r, z in zip(excess, ratios, whitened, strict=True)
     )
-    valid = _nan_unless_definite(p_root, q_root)
-    # Every gradient has Δ as a factor, so a NaN in Δ marks them all as invalid. It is put there by
-    # a division, because XLA stores the result of one. After a product, XLA would compute Δ again
-    # for each entry of each gradient.
-    deviation = below.with_diagonal(excess) / valid
+    deviation = below.with_diagonal(excess)
     return Divergence(
-        value * valid,
+        value,
         off_diagonal + _sum_of_entries(e * (2 + e) for e in excess),
         jnp.hstack(whitened),
         solved * valid,

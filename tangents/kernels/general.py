@@ -5,13 +5,13 @@ JAX's own solve can deadlock in a batch (see `lapack.py`), so these use our tria
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels import lapack
 from tangents.kernels.arrays import diagonal, matmul, promote, varying_like
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.triangular import solve_triangular
 from tangents.kernels.units import in_units, power_of_two, sum_of_logs, unit_of_matrix
 
@@ -43,7 +43,7 @@ def invert(a: Array) -> Array:
     return solve(a, jnp.eye(len(a), dtype=a.dtype))
 
 
-@jax.custom_jvp
+@lasting_jvp
 def logdet(a: Array) -> Array:
     """log |det a| for one matrix."""
     unit = unit_of_matrix(a)
@@ -51,11 +51,13 @@ def logdet(a: Array) -> Array:
     return sum_of_logs(jnp.hstack([diagonal(lapack.lu(in_units(a, unit))[0]), units, units]))
 
 
-logdet.defjvps(lambda da, _, a: jnp.sum(invert(a).T * da).real)
+@logdet.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return logdet(*primals), jnp.sum(invert(*primals).T * tangents[0]).real
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1,))
-def pseudoinverse(a: Array, rtol: float) -> Array:
+@partial(lasting_jvp, static=1)
+def pseudoinverse(rtol: float, a: Array) -> Array:
     """That of one real matrix. Singular values below `rtol` of the largest count as zero."""
     left, values, right = lapack.svd(a)
     kept = values > rtol * jnp.max(values, initial=0)
@@ -66,7 +68,7 @@ def pseudoinverse(a: Array, rtol: float) -> Array:
 def _(rtol: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Golub and Pereyra's formula, for changes that keep the rank."""
     (a,), (da,) = primals, tangents
-    p = pseudoinverse(a, rtol)
+    p = pseudoinverse(rtol, a)
     beyond_range = da.T - matmul(matmul(da.T, a), p)
     beyond_rows = da.T - matmul(matmul(p, a), da.T)
     within = matmul(matmul(p, da), p)

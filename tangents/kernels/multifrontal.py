@@ -28,6 +28,7 @@ from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless, varyi
 from tangents.kernels.cpu import tile_product
 from tangents.kernels.fronts import Analysis, Group, Link
 from tangents.kernels.indexing import add_at, sum_into, take
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.triangular import cholesky, solve_triangular
 
 # A matrix is singular if it has an eigenvalue below about this many machine epsilons.
@@ -194,7 +195,7 @@ def log_pivots(analysis: Analysis, values: Array) -> Array:
     )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(lasting_jvp, static=1)
 def logdet(analysis: Analysis, values: Array, counts: Array) -> Array:
     """`counts` has the number of entries that each value fills: 1 on the diagonal, and else 2."""
     joined = jnp.concatenate([diagonal(x.corner).ravel() for x in factorise(analysis, values)])

@@ -22,6 +22,7 @@ from tangents.kernels.arrays import (
     nan_unless,
     squared_magnitude,
 )
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.triangular import cholesky, invert_triangular, lower_half
 
 # Each step divides the condition number by 100 or more, so this many are enough for any dtype.
@@ -60,7 +61,7 @@ def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     return _Step(norms[:, None] * root, inverse / norms[:, None], failed, is_last)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def orthonormalise(a: Array, diag: Array) -> Orthonormal:
     """L and A L⁻ᴴ, where L Lᴴ = AᴴA + diag, for `a` of shape `(n, k)` and a real `diag` ≥ 0.
 

@@ -5,10 +5,11 @@ traced, it knows neither: `vmap` may yet add axes. A primitive's lowering rule k
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
@@ -39,7 +40,11 @@ def define(name: str, implementation: Callable[..., Any], results: int = 1) -> P
         chosen = partial(implementation, Target(cpu, devices > 1))
         return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
 
-    primitive.def_impl(partial(implementation, Target()))
+    @cache  # so that an eager call does not compile its loops again
+    def compiled(**params: Any) -> Callable[..., Any]:
+        return jax.jit(partial(implementation, Target(), **params))
+
+    primitive.def_impl(lambda *arrays, **params: compiled(**params)(*arrays))
     primitive.def_abstract_eval(abstract)
     mlir.register_lowering(primitive, partial(lowering, False))
     mlir.register_lowering(primitive, partial(lowering, True), platform="cpu")

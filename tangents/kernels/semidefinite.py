@@ -29,6 +29,7 @@ from tangents.kernels.arrays import (
     with_derivatives,
     with_value,
 )
+from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.orthonormal import orthonormalise
 from tangents.kernels.triangular import cholesky, solve_cholesky, solve_triangular
 from tangents.kernels.units import in_units, power_of_two, sum_of_logs, unit_of_variance
@@ -186,7 +187,7 @@ def _solve_near_identity(a: Array, b: Array) -> Array:
     return lax.custom_linear_solve(partial(matmul, a), b, lambda _, b: b, symmetric=True)
 
 
-@jax.custom_jvp
+@lasting_jvp
 def _factor_near_identity(a: Array) -> Array:
     """The Cholesky factor of the same, whose value is the identity too."""
     return identity_like(a)

@@ -13,6 +13,7 @@ from tangents.core.batching import MATRIX, vectorize
 from tangents.core.custom_vjp import constrained
 from tangents.core.staging import traced_steps
 from tangents.core.trees import Packed, push_forward
+from tangents.kernels.lasting import lasting_jvp
 from tangents.matrices.inputs import promote
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -96,7 +97,7 @@ def differentiable_solve(solve: Callable[[Any, Array], Array]) -> Callable[[Any,
     found, and that needs only products and further solves.
     """
 
-    @jax.custom_jvp
+    @lasting_jvp
     def implicit(packed: Packed) -> Array:
         return solve(*packed.unpack())
 

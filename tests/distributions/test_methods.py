@@ -71,3 +71,14 @@ def test_complex_batches_are_factorised_and_solved(n, members):
     A, b = make.spd(n), make.normal(n, 2)
     assert_close(tg.to_dense(tg.cholesky(tg.PDMat(A))), np.linalg.cholesky(A))
     assert_close(tg.solve(tg.PDMat(A), b), np.linalg.solve(A, b))
+
+
+def test_large_batch_of_small_products_has_two_orders_of_derivative():
+    make = Maker(0, batch=(400,))
+    mean, P, Q = Maker(0).normal(7), make.spd(7), make.spd(7)
+
+    def curvature(f):
+        gradient = jax.grad(lambda P: f(mean, P, Q).sum())
+        return jax.jit(jax.value_and_grad(lambda P: jnp.sum(gradient(P) * Q)))(P)
+
+    assert_close(curvature(kl), curvature(batched_dense_kl))

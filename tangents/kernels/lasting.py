@@ -1,0 +1,79 @@
+"""Custom derivative rules that last through a `scan`.
+
+When JAX runs a scan backwards, it moves the work that every step shares out of the loop. On the
+way, it replaces each call that has a custom rule by the function's body. A second derivative then
+differentiates that body, and is wrong in silence wherever the rule was needed.
+
+JAX leaves the inside of a `checkpoint` alone. So each body here is a checkpoint around a second
+copy of the call, with the same rule. That copy is differentiated only if the first has been lost.
+"""
+
+from collections.abc import Callable
+from functools import partial, update_wrapper, wraps
+from typing import Any, TypeVar
+
+import jax
+from jaxtyping import PyTree
+
+Function = Callable[..., PyTree]
+F = TypeVar("F", bound=Function)
+
+
+def lasting(attach_rule: Callable[[Function], Function], function: Function) -> Function:
+    """`attach_rule(function)`, for a function of pytrees of arrays."""
+
+    @wraps(function)
+    def body(*args: Any) -> Any:
+        # Inside a scan every argument is traced. Elsewhere the function may read known values.
+        leaves = jax.tree.leaves(args)
+        if not leaves or not all(map(_is_traced_array, leaves)):
+            return function(*args)
+        return jax.checkpoint(lambda: attach_rule(function)(*args), prevent_cse=False)()
+
+    return attach_rule(body)
+
+
+def _is_traced_array(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and isinstance(x, jax.Array)
+
+
+def with_jvp(function: Function, jvp: Function, symbolic_zeros: bool = False) -> Function:
+    """`function`, differentiated by `jvp(primals, tangents)`."""
+
+    def attach_rule(body: Function) -> Function:
+        wrapped = jax.custom_jvp(body)
+        wrapped.defjvp(jvp, symbolic_zeros=symbolic_zeros)
+        return wrapped
+
+    return lasting(attach_rule, function)
+
+
+class lasting_jvp:
+    """`jax.custom_jvp` for plain arrays, with a rule that also serves higher derivatives of a scan.
+
+    The first `static` arguments are not differentiated, and are passed to the rule first.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from tangents.protocol import lasting_jvp
+        >>> rounded = lasting_jvp(jnp.rint)
+        >>> @rounded.defjvp
+        ... def _(primals, tangents):
+        ...     return rounded(*primals), tangents[0]
+        >>> squared = lambda x: jax.lax.scan(lambda x, _: (rounded(x) ** 2, 0), x, length=1)[0]
+        >>> float(jax.hessian(squared)(3.1))  # with jax.custom_jvp, this is 0
+        2.0
+    """
+
+    def __init__(self, function: Function, static: int = 0):
+        update_wrapper(self, function)
+        self.function, self.static = function, static
+
+    def defjvp(self, jvp: F) -> F:
+        """Set `jvp(primals, tangents) -> (out, tangent)`, and return it."""
+        self.jvp = jvp
+        return jvp
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        function, jvp = (partial(f, *args[: self.static]) for f in (self.function, self.jvp))
+        return with_jvp(function, jvp)(*args[self.static :])
