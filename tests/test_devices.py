@@ -60,7 +60,7 @@ def assert_lowers(f, args, platforms):
     return products
 
 
-@pytest.mark.covering("dense", "scaled", "low_rank", "blocks")
+@pytest.mark.covering("dense", "scaled", "blocks")
 @pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded", "noisy_grid", "sparse"])
 def test_gaussians_lower_for_accelerators(name):
     make = Maker(0, "float32")
@@ -96,6 +96,7 @@ def test_tiling_is_for_the_cpu_alone():
     assert products(300) == products(40)
 
 
+@pytest.mark.covering("6")
 @pytest.mark.parametrize("n", [6, 100])
 def test_accelerators_get_none_of_the_cpus_loops_or_barriers(n):
     p = Maker(0, "float32", (20,)).gaussian("dense", n)
@@ -135,7 +136,7 @@ def assert_stays_sharded(f, sharded, args, reference=total):
     tg.check_tangent(sharded, actual[1])
 
 
-@pytest.mark.covering("dense-dense-False-*", "diagonal-*")
+@pytest.mark.covering("dense-dense-False-*")
 @pytest.mark.parametrize(
     ("first", "second", "shared", "n", "members"),
     [
@@ -208,7 +209,7 @@ def test_long_axis_stays_sharded(name, kind):
     assert_stays_sharded(total, shard(args, mesh(kind), 64), args)
 
 
-@pytest.mark.covering("6-*")
+@pytest.mark.whole
 @pytest.mark.parametrize(("n", "members", "shared"), [(6, 8, False), (6, 8, True), (18, 12, True)])
 def test_explicitly_sharded_batch_stays_sharded(n, members, shared):
     args = (

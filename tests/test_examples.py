@@ -8,6 +8,7 @@ from examples import diabetes, iris, mixed_models, nile, wine
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+@pytest.mark.whole
 def test_diabetes():
     evidence, full, diagonal = diabetes.main()
     assert evidence == pytest.approx(-487.5726709, abs=1e-6)

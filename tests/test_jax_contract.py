@@ -73,7 +73,7 @@ def with_gradient(operation):
     return jax.grad(total, has_aux=True)
 
 
-@pytest.mark.covering("array-linear", "array-spectral", "array-sample")
+@pytest.mark.covering("array-linear")
 @pytest.mark.parametrize(("name", "operation"), CASES)
 def test_explicitly_sharded_batch(name, operation):
     A, work = example(name, 8), jax.jit(with_gradient(operation))
@@ -141,7 +141,7 @@ def test_no_eager_operation_compiles_twice(name, caplog):
     assert "Compiling" not in caplog.text
 
 
-@pytest.mark.covering("inverse_banded", "noisy_grid")
+@pytest.mark.covering("inverse_banded")
 @pytest.mark.parametrize("name", ["low_rank", "inverse_banded", "inverse_sparse", "noisy_grid"])
 def test_second_derivatives_through_a_scan(name):
     """JAX drops a plain custom rule from the body of a scan that it has differentiated once."""

@@ -25,7 +25,8 @@ from tangents.distributions.covariance import spoiled_unless
 from tangents.distributions.posterior import find_posterior
 from tangents.distributions.singular import may_be_singular
 from tangents.distributions.transforms import as_linear_map
-from tangents.kernels.arrays import epsilon, nan_unless
+from tangents.kernels.arrays import at_least, epsilon, nan_unless
+from tangents.kernels.lasting import lasting_jvp
 from tangents.matrices import AbstractMatrix, Diagonal, ScaledIdentity
 from tangents.matrices.definite import definite
 from tangents.matrices.inputs import promote
@@ -84,10 +85,26 @@ class _Model(NamedTuple):
         return self.posterior(root).shift(surprise[:, None])[:, 0]
 
 
+def _floored(curvature: Array) -> Array:
+    return at_least(jnp.finfo(curvature.dtype).tiny ** 0.75, curvature)
+
+
+@lasting_jvp
 def _root(curvature: Array) -> Array:
     """√w. A term with no curvature may still have a slope, so w is kept just above zero."""
-    floor = lax.stop_gradient(jnp.maximum(curvature, jnp.finfo(curvature.dtype).tiny ** 0.75))
-    return jnp.sqrt(floor) * jnp.sqrt(1 + (curvature - lax.stop_gradient(curvature)) / floor)
+    return jnp.sqrt(_floored(curvature))
+
+
+@_root.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """At w = 0, second derivatives through a root are made of rounding, if w moves at all.
+
+    So there, the slope's own derivative is scaled until it overflows, unless it is exactly zero.
+    """
+    (w,), root = primals, _root(*primals)
+    fixed = lax.stop_gradient(_floored(w))
+    change = (w - lax.stop_gradient(w)) / fixed * jnp.where(w > 0, 1, jnp.finfo(w.dtype).max)
+    return root, tangents[0] * (lax.rsqrt(fixed) / 2 * lax.rsqrt(1 + change))
 
 
 def _step(model: _Model, state: _Search) -> _Search:

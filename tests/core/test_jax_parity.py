@@ -48,6 +48,7 @@ def test_tracer_in_nondiff_argnums_is_a_constant(library, gradient):
         assert gradient(lambda x: f({"weight": x}, x))(3.0) == 3
 
 
+@pytest.mark.covering("grad-*", "jit of grad-False")
 @both_modes
 @orders
 def test_pullback_may_have_a_tracer_in_nondiff_argnums_too(forward_mode, gradient):

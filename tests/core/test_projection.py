@@ -188,7 +188,7 @@ def lazy(name, n, seed):
     return tg.Outer(make.normal(n), make.normal(n)) if name == "outer" else make(name, n)
 
 
-@pytest.mark.covering("banded", "sparse")
+@pytest.mark.covering("sparse")
 @pytest.mark.parametrize("target", LAZY)
 def test_lazy_cotangents_project_without_being_formed(target):
     sources = [

@@ -51,6 +51,7 @@ def test_constraint_runs_last_and_over_a_batch():
     check_rule(lambda u: tg.projected(u).v[0] ** 3, Unit(jnp.array([0.6, 0.8])))
 
 
+@pytest.mark.whole
 def test_registering_again_replaces_and_reaches_nested_values():
     class Correlation(Toeplitz):
         pass

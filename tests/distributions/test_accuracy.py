@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("optimised")
 CASES = list(accuracy.cases(sizes=(3, 8, 261)))
 
 
-@pytest.mark.covering("*-3-*", "*-8-*", "dense-261-float32-*")
+@pytest.mark.covering("*-3-*", "*-8-*")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_kl_is_within_its_bound(case):
     (errors,) = accuracy.worst_errors(case, count=3 if case.n < 64 else 1)
@@ -67,6 +67,7 @@ def test_largest_grid_of_tiles_is_within_the_bound():
         assert np.all(errors <= case.bound), errors
 
 
+@pytest.mark.covering("float32")
 @pytest.mark.parametrize("dtype", accuracy.DTYPES)
 def test_blocks_are_as_accurate_as_their_parts(dtype):
     rng = np.random.default_rng(0)
@@ -98,7 +99,7 @@ def test_scales_at_the_ends_of_the_range(form, p_scale, q_scale, distance):
     assert np.all(errors <= [50, 100]), errors
 
 
-@pytest.mark.covering("dense-*", "cholesky-*", "diagonal-*", "blocks-*")
+@pytest.mark.covering("dense-*", "diagonal-*")
 @pytest.mark.parametrize(
     ("name", "n"),
     [("dense", 2), ("dense", 9), ("cholesky", 3), ("diagonal", 3), ("blocks", 4), ("low_rank", 3)],
@@ -122,6 +123,7 @@ def test_other_pairs_are_never_negative_and_keep_their_gradient():
     assert np.all(np.any(gradients.mean != 0, axis=1))
 
 
+@pytest.mark.whole
 def test_low_rank_part_that_dwarfs_the_diagonal():
     _, dwarfed = accuracy.structured_covariances(np.random.default_rng(0), "float32")
     for A in dwarfed:

@@ -281,6 +281,7 @@ def structured(name, n):
     return N(jnp.zeros(n), tg.Inverse(A) if name.startswith("inverse_") else A)
 
 
+@pytest.mark.covering("diagonal", "inverse_banded")
 @pytest.mark.parametrize(
     "name", ["diagonal", "low_rank", "thin", "inverse_banded", "inverse_low_rank"]
 )

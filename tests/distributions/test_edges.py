@@ -83,6 +83,7 @@ def test_low_rank_root_is_the_documented_one(rank, least):
     assert_close(tg.whiten(A, expected.T), np.eye(4))
 
 
+@pytest.mark.whole
 def test_noise_and_distances_have_derivatives_at_a_vanishing_variance():
     make = Maker()
     A, H, y = (
@@ -118,6 +119,7 @@ def test_tall_low_rank_pair_runs_in_chunks_to_the_same_result():
     assert_close(ours, jax.jit(jax.value_and_grad(by_symmetry, (0, 1)))(*small), 1e-9)
 
 
+@pytest.mark.covering("H0-*")
 @pytest.mark.parametrize(
     "wrap",
     [lambda A: A, tg.to_dense, dense_precision],
@@ -144,6 +146,7 @@ def test_vague_prior(H, y, mean, cov, wrap):
     assert_allclose(np.asarray(tg.to_dense(posterior.cov)) / scale, cov / scale, atol=10 * U)
 
 
+@pytest.mark.covering("1000000.0-to_dense")
 @pytest.mark.parametrize("wrap", [lambda A: A, tg.to_dense, dense_precision])
 @pytest.mark.parametrize("variance", [1e2, 1e6, 1e10])
 def test_unobserved_directions_stay_put_under_a_vague_prior(variance, wrap):
@@ -163,6 +166,7 @@ def test_one_well_measured_coordinate_among_vague_ones():
     assert_allclose(posterior.variance(), [5e5, 5e5, 0.02], rtol=1e-5)
 
 
+@pytest.mark.covering("dense")
 @pytest.mark.parametrize(
     "cov", [tg.ScaledIdentity(f32(1e4), 3), f32(1e4 * np.eye(3))], ids=["scaled", "dense"]
 )
@@ -198,7 +202,7 @@ def test_scale_moved_between_kronecker_factors_changes_nothing(c):
     assert kl(p, q) <= (0 if c == 4 else 120 * (10 * U) ** 2)
 
 
-@pytest.mark.covering("low_rank", "banded")
+@pytest.mark.covering("banded")
 @pytest.mark.parametrize("name", ["low_rank", "kronecker", "banded", "inverse_low_rank", "nested"])
 def test_hessian_where_p_equals_q(name):
     make = Maker()
@@ -226,11 +230,13 @@ def test_low_rank_pair_near_and_far_in_one_batch():
     )
 
 
+@pytest.mark.whole
 def test_low_rank_pair_of_different_ranks():
     p, q = (N(1, Maker(rank).low_rank(5, rank)) for rank in (1, 3))
     assert_close(value_and_gradient(p, q), jax.jit(jax.value_and_grad(dense_kl, (0, 1)))(p, q))
 
 
+@pytest.mark.whole
 def test_large_equal_matrices_in_any_units():
     identity = np.eye(1000, dtype=f32)
     for scale in f32([1.1, 1.1e6, 1.1e-20]):

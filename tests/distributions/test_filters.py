@@ -41,6 +41,7 @@ def local_level(start, ys):
     return evidence, jnp.append(run_smoother(filtered, F, Q).mean, filtered[-1].mean)
 
 
+@pytest.mark.covering("Cholesky")
 @states
 def test_nile_local_level(state):
     start = tg.MvNormal(0, state([[1e7]]))
@@ -76,6 +77,7 @@ def test_prior_as_vague_as_float32_can_hold():
     assert_close(single, double, 1e-4)
 
 
+@pytest.mark.whole
 @pytest.mark.usefixtures("optimised")
 def test_float32_does_not_drift_over_100_000_steps():
     ys = np.resize(NILE, (100_000, 1))

@@ -112,7 +112,7 @@ def spoil(cov, name, fault):
     return structure.unflatten([*leaves[:-1], leaf])
 
 
-@pytest.mark.covering("dense", "cholesky", "*diagonal", "scaled", "blocks", "toeplitz")
+@pytest.mark.covering("dense", "*diagonal", "scaled", "toeplitz")
 @pytest.mark.parametrize(
     "name", [*STRUCTURES, "inverse_low_rank", "inverse_banded", "inverse_diagonal", "toeplitz"]
 )
@@ -166,6 +166,7 @@ def test_rank_zero_and_rank_above_n(rank):
     assert_close(tg.whiten(p.cov, tg.unwhiten(p.cov, p.mean)), p.mean)
 
 
+@pytest.mark.whole
 def test_one_dimension():
     covs = [
         [[2]],

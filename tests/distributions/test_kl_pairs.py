@@ -45,7 +45,7 @@ def stores_dense(name):
     return name.removeprefix("inverse_") in ("dense", "cholesky")
 
 
-@pytest.mark.covering("dense", "banded")
+@pytest.mark.covering("banded")
 @pytest.mark.parametrize("first", COVARIANCES)
 def test_explain_kl_is_true_to_the_traced_program(first):
     n = 144
@@ -74,7 +74,7 @@ def test_promised_pairs_are_near_linear():
     assert "chunks" in tg.explain_kl(gaussians["inverse_banded"], gaussians["banded"]).rule
 
 
-@pytest.mark.covering("dense-cholesky", "scaled-diagonal", "banded-inverse_banded")
+@pytest.mark.covering("dense-cholesky", "scaled-diagonal")
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -105,6 +105,7 @@ def test_methods_form_no_dense_matrix(name):
     assert largest_array(jax.value_and_grad(everything), Maker().gaussian(name, n)) <= 12 * n
 
 
+@pytest.mark.whole
 def test_blocks_that_are_laid_out_differently():
     make = Maker()
     stacked = make.gaussian("blocks", 4)
@@ -176,6 +177,7 @@ def test_users_type_that_answers_the_questions_is_fast(other, time):
     assert time in tg.explain_kl(q, tg.MvNormal(0, Rank1Identity(jnp.asarray(u)))).time
 
 
+@pytest.mark.whole
 def test_many_listed_blocks_are_worked_on_in_groups():
     def density(count):
         blocks = [Maker(i).spd(2 + i % 3) for i in range(count)]

@@ -40,7 +40,7 @@ def arguments(seed, n, batch):
     return Maker(seed).normal(n), Maker(seed + 10).spd(n), Q
 
 
-@pytest.mark.covering("rows", "tiles, by halves")
+@pytest.mark.covering("rows")
 @pytest.mark.parametrize("name", SHAPES)
 def test_two_orders_of_derivative(name):
     args, direction = (arguments(seed, *SHAPES[name]) for seed in (0, 1))
@@ -73,6 +73,7 @@ def test_complex_batches_are_factorised_and_solved(n, members):
     assert_close(tg.solve(tg.PDMat(A), b), np.linalg.solve(A, b))
 
 
+@pytest.mark.whole
 def test_large_batch_of_small_products_has_two_orders_of_derivative():
     make = Maker(0, batch=(400,))
     mean, P, Q = Maker(0).normal(7), make.spd(7), make.spd(7)

@@ -88,7 +88,7 @@ INVALID = {
 }
 
 
-@pytest.mark.covering("dense", "diagonal", "low_rank")
+@pytest.mark.covering("dense", "diagonal")
 @pytest.mark.parametrize("name", INVALID)
 def test_invalid_covariance_stays_invalid(name):
     last, identity = np.eye(4)[2:], tg.ScaledIdentity(1, 4)

@@ -85,7 +85,9 @@ def test_construction_gives_the_caller_a_canonical_gradient():
     assert_close(jax.grad(lambda A: N(0, A).cov.matrix[0, 1])(S), [[0, 0.5], [0.5, 0]])
 
 
-@pytest.mark.covering(*STRUCTURES, "inverse_dense")
+@pytest.mark.covering(
+    "dense", "cholesky", "diagonal", "scaled", "banded", "blocks", "inverse_dense", "low_rank"
+)
 @pytest.mark.parametrize(
     "name",
     [
@@ -180,6 +182,7 @@ def test_register_kl():
         kl(special, special)
 
 
+@pytest.mark.covering("low_rank-scaled", "banded-dense", "blocks-blocks")
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -202,6 +205,7 @@ def test_wasserstein_matches_scipy(first, second):
     )
 
 
+@pytest.mark.whole
 def test_wasserstein_is_smooth_at_the_identity_and_at_equality():
     p = N(0, np.eye(3))
     check_rule(tg.wasserstein2, p, N(1, 4 * np.eye(3)), forward_mode=True)

@@ -109,6 +109,7 @@ def test_diagonal_process_noise_may_hold_zeros():
     assert_close(twin(p.cov), C + np.diag([1, 0]))
 
 
+@pytest.mark.whole
 def test_gain_at_a_singular_prediction_is_the_pseudoinverse():
     make = Maker()
 

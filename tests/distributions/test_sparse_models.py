@@ -35,7 +35,7 @@ def with_gradient(f):
     return jax.jit(lambda *args: jax.grad(lambda args: total(*args), has_aux=True)(args))
 
 
-@pytest.mark.covering("listed", "kronecker")
+@pytest.mark.covering("kronecker")
 @pytest.mark.parametrize("name", PRIORS)
 def test_update_with_a_sparse_design(name):
     make, seen = Maker(), np.arange(9) % 4 > 0
@@ -76,6 +76,7 @@ def test_result_classes():
     assert isinstance(tall.cov, tg.Semidefinite)
 
 
+@pytest.mark.whole
 def test_variance_of_a_map_with_short_long_and_empty_rows():
     p = tg.MvNormal.from_precision(0, graph("chain", 40), validate=False)
     a = np.array(twin(Maker().sparse_matrix(7, 40, 0.06)))
@@ -159,7 +160,7 @@ def dense_laplace(mean, cov, H, offset):
     return mean + cov @ H.T @ a, posterior, evidence
 
 
-@pytest.mark.covering("inverse_sparse-sparse", "singular-dense")
+@pytest.mark.covering("inverse_sparse-sparse")
 @pytest.mark.parametrize(
     ("prior", "design"),
     [("inverse_sparse", "sparse"), ("inverse_banded", "none"), ("low_rank", "none")]
@@ -224,3 +225,22 @@ def test_laplace_gives_no_number_where_it_does_not_apply(terms, words):
     assert np.isnan(value) and np.isnan(gradient.mean).all()
     with pytest.raises(tg.TangentError, match="Do not sum"):
         p.laplace(None, jnp.sum)
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_laplace_with_a_weight_of_zero(outer):
+    """The term drops out of every other Hessian. The weight's own is refused, not rounding."""
+    y, Z = np.array([1.0, 3, 0]), np.array([[1.0, 0], [1, 1], [0.5, 1]])
+
+    def evidence(variance, weight, rows=slice(None)):
+        weights, prior = jnp.array([1, weight, 1])[rows], tg.ScaledIdentity(variance, 2)
+        terms = lambda eta: weights * (y[rows] * eta - jnp.exp(eta))  # noqa: E731
+        return tg.MvNormal(0, prior).laplace(Z[rows], terms)[1]
+
+    def curvature(f, at):
+        return jax.jit(outer(jax.grad(f)))(at)
+
+    without = curvature(lambda variance: evidence(variance, 0.0, slice(0, 3, 2)), 2.0)
+    assert_close(curvature(lambda variance: evidence(variance, 0.0), 2.0), without)
+    assert not np.isfinite(curvature(lambda weight: evidence(2.0, weight), 0.0))

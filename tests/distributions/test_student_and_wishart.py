@@ -35,7 +35,7 @@ def dense_wishart(df, scale, x):
     return (powers - trace) / 2 - multigammaln(df / 2, n)
 
 
-@pytest.mark.covering("dense", "inverse_banded")
+@pytest.mark.covering("dense")
 @pytest.mark.parametrize("name", TYPES)
 def test_student_matches_scipy(name):
     make = Maker()
@@ -68,7 +68,7 @@ def test_student_matches_scipy(name):
     assert_close(gradient, jax.jit(jax.grad(lambda p: dense_t(p.df, x - p.loc, twin(p.scale))))(p))
 
 
-@pytest.mark.covering("dense-cholesky", "diagonal-banded")
+@pytest.mark.covering("dense-cholesky")
 @pytest.mark.parametrize(
     ("name", "of_x"), [*zip(TYPES, TYPES[1:] + TYPES[:1], strict=True), ("diagonal", "banded")]
 )
@@ -113,6 +113,7 @@ def test_known_wishart_density():
     assert_close(tg.Wishart(5, [[2, 1], [1, 2]]).log_prob([[4, 2], [2, 5]]), -6.6300590, 1e-8)
 
 
+@pytest.mark.covering("Wishart")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_wishart_samples_have_the_closed_forms_for_their_means(family):
     p, q = family(9.5, tg.Cholesky([[1, 0], [2, 1]])), family(8, S)
@@ -141,6 +142,7 @@ def test_wishart_samples_have_the_closed_forms_for_their_means(family):
     assert p.kl_divergence(p) == 0
 
 
+@pytest.mark.whole
 def test_student_samples():
     p = tg.MvStudentT([3, 30], [1, 2], S)
     draws = np.asarray(p.sample(key, 4000))

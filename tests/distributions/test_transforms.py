@@ -88,7 +88,7 @@ def test_condition(name, rows, result):
     assert_close(jax.jit(tg.to_dense)(posterior.cov), (cov - gain @ h @ cov)[None])
 
 
-@pytest.mark.covering("dense")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", ["dense", "diagonal"])
 def test_transforms_pass_check_rule(name):
     def f(p, H, y, noise):

@@ -64,6 +64,7 @@ def test_their_gaussians_keep_structure_and_gradients(convert, build, result):
     assert_close(ours(A), jax.jit(jax.value_and_grad(lambda A: build(A).log_prob(x).sum()))(A))
 
 
+@pytest.mark.whole
 def test_distrax_low_rank_stays_thin():
     def build(n):
         make = Maker()
@@ -111,6 +112,7 @@ def test_ours_in_their_library(to, back, theirs, kl):
         back(dist.Normal())
 
 
+@pytest.mark.whole
 def test_prior_and_guide_in_svi_and_nuts():
     prior = Maker().gaussian("low_rank", 3)
     posterior = prior.condition(np.eye(3), x, tg.ScaledIdentity(1, 3))

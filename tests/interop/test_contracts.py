@@ -30,6 +30,7 @@ def test_numpyro_gaussian_has_its_hosts_attributes():
         assert found.shape[0] == 3
 
 
+@pytest.mark.covering("student")
 @pytest.mark.parametrize(
     ("theirs", "x"),
     [

@@ -52,6 +52,7 @@ def test_recurrences_solve_their_equations(n, width, cpu):
         assert_close(triangle @ recurrence("substitute", factors[0], b, cpu=cpu, lower=lower), b)
 
 
+@pytest.mark.whole
 def test_parallel_factor_of_a_smooth_prior_is_as_accurate_as_lapacks():
     """A second-order random walk with a weak ridge, whose condition number is 1e5, in float32."""
     bands = np.asarray(banded.masked(np.outer([6.00016, -4, 1], np.ones(600)).astype("float32")))
@@ -118,6 +119,7 @@ def test_derivatives_to_second_order(width):
     assert_close(*found)
 
 
+@pytest.mark.whole
 def test_chain_agrees_with_the_smoother():
     make, count = Maker(), 6
     F, Q, H, R, ys = (

@@ -56,19 +56,16 @@ CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)
     "diagonal-*",
     "scaled-*",
     "low_rank-float*",
-    "kronecker-complex*",
+    "kronecker-float*",
     "blocks-*",
     "toeplitz-*",
     "symmetric-float*",
-    "hermitian-float*",
     "unit_upper-complex*",
-    "indefinite_banded-float*",
+    "banded-*",
     "noisy_grid-*",
     "factor_only-*",
     "sparse-*",
-    "chain-float*",
     "sparse_matrix-complex*",
-    "semidefinite-complex*",
 )
 @pytest.mark.parametrize(("name", "dtype", "batch"), CASES, ids=str)
 def test_type_passes_the_checkers(name, dtype, batch):
@@ -77,7 +74,7 @@ def test_type_passes_the_checkers(name, dtype, batch):
     check_projection(A)
 
 
-@pytest.mark.covering("complex128")
+@pytest.mark.whole
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_embeddings_match_their_definitions(dtype):
     examples = [build(Maker(2, dtype)) for build in TYPES.values()]

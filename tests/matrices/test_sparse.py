@@ -43,6 +43,7 @@ def test_duplicates_add_up_and_stored_zeros_stay():
     assert (tg.SparseMatrix.from_matrix(sp.csr_array((2, 3))) @ np.ones(3)).tolist() == [0, 0]
 
 
+@pytest.mark.whole
 def test_traced_values_of_a_bcoo_keep_their_gradient():
     A = BCOO.fromdense(WHOLE)
 
@@ -152,7 +153,7 @@ def test_any_cotangent_projects_without_being_formed(symmetric):
     assert largest_array(project, A, naturals) < n * n // 4
 
 
-@pytest.mark.covering("mesh-float64", "crossed-float32")
+@pytest.mark.covering("mesh-float64")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["chain", "star", "grid", "mesh", "crossed", "pieces"])
 def test_factorisation_matches_dense_autodiff(name, dtype):
@@ -208,7 +209,7 @@ def test_singular_matrix_gives_no_number(name, dtype):
     assert np.isfinite(logdets).tolist() == [True] + [False] * 39
 
 
-@pytest.mark.covering("chain", "crossed")
+@pytest.mark.covering("chain")
 @pytest.mark.parametrize("name", ["chain", "star", "grid", "mesh", "crossed"])
 def test_program_grows_slowly(name):
     small, large = (len(equations(jax.grad(tg.logdet), graph(name, n))) for n in (500, 8000))

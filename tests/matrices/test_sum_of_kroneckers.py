@@ -63,7 +63,7 @@ POINTS = {
 }
 
 
-@pytest.mark.covering("log_prob", "inverse diagonal", "unwhiten")
+@pytest.mark.covering("log_prob", "unwhiten")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_two_orders_match_dense_autodiff(name):
     _, unravel = ravel_pytree(noisy(*POINTS["all zero"]))
@@ -100,7 +100,7 @@ def nested(make):
     )
 
 
-@pytest.mark.covering("noise")
+@pytest.mark.whole
 @pytest.mark.parametrize(
     "build", [lambda make: make.noisy_grid(36), nested], ids=["noise", "nested"]
 )

@@ -44,6 +44,7 @@ class EntrywiseWithFactor(Entrywise):
         return tg.Diagonal(jnp.sqrt(self.d))
 
 
+@pytest.mark.covering("EntrywiseWithFactor")
 @pytest.mark.parametrize("kind", [Entrywise, EntrywiseWithFactor])
 def test_type_that_is_not_declared_definite_is_a_fast_covariance(kind):
     n = 40_000

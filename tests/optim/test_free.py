@@ -76,9 +76,7 @@ def log_volume(function, point):
     return np.linalg.slogdet(rows[np.abs(rows).max(axis=1) > 1e-12])[1]
 
 
-@pytest.mark.covering(
-    "dense", "inverse_cholesky", "banded", "inverse_blocks", "grid", "user", "mesh"
-)
+@pytest.mark.covering("dense", "inverse_cholesky", "banded", "grid", "user", "mesh")
 @pytest.mark.parametrize("name", TYPES)
 def test_bijection(name):
     p = N(0, TYPES[name](Maker()), validate=False)

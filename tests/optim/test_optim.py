@@ -49,6 +49,9 @@ def test_plain_addition_leaves_the_cone_and_retract_does_not():
     assert_close((outside["d"].diag[0], outside["x"]), (-0.4, 3))
 
 
+@pytest.mark.covering(
+    "dense", "cholesky", "low_rank", "kronecker", "blocks", "banded", "diagonal", "scaled"
+)
 @pytest.mark.parametrize("name", [*STRUCTURES, "inverse_banded", "ragged", "toeplitz"])
 def test_retract_is_addition_to_first_order_and_stays_definite(name):
     p = Maker(batch=(2,)).gaussian(name, 4)

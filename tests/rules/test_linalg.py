@@ -89,6 +89,7 @@ def test_known_complex_gradients():
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 
 
+@pytest.mark.covering("float32", "complex128")
 @pytest.mark.parametrize("first", DTYPES)
 def test_inner_products_give_each_argument_its_own_dtype(first):
     for second in DTYPES:

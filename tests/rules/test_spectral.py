@@ -138,6 +138,7 @@ def test_matrix_functions_match_scipy_at_every_gap_and_scale(function, error, la
             )
 
 
+@pytest.mark.whole
 def test_divided_differences_where_values_agree_or_are_graded():
     def corner(f, values):
         return jax.grad(lambda A: 2 * tg.funmh(A, f)[-1, -2])(np.diag(values))[-1, -2]
