@@ -8,7 +8,7 @@ import scipy.sparse
 WORK = ("field", "field variances", "InstEval")
 
 
-def _field(n):
+def field(n):
     side = math.isqrt(n)
     line = scipy.sparse.diags_array([-1, 2.05, -1], offsets=[-1, 0, 1], shape=(side, side))
     return scipy.sparse.kronsum(line, line, "csc"), np.random.default_rng(0).normal(size=side**2)
@@ -27,7 +27,7 @@ def _ours(job):
         start["log_deviations"] *= 0
         run, args = lambda x: [log_likelihood(**x)], [start]
     else:
-        precision, x = _field(job.n)
+        precision, x = field(job.n)
         args = [0 * x, tg.SparseSymmetric.from_matrix(precision), x]
 
         def value(mean, precision, x):
@@ -57,7 +57,7 @@ def _factorised(library, A):
 
 def _theirs(library, job):
     if job.work != "InstEval":
-        precision, x = _field(job.n)
+        precision, x = field(job.n)
         rest = x @ precision @ x + len(x) * math.log(2 * math.pi)
         return lambda: [(_factorised(library, precision)[0] - rest) / 2]
     from examples.mixed_models import indicators, ratings

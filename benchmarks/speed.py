@@ -9,6 +9,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.growth import TYPES
 from benchmarks.sweep import sweep
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Workers, check_agreement
@@ -123,6 +124,23 @@ def sparse():
         row(name, *_costs(ours), *(_times_as_long(ours, theirs) for theirs in others))
 
 
+def growth():
+    title = "Ten times the size: log_prob with every gradient, the variances and a sample"
+    header(title, "type", "dimension", "time", "grows by", "arithmetic grows by", "first call")
+    for name, dimensions in TYPES.items():
+        usual = {key: size for key, (size, _) in dimensions.items()}
+        jobs = [usual, *(usual | {key: 10 * size} for key, size in usual.items())]
+        with Workers() as workers:
+            small, *large = (
+                workers.time(["tangents"], Job(name, 0, sizes=(*x.values(),)), turns=1)[0]
+                for x in jobs
+            )
+        for (key, (size, power)), timing in zip(dimensions.items(), large, strict=True):
+            factors = (f"{x:.0f}×" for x in (timing.seconds[0] / small.seconds[0], 10**power))
+            time, first_call, _ = _costs(timing)
+            row(name, f"{key} = {10 * size:,}", time, *factors, first_call)
+
+
 def _costs(timing):
     return duration(timing.seconds[0]), duration(timing.first_call), f"{timing.peak_gib:.2f} GiB"
 
@@ -151,9 +169,8 @@ def describe_machine():
 
 
 def main():
-    sections = {
-        f.__name__: f for f in (headline, eager, scale, grid, bands, sparse, filters, eig, sweep)
-    }
+    functions = headline, eager, scale, grid, bands, sparse, filters, growth, eig, sweep
+    sections = {f.__name__: f for f in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {list(sections)}")
     chosen = parser.parse_args().sections or sections

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import sparse
+from benchmarks import growth, sparse
 from benchmarks.workloads import function, inputs
 
 TIME_LIMIT = 180
@@ -88,6 +88,8 @@ def torch_runner(f, job):
 
 def runner(library, job):
     """A function from NumPy inputs to a function that does the work once."""
+    if job.sizes:
+        return lambda: growth.prepare(job)
     if job.work in sparse.WORK:
         return lambda: sparse.prepare(library, job)
     if library == "LAPACK":
@@ -126,7 +128,7 @@ def load(library, job, nearness):
     """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
         prepare = runner(library, job)
-        own_inputs = job.work in sparse.WORK
+        own_inputs = job.sizes or job.work in sparse.WORK
         _runs[:] = [prepare() if own_inputs else prepare(*inputs(job, near)) for near in nearness]
         start = time.perf_counter()
         results = _runs[0]()

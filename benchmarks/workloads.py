@@ -15,6 +15,7 @@ class Job(NamedTuple):
     mode: str = "gradient"  # or "value", "eager value", "eager gradient", "backward"
     vmap: bool = False
     width: int = 0  # of a band
+    sizes: tuple[int, ...] = ()  # the dimensions of a type from `growth.TYPES`
 
 
 RANK, BANDWIDTH, STEPS = 16, 4, 10_000
