@@ -36,12 +36,19 @@ def optimised():
 
 
 @pytest.fixture(autouse=True)
+def collect_only_new_garbage():
+    """JAX's caches come to hold millions of objects, which each full collection would walk."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def release_compiled_programs():
     """Each compiled kernel is mapped into memory, and Linux ends a process at 65,530 mappings."""
     yield
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+        gc.unfreeze()
         gc.collect()
 
 

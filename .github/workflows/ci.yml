@@ -23,3 +23,13 @@ jobs:
             3.13
             3.11
       - run: .ci/run
+
+  whole:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-all ARGS="-m whole"

@@ -100,6 +100,7 @@ def test_users_iterative_solver_works_in_both_modes():
     check_rule(lambda A, b: (tg.solve(A, b), tg.invquad(A, b)), A, M[0], order=1, forward_mode=True)
 
 
+@pytest.mark.whole
 def test_users_general_type_with_a_size_and_a_real_parameter():
     class Twisted(tg.AbstractMatrix):
         angle: jax.Array

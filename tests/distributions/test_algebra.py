@@ -135,8 +135,6 @@ def assert_agrees(ours, dense, p, *others):
     *map("{}-{}".format, CALLS, TYPES[::2]),
     "affine-cholesky",
     "update-singular",
-    "update directly-low_rank",
-    "log_prob-inverse_banded",
 )
 @pytest.mark.parametrize("name", TYPES)
 @pytest.mark.parametrize("call", CALLS)
@@ -148,7 +146,7 @@ def test_call_matches_dense_algebra(call, name):
     )
 
 
-@pytest.mark.covering("blocks-blocks", "factor_only-singular", "singular-cholesky")
+@pytest.mark.covering("blocks-blocks", "factor_only-singular")
 @pytest.mark.parametrize("state", ["cholesky", "singular", "diagonal", "blocks", "inverse_banded"])
 @pytest.mark.parametrize(
     "name", ["blocks", "inverse_banded", "low_rank", "toeplitz", "singular", "factor_only"]

@@ -17,6 +17,7 @@ key = jax.random.key(0)
 dtypes = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
+@pytest.mark.covering("float32")
 @dtypes
 def test_tall_image_samples_on_its_plane_and_has_no_density(dtype):
     p = tg.MvNormal(0, C.astype(dtype)).affine(TALL.astype(dtype))
@@ -123,6 +124,7 @@ def test_gain_at_a_singular_prediction_is_the_pseudoinverse():
     check_rule(lambda U, A: ours(U, A)[0], U, A, order=1)
 
 
+@pytest.mark.whole
 def test_samples_have_derivatives_that_keep_the_rank():
     def draw(U):
         return tg.MvNormal(0, tg.Semidefinite(U @ U.T)).sample(key)

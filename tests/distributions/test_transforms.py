@@ -106,6 +106,7 @@ def test_transforms_pass_check_rule(name):
     )
 
 
+@pytest.mark.covering("scaled", "inverse_low_rank")
 @pytest.mark.parametrize("name", ["diagonal", "scaled", "inverse_low_rank"])
 def test_conditioning_at_scale_forms_no_dense_matrix(name):
     n, make = 10**5, Maker()

@@ -63,7 +63,7 @@ POINTS = {
 }
 
 
-@pytest.mark.covering("log_prob", "unwhiten")
+@pytest.mark.covering("log_prob")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_two_orders_match_dense_autodiff(name):
     _, unravel = ravel_pytree(noisy(*POINTS["all zero"]))
