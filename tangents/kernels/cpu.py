@@ -40,10 +40,12 @@ def as_one_kernel(function: Callable[..., Array], *arrays: Array) -> Array:
     XLA runs each operation of a loop's body as a task of its own, which costs more than the work of
     a small step. It compiles the very smallest loops whole, and marks them as here. The function
     must hold no LAPACK call, matrix product or large reduction, which go to other libraries.
+
+    It must also read every argument, or XLA aborts. XLA would itself copy a constant argument
+    inside, and leave it unread, so a barrier hides the constants.
     """
-    return set_xla_metadata(
-        jax.jit(function)(*arrays), xla_cpu_small_call="true", inlineable="false"
-    )
+    result = jax.jit(function)(*lax.optimization_barrier(arrays))
+    return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
 
 
 def _sum_of_outer_products(a: Array, b: Array) -> Array:

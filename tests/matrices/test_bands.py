@@ -185,3 +185,24 @@ def test_chain_keeps_its_class():
     assert_close(twin(A + make.chain(6, 3) * 0), a)
     with pytest.raises(tg.TangentError, match="T − 1"):
         tg.BlockTridiagonal(np.ones((3, 2, 2)), np.ones((3, 2, 2)))
+
+
+@pytest.mark.covering("5-2")
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize(("n", "width"), [(1, 0), (2, 0), (2, 1), (5, 2), (70, 9)])
+def test_constant_arguments_of_a_recurrence(n, width):
+    """XLA aborts the process if it finds an argument of a compiled loop to be unread."""
+    bands = np.vstack([np.full(n, 3.0), np.full((width, n), 0.1)])
+
+    def work(bands, b):
+        A = tg.SymmetricBanded(bands)
+        p, unit = tg.MvNormal.from_precision(0, A), tg.SymmetricBanded(jnp.ones((1, n)))
+        found = p.log_prob(b), tg.whiten(A, b), p.variance(), tg.MvNormal(0, A).log_prob(b)
+        return *found, tg.kl_divergence(p, tg.MvNormal.from_precision(0, unit))
+
+    def with_tangents(bands, b, fill):
+        return jax.jvp(work, (bands, b), (jnp.full(bands.shape, fill), jnp.full(n, fill)))
+
+    expected = jax.jit(with_tangents)(bands, np.zeros(n), 0.0)
+    assert_close(jax.jit(lambda A: with_tangents(A, jnp.zeros(n), 0.0))(bands), expected)
+    assert_close(jax.jit(lambda b: with_tangents(bands, b, 0.0))(np.zeros(n)), expected)
