@@ -26,7 +26,11 @@ OPERATIONS = {
         *map(tg.to_dense, (tg.inv(A), tg.cholesky(A), tg.add(A, A), tg.congruence(A, H))),
         tg.whiten(A, x),
     ],
-    "spectral": lambda A: (tg.eigh(A)[0], tg.sqrtmh(A), tg.wasserstein2(N(x, A), N(0, np.eye(4)))),
+    "spectral": lambda A: (
+        tg.eigh(A)[0],
+        tg.to_dense(tg.sqrtmh(A)),
+        tg.wasserstein2(N(x, A), N(0, np.eye(4))),
+    ),
     "density": lambda A: (
         N(0, A).log_prob(x),
         N(0, A).log_prob(x, observed=x > 0),
@@ -171,3 +175,20 @@ def test_users_rule_serves_second_derivatives_through_a_scan(kind):
         return jax.lax.scan(lambda t, _: (rounded(t) ** 2, None), t, length=2)[0]
 
     assert jax.grad(jax.grad(fourth_power))(3.1) == 12 * 3**2
+
+
+@pytest.mark.covering("banded")
+@pytest.mark.parametrize("name", [*TYPES, "inverse_chain"])
+def test_shard_map_with_a_matrix_that_the_devices_share(name):
+    A, points = example(name), Maker(1).normal(8, 4)
+
+    def total(A, points):
+        return jnp.sum(N(0, A).log_prob(points)) + jnp.sum(tg.solve(A, points[..., None]) ** 2)
+
+    manual = jax.shard_map(
+        lambda A, points: jax.lax.psum(total(A, points), "batch"),
+        mesh=jax.make_mesh((4,), ("batch",), axis_types=(AxisType.Auto,)),
+        in_specs=(PartitionSpec(), PartitionSpec("batch")),
+        out_specs=PartitionSpec(),
+    )
+    assert_close(*(jax.jit(jax.grad(f, (0, 1)))(A, points) for f in (manual, total)))

@@ -202,16 +202,15 @@ def laplace(mean: Array, cov: Any, H: Any, log_likelihood: Likelihood) -> tuple[
             f"but gave {getattr(result, 'shape', result)}. Do not sum the terms."
         )
     mean, cov, H, _ = promote(mean, cov, H, jnp.zeros((), result.dtype))
-    # The function is traced afresh at each call, because it may read data that have changed.
-    traced = jax.make_jaxpr(lambda eta: log_likelihood(eta))(argument.update(dtype=mean.dtype))
 
-    def one(mean: Array, cov: Any, H: Any, data: list[Any]) -> tuple[Array, Any, Array, Array]:
+    # This is a new function at each call, and so is traced afresh: the data may have changed.
+    def one(mean: Array, cov: Any, H: Any) -> tuple[Array, Any, Array, Array]:
         def terms(eta: Array) -> Array:
-            return jax.core.eval_jaxpr(traced.jaxpr, data, eta)[0].astype(eta.dtype)
+            return log_likelihood(eta).astype(eta.dtype)
 
         return _approximate(_Model(mean, cov, H, terms, direct))
 
-    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX, None))(mean, cov, H, traced.consts)
+    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX))(mean, cov, H)
     if not is_traced(faults) and faults.any():
         raise TangentError(_FAULTS[int(jnp.argmax(faults.reshape(-1, 3).any(axis=0)))])
     return found[0], found[1], found[2]

@@ -1,6 +1,7 @@
 """The multivariate Student's t distribution."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import log, pi
 from typing import Any, final
 
@@ -152,7 +153,10 @@ def _sample(p: MvStudentT, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
 
 def log_gamma_draws(key: PRNGKeyArray, a: Array) -> Array:
     """Logarithms of Gamma(a) draws. JAX's sampler would never return for a NaN, so it gets none."""
-    return nan_unless(a > 0, jax.random.loggamma(key, jnp.where(a > 0, a, 1), dtype=a.dtype))
+    # The sampler cannot take a sharded batch, so it is given one member at a time.
+    keys = jax.random.split(key, a.shape)
+    draw = vectorize(partial(jax.random.loggamma, dtype=a.dtype), keys.ndim - a.ndim, 0)
+    return nan_unless(a > 0, draw(keys, jnp.where(a > 0, a, 1)))
 
 
 @operation

@@ -232,6 +232,6 @@ def _bartlett(p: AbstractWishart, key: PRNGKeyArray, shape: tuple[int, ...]) -> 
     below = jax.random.normal(for_normal, (*shape, *p.batch_shape, p.n, p.n), p.df.dtype)
     a = times(plus(p.df[..., None] / 2, _shifts(p)), jnp.ones_like(below[..., 0]))
     pivots = jnp.exp((log_gamma_draws(for_gamma, a) + log(2)) / 2)
-    factor = matmul(root, jnp.tril(below, -1) + diagonal_matrix(pivots))
+    factor = vectorize(matmul, 2, 2)(root, jnp.tril(below, -1) + diagonal_matrix(pivots))
     valid = (p.df > p.n - 1) & jnp.isfinite(scale.logdet())
     return Cholesky(nan_unless(valid[..., None, None], factor), lower=True)

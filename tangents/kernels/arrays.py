@@ -165,7 +165,9 @@ def with_value(value: ArrayLike, x: Array) -> Array:
 @lasting_jvp
 def with_derivatives(value: Array, x: Array) -> Array:
     """`with_value` for two arrays of one type. It never reads the value of `x`, even a NaN."""
-    return value
+    # The tangent is batched wherever `x` is, and JAX needs the result to be batched alike. XLA
+    # removes the choice, and with it the work of finding `x`.
+    return jnp.where(True, value, x)
 
 
 @with_derivatives.defjvp

@@ -183,30 +183,27 @@ def _near_identity(whitened: Array) -> Array:
 
 def _solve_near_identity(a: Array, b: Array) -> Array:
     """a⁻¹ b, for a symmetric `a` whose value is the identity. Only derivatives take any work."""
-    b = varying_like(b, a)
+    a, b = varying_like(a, b), varying_like(b, a)
     return lax.custom_linear_solve(partial(matmul, a), b, lambda _, b: b, symmetric=True)
 
 
 @lasting_jvp
 def _factor_near_identity(a: Array) -> Array:
     """The Cholesky factor of the same, whose value is the identity too."""
-    return identity_like(a)
+    return jnp.where(True, identity_like(a), a)  # batched as `a` is, as in `with_derivatives`
 
 
 @_factor_near_identity.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """dL solves dL Lᵀ + L dLᵀ = da. As a linear system, it has the higher derivatives too."""
-    factor, weights = (
-        _factor_near_identity(*primals),
-        1 - jnp.eye(len(*primals), dtype=primals[0].dtype) / 2,
-    )
+    factor = _factor_near_identity(*primals)
 
     def apply(x: Array) -> Array:
         half = matmul(jnp.tril(x), factor.T)
         return jnp.tril(half + half.T) + jnp.triu(x, 1)
 
     def solve(_: Any, b: Array) -> Array:
-        return weights * b
+        return b - b * jnp.eye(len(b), dtype=b.dtype) / 2
 
     return factor, lax.custom_linear_solve(apply, jnp.tril(*tangents), solve, solve)
 

@@ -39,6 +39,7 @@ def _eigh_forward(a: Array, chosen: range, tolerance: float) -> tuple[Any, Any]:
     return (values, vectors), (a, values, vectors)
 
 
+@jax.debug_nans(False)  # the NaN for a repeated eigenvalue is unused if its vector is
 def _eigh_pullback(chosen: range, tolerance: float, residuals: Any, cts: Any) -> tuple[Any]:
     """dw = vᴴ dA v, and dv solves (w − A) dv = dA v away from v.
 

@@ -7,6 +7,7 @@ cheapest. The public function checks its input and maps the rule over the batch.
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -73,11 +74,12 @@ def _solve_pullback(residuals: Any, ct: Array) -> tuple[Any, Array]:
     A, b, x = residuals
     transposed = A.transpose()
     # A user's solver may iterate. Declared as a linear solve, any solver can be transposed.
+    # Under `shard_map`, JAX mistakes the types of the solver's constants, unless `jit` holds them.
     back = lax.custom_linear_solve(
         transposed.matmul_columns,
         ct,
-        solve=lambda _, b: transposed.solve_columns(b),
-        transpose_solve=lambda _, b: A.solve_columns(b),
+        solve=lambda _, b: jax.jit(lambda b: transposed.solve_columns(b))(b),
+        transpose_solve=lambda _, b: jax.jit(lambda b: A.solve_columns(b))(b),
     )
     if isinstance(A, Inverse):  # x is then a product, and need not pass through the inverse twice
         return Structural(operand=Outer.from_factors(ct, b)), back

@@ -171,3 +171,17 @@ def test_image_of_a_type_with_no_traits_is_a_pdmat():
             return self.a
 
     assert type(tg.MvNormal(0, Plain(jnp.asarray(C))).affine(C).cov) is tg.PDMat
+
+
+def test_gradient_of_a_compiled_batch_of_updates():
+    """The batch is as long as the state, so that a confusion of their axes would raise no error."""
+    covs, (H, y) = Maker(0, batch=(2,)).spd(2), (Maker(1).array(2), Maker(2).normal(2))
+
+    def evidence(cov):
+        return tg.MvNormal(0, tg.Semidefinite(cov)).update(H, y, None)[1].sum()
+
+    def dense(cov):
+        cov = H @ (cov + cov.T) @ H.T / 2
+        return jax.scipy.stats.multivariate_normal.logpdf(y, 0 * y, cov)
+
+    assert_close(jax.jit(jax.grad(evidence))(covs), jax.jit(jax.vmap(jax.grad(dense)))(covs))
