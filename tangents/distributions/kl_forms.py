@@ -1,5 +1,6 @@
 """Closed forms of KL(N(offset, P) ‖ N(0, Q)), for one pair of valid covariances."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -125,10 +126,12 @@ def structured_kl(offset: Array, P: AbstractMatrix, Q: AbstractMatrix, trace: Pl
     return nan_unless(jnp.isfinite(log_ratio), (excess + log_ratio) / 2 + mean_term(offset, q))
 
 
-def banded_kl(offset: Array, P: Any, Q: Any) -> Divergence:
+def banded_kl(offset: Array, P: Any, Q: Any, triangles: Any = None) -> Divergence:
     """As for dense factors: ½‖Lq⁻¹ ΔL‖² + Σ (e − log r), where ΔL = Lp − Lq is banded.
 
-    The first term is ½ tr(Q⁻¹ ΔL ΔLᵀ), which needs only the bands of Q⁻¹.
+    The first term is ½ tr(Q⁻¹ ΔL ΔLᵀ), which needs only the bands of Q⁻¹. If each matrix is the
+    mean of some stored `triangles`, the rounding of that mean could hide their difference. So the
+    triangles are passed too, as pairs of bands, and are subtracted first.
     """
     p, q = P.balanced_form(), Q.balanced_form()
     width = max(len(jax.tree.leaves(A)[0]) for A in (P, Q)) - 1
@@ -139,6 +142,9 @@ def banded_kl(offset: Array, P: Any, Q: Any) -> Divergence:
     if not any(isinstance(A, BandedCholesky) for A in (P, Q)):
         difference = banded.scaled_on_both_sides(p.matrix.lower_bands(width), to_q_units)
         difference -= q.matrix.lower_bands(width)
+        if triangles:
+            in_units = partial(banded.scaled_on_both_sides, d=power_of_two(-q.unit, offset.dtype))
+            difference = sum(in_units(a) - in_units(b) for a, b in triangles) / len(triangles)
         exact = band_factor.factor_difference(difference, p_factor, q_factor)
         change = with_value(jnp.where(jnp.all(jnp.abs(difference) < 0.25), exact, change), change)
     products = band_factor.inverse_bands(q_factor) * banded.gram(change)

@@ -14,6 +14,7 @@ from tangents.distributions.like_pairs import alike, family
 from tangents.kernels.arrays import nan_unless, promote
 from tangents.matrices import BlockDiagonal, Inverse, Kronecker
 from tangents.matrices.block_diagonal import same_blocks
+from tangents.matrices.block_tridiagonal import BlockTridiagonal, stored_triangles
 from tangents.matrices.costs import Cost, cost_of_parts, trace_member
 from tangents.matrices.coupling import plan_trace
 from tangents.matrices.definite import definite
@@ -127,6 +128,18 @@ def _as_stored_parts(P: Any, Q: Any, *means: Array) -> Any:
 def _as_like_pair(P: Any, Q: Any, *means: Array) -> Any:
     pair = alike(definite(P), definite(Q))
     return _route_for_alike(*pair).plan(*means) if pair else NotImplemented
+
+
+@built_in("kl", BlockTridiagonal, BlockTridiagonal, BY_CLASS + 1)
+def _as_chains(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
+    if P.blocks.shape != Q.blocks.shape:
+        return NotImplemented
+
+    def run() -> Array:
+        triangles = list(zip(stored_triangles(P), stored_triangles(Q), strict=True))
+        return kl_forms.banded_kl(p_mean - q_mean, definite(P), definite(Q), triangles).value
+
+    return Plan("banded closed form", Cost.LINEAR, run)
 
 
 @built_in("kl", object, object, BY_PARTS)

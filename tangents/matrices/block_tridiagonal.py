@@ -169,6 +169,11 @@ def _bands_of(blocks: Array, below: Array) -> Array:
     return bands.reshape(count * d, 2 * d).T[: count * d]
 
 
+def stored_triangles(A: BlockTridiagonal) -> list[Array]:
+    """The two sets of bands whose mean is a real `A`."""
+    return [_bands_of(blocks, A.below) for blocks in (A.blocks, A.blocks.mT)]
+
+
 def _blocks_of(A: AbstractMatrix, d: int) -> BlockTridiagonal:
     """A Hermitian band that fits within blocks of size d."""
     pieces = A.lower_bands(2 * d - 1).T.reshape(-1, d, 2 * d)

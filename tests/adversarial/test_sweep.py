@@ -29,7 +29,10 @@ ROWS |= {
 ROWS |= {("wide_factor", "condition on coordinates: covariance"), ("blocks", "product: log_z")}
 UNLIKE = list(zip(NAMES[::2], NAMES[5::2] + NAMES[1:5:2], strict=False))
 UNLIKE += [("dense", "rank_above_n")]
-LIKE = [name for name in NAMES if not name.startswith("inverse_")] + ["inverse_banded"]
+LIKE = [name for name in NAMES if not name.startswith("inverse_")] + [
+    "inverse_banded",
+    "inverse_chain",
+]
 
 
 @pytest.mark.parametrize(("name", "operation"), sorted(ROWS))
