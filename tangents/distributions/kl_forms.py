@@ -144,7 +144,7 @@ def banded_kl(offset: Array, P: Any, Q: Any, triangles: Any = None) -> Divergenc
         difference -= q.matrix.lower_bands(width)
         if triangles:
             in_units = partial(banded.scaled_on_both_sides, d=power_of_two(-q.unit, offset.dtype))
-            difference = sum(in_units(a) - in_units(b) for a, b in triangles) / len(triangles)
+            difference = jnp.mean(jnp.stack([in_units(a) - in_units(b) for a, b in triangles]), 0)
         exact = band_factor.factor_difference(difference, p_factor, q_factor)
         change = with_value(jnp.where(jnp.all(jnp.abs(difference) < 0.25), exact, change), change)
     products = band_factor.inverse_bands(q_factor) * banded.gram(change)
