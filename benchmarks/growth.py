@@ -33,8 +33,10 @@ def _covariance(name, size):
         return x @ x.mT / n + np.eye(n)
 
     match name, size:
-        case "PDMat" | "Cholesky" | "Semidefinite", (n, *batch):
-            return getattr(tg, name).from_matrix(dense(n, *batch))
+        case "PDMat" | "Semidefinite", _:
+            return getattr(tg, name)(dense(*size))
+        case "Cholesky", _:
+            return tg.Cholesky(np.linalg.cholesky(dense(*size)))
         case "Diagonal", (n,):
             return tg.Diagonal(rng.uniform(1, 2, n))
         case "ScaledIdentity", (n,):
