@@ -7,14 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import align_batches
-from tangents.kernels.arrays import (
-    is_at_most,
-    matmul,
-    plus,
-    promote,
-    times,
-)
+from tangents.kernels.arrays import is_at_most, plus, promote, times
 from tangents.kernels.indexing import sum_into
+from tangents.kernels.kronecker import quadratic_forms
 from tangents.matrices import patterns
 from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.composite import AbstractComposite
@@ -78,7 +73,7 @@ class Kronecker(AbstractComposite):
             return super().quad_columns(x)
         # The factors meet many more columns than they have, so an inverse is worth forming.
         a, b = (part.to_dense() for part in self.matrix_parts)
-        return _quadratic_forms(a, b, x.T.reshape(-1, len(a), len(b)))
+        return quadratic_forms(a, b, x)
 
     def invquad_columns(self, x: Array) -> Array:
         many = not is_at_most(x.shape[1], 1) and self.matrix_traits.hermitian
@@ -170,11 +165,6 @@ class Kronecker(AbstractComposite):
     @whole_batch(0, 0)
     def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
         return Kronecker(as_result(self.matrix_parts[0].positive_multiple(factor, root)), self.b)
-
-
-def _quadratic_forms(a: Array, b: Array, grids: Array) -> Array:
-    """vec(X)ᴴ (a ⊗ b) vec(X) for each X. For a Hermitian a, it is a X against X bᵀ."""
-    return jnp.sum(matmul(a, grids).conj() * matmul(grids, b.T), axis=(1, 2))
 
 
 def _factor_by_factor(operation: Callable[[Any, Any], Any], inner: tuple[int, int]) -> Any:

@@ -144,3 +144,23 @@ def test_forming_a_huge_matrix_is_refused_while_tracing():
         with pytest.raises(tg.TangentError, match=r"LowRankPlusDiagonal.*to_dense"):
             jax.eval_shape(operation, A, B)
     assert jax.eval_shape(lambda A: tg.cholesky(tg.to_dense(A)), A).shape == (n, n)
+
+
+@pytest.mark.covering("complex128-*")
+@pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-4), ("complex128", 1e-10)], ids=str)
+def test_many_quadratic_forms_of_a_kronecker_product_have_two_derivatives(dtype, tol):
+    def point(seed):
+        make = Maker(seed, dtype)
+        return make.spd(2), make.spd(3), make.normal(6, 4)
+
+    def ours(a, b, x):
+        return tg.Kronecker(tg.PDMat(a), tg.PDMat(b)).quad_columns(x)
+
+    def dense(a, b, x):
+        return jnp.diag(x.conj().T @ jnp.kron(a + a.conj().T, b + b.conj().T) @ x) / 4
+
+    def derivatives(f):
+        gradient = jax.value_and_grad(lambda args: jnp.sum(jnp.log(f(*args).real)))
+        return jax.jit(lambda at, along: jax.jvp(gradient, (at,), (along,)))(point(0), point(1))
+
+    assert_close(derivatives(ours), derivatives(dense), tol)
