@@ -34,6 +34,19 @@ def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
     return lax.cond(always, function, lambda like, *_: like, like, *args)
 
 
+@jax.jit  # so that it is traced once for each shape
+def stored(x: Array) -> Array:
+    """`x`, on any platform. It is computed once and stored, and so is its cotangent.
+
+    Otherwise XLA compiles the last steps that make `x` again for each piece that is cut from it.
+    """
+
+    def on_cpu(x: Array) -> Array:
+        return unfused(lambda _, x: x, jnp.zeros_like(x), x)
+
+    return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
+
+
 def as_one_kernel(function: Callable[..., Array], *arrays: Array) -> Array:
     """`function(*arrays)`, compiled as a whole, loops included. It is for use at lowering.
 

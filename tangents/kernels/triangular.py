@@ -16,15 +16,15 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, align, diagonal, epsilon, matmul, nan_unless
 from tangents.kernels.primitives import Target, define, define_batching
-from tangents.kernels.triangular_methods import choose, solve_by_blocks
+from tangents.kernels.triangular_methods import choose, repays_unrolling, solve_by_blocks
 from tangents.kernels.units import in_units, unit_of_variance
 
 
 def cholesky(a: Array, *, unrolled: bool = True) -> Array:
     """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite.
 
-    A batch of small matrices runs fastest if its loop over rows is `unrolled`. That is slow to
-    compile, so a program with many factorisations turns it off.
+    A large batch of small matrices runs fastest if its loop over rows is `unrolled`. That is slow
+    to compile, so a program with many factorisations turns it off.
     """
     factor = _cholesky_p.bind(a, unrolled=unrolled)
     # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
@@ -117,13 +117,13 @@ def _solve_batch(
 
 
 def _lower_cholesky(target: Target, a: Array, *, unrolled: bool) -> Array:
-    return choose(target, a, unrolled).cholesky(a)
+    return choose(target, a, unrolled and repays_unrolling(a)).cholesky(a)
 
 
 def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool, unrolled: bool) -> Array:
     if target.partitioned and a.ndim == 2 and b.shape[-1] != 1 and a.size:
         return solve_by_blocks(a, b, lower)  # the columns may be sharded
-    return choose(target, a, unrolled).solve(a, b, lower)
+    return choose(target, a, unrolled and repays_unrolling(a)).solve(a, b, lower)
 
 
 _cholesky_p = define("tangents_cholesky", _lower_cholesky)

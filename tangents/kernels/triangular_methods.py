@@ -21,6 +21,9 @@ WRITTEN_OUT_UP_TO = 2
 # A batch of at least this many matrices, of at most this size, is eliminated row by row.
 BY_ROWS_UP_TO = 16
 BY_ROWS_FROM_BATCH = 12
+# Each row is compiled apart. A program makes many plain factorisations and solves, so those are
+# unrolled only for a batch in which that saves more than a few tens of microseconds.
+SOLVES_UNROLLED_FROM_BATCH = 64
 # OpenBLAS solves for at most this many entries without waking its threads.
 SERIAL_ENTRIES = 1023
 # Up to this size, LAPACK on one thread is the fastest way to treat a single matrix.
@@ -40,6 +43,10 @@ def is_large_batch(members: int) -> bool:
 def goes_by_rows(a: Array) -> bool:
     """Whether a LAPACK call for each member of the batch would be mostly overhead."""
     return a.shape[-1] <= BY_ROWS_UP_TO and is_large_batch(prod(a.shape[:-2]))
+
+
+def repays_unrolling(a: Array) -> bool:
+    return not is_at_most(prod(a.shape[:-2]), SOLVES_UNROLLED_FROM_BATCH - 1)
 
 
 def choose(target: Target, a: Array, unrolled: bool = True) -> Method:

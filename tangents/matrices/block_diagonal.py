@@ -16,6 +16,7 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import Shortcuts, is_guarded, register
 from tangents.core.trees import Packed, flatten, is_array
 from tangents.kernels.arrays import promote
+from tangents.kernels.cpu import stored
 from tangents.kernels.indexing import sum_into
 from tangents.matrices import patterns
 from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
@@ -144,7 +145,7 @@ class BlockDiagonal(AbstractComposite):
         for group in groups:
             blocks = [self.blocks[i] for i in group]
             can_stack = len(group) > 1 and None not in leaf_ranks(blocks[0])
-            stack = jax.tree.map(lambda *xs: jnp.stack(xs), *blocks) if can_stack else blocks
+            stack = _stacked(blocks) if can_stack else blocks
             parts.append(BlockDiagonal(stack))
         return BlockDiagonal(parts), np.concatenate([places[i] for group in groups for i in group])
 
@@ -326,6 +327,10 @@ def _alike(values: list[Packed]) -> list[list[int]]:
     return list(groups.values())
 
 
+def _stacked(trees: list[PyTree]) -> PyTree:
+    return jax.tree.map(lambda *leaves: stored(jnp.stack(leaves)), *trees)
+
+
 def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
     """`function(*args)` for each call, with one `vmap` over all whose types and shapes agree."""
     packed = [Packed.of(args) for args in calls]
@@ -334,9 +339,9 @@ def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...
         if len(members) == 1:
             results[members[0]] = function(*calls[members[0]])
             continue
-        stacked = jax.tree.map(lambda *xs: jnp.stack(xs), *(packed[i] for i in members))
+        stacked = _stacked([packed[i] for i in members])
         out = jax.vmap(lambda call: Packed.of(function(*call.unpack())))(stacked)
-        pieces = [jnp.unstack(x) for x in out.arrays]
+        pieces = [jnp.unstack(stored(x)) for x in out.arrays]
         results |= {i: out.unpack([piece[k] for piece in pieces]) for k, i in enumerate(members)}
     return [results[i] for i in range(len(calls))]
 

@@ -194,6 +194,12 @@ def test_many_listed_blocks_are_worked_on_in_groups():
     few, many = (len(equations(*density(count)[:2])) for count in (6, 60))
     assert many - few <= 2 * 54  # each further block is only put in its stack
 
+    def branches(count):
+        f, blocks, _ = density(count)
+        return jax.jit(jax.grad(f)).lower(blocks).as_text().count("stablehlo.case")
+
+    assert branches(6) == branches(90)  # no loop over rows is unrolled for a few dozen blocks
+
 
 @pytest.mark.parametrize("run", [slice(1, 799), slice(4, 701), slice(5, 7), slice(3, 18)])
 def test_slice_of_many_stacked_blocks_lists_few(run):

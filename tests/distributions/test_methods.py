@@ -65,7 +65,7 @@ def test_invalid_member_spoils_itself_alone(name):
         np.testing.assert_allclose(run(mean, P, spoiled), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize(("n", "members"), [(5, 12), (20, 15)], ids=["rows", "chunks"])
+@pytest.mark.parametrize(("n", "members"), [(5, 64), (20, 15)], ids=["rows", "chunks"])
 def test_complex_batches_are_factorised_and_solved(n, members):
     make = Maker(0, "complex128", (members,))
     A, b = make.spd(n), make.normal(n, 2)
