@@ -59,7 +59,8 @@ class NotPositiveDefiniteError(TangentError):
 class SingularCovarianceWarning(UserWarning):
     """A dense covariance has a Cholesky factor only by the luck of rounding.
 
-    It can be sampled, but its density, entropy and KL divergence have no correct digit.
+    It can be sampled, but its density, entropy and KL divergence have no correct digit. `affine`
+    gives this warning too, if its map loses rank. That image may have no factor at all.
 
     Examples:
         >>> import jax.numpy as jnp, warnings, tangents as tg

@@ -115,10 +115,13 @@ def _findings_of_array(a: Array) -> Array:
     return jnp.stack([asymmetric & one_sided, asymmetric, singular])
 
 
-def _dense_findings(A: AbstractMatrix) -> Array:
-    """Whether a dense part is triangular, asymmetric or singular, on a last axis of each member."""
+def _dense_findings(A: AbstractMatrix, may_form: bool = True) -> Array:
+    """Whether a dense part is triangular, asymmetric or singular, on a last axis of each member.
+
+    With `may_form`, that includes a part which has no way to be factorised but to be made dense.
+    """
     if parts := A.stored_parts:
-        found = [_dense_findings(as_matrix(part)) for part in parts]
+        found = [_dense_findings(as_matrix(part), may_form) for part in parts]
         # A part may have axes beyond the batch, as stacked blocks do.
         depth = len(batch_shape(A))
         return reduce(or_, align(*(jnp.any(x, range(depth, x.ndim - 1)) for x in found)))
@@ -126,7 +129,7 @@ def _dense_findings(A: AbstractMatrix) -> Array:
         return jnp.zeros((*batch_shape(A), 3), bool)
     if isinstance(A, PDMat | General):  # asymmetry shows only in the array as it is stored
         return vectorize(_findings_of_array, 2)(A.matrix)
-    if has_dense_logdet(A) and not A.implements("root", "cholesky"):
+    if may_form and has_dense_logdet(A) and not A.implements("root", "cholesky"):
         return vectorize(_findings_of_array, 2)(A.checked_dense())
     return jnp.zeros((*batch_shape(A), 3), bool)
 
@@ -167,6 +170,29 @@ def _warn_if_singular(singular: np.ndarray, name: str) -> None:
             SingularCovarianceWarning,
             stacklevel=6,  # past the constructor, to its caller
         )
+
+
+def warn_if_rank_is_lost(source: Any, image: Any) -> None:
+    """A map's image keeps a definite class whatever the map's rank, so rounding can hide a loss."""
+    if is_traced((source, image)):
+        return
+    lost = np.asarray(_has_singular_part(image))
+    if lost.any() and (lost := lost & ~np.asarray(_has_singular_part(source))).any():
+        warnings.warn(
+            f"The image{_member(np.argwhere(lost)[0].tolist())} is singular to working precision, "
+            "as it is if the rows of A depend on each other. Its density, entropy and KL "
+            "divergence are made of rounding, and its samples may be NaN. Drop the redundant "
+            "rows, pass `noise`, or start from a Semidefinite.",
+            SingularCovarianceWarning,
+            stacklevel=5,  # past `MvNormal.affine`, to its caller
+        )
+
+
+@compiled
+def _has_singular_part(cov: Any) -> Array:
+    """An invalid member does not count, since its results are NaN."""
+    A = as_matrix(cov)
+    return _dense_findings(A, may_form=False)[..., -1] & A.semidefiniteness()
 
 
 def _raise_first(cov: Any, faults: np.ndarray, name: str) -> None:

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError, require_formable
-from tangents.distributions.covariance import as_noise, spoiled_unless
+from tangents.distributions.covariance import as_noise, spoiled_unless, warn_if_rank_is_lost
 from tangents.distributions.singular import may_be_singular, refuse_nan, rooted
 from tangents.kernels import banded, semidefinite
 from tangents.kernels.arrays import at_least, matmul, nan_unless, plus, times
@@ -68,7 +68,9 @@ def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, An
     noise = None if noise is None else as_noise(noise, m, "A", allow_zeros=True)
     image, mapped = _image(mean, cov, A, noise)
     require_invertible_map(cov, A, mapped)
-    if noise is not None and isinstance(cov, Cholesky):
+    if noise is None:
+        warn_if_rank_is_lost(cov, mapped)
+    elif isinstance(cov, Cholesky):
         message = (
             "The image is singular, because the noise does not fill what A leaves out, and a "
             "Cholesky cannot hold it. Start from a Semidefinite."

@@ -1,5 +1,7 @@
 """Singular Gaussians: what they can do, and that what they lack is never a number."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,3 +187,19 @@ def test_gradient_of_a_compiled_batch_of_updates():
         return jax.scipy.stats.multivariate_normal.logpdf(y, 0 * y, cov)
 
     assert_close(jax.jit(jax.grad(evidence))(covs), jax.jit(jax.vmap(jax.grad(dense)))(covs))
+
+
+@pytest.mark.covering("dense-float32")
+@dtypes
+@pytest.mark.parametrize("name", ["dense", "cholesky", "diagonal", "low_rank"])
+def test_map_that_loses_rank_is_noticed(name, dtype):
+    maps = np.stack([np.eye(3), np.eye(3) - 1 / 3]).astype(dtype)  # the second centres a vector
+    for seed in range(10):  # rounding leaves some of these images a Cholesky factor
+        p = Maker(seed, dtype).gaussian(name, 3)
+        with pytest.warns(tg.SingularCovarianceWarning, match=r"index \(1,\).*Semidef") as caught:
+            p.affine(maps)
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        p.affine(maps[[0, 0]])
+        invalid = tg.MvNormal(p.mean, jax.tree.map(lambda x: x * np.nan, p.cov), validate=False)
+        assert np.isnan(invalid.affine(maps).mean).all()
