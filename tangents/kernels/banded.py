@@ -133,12 +133,12 @@ def multiply(lower: Array, upper: Array, x: Array) -> Array:
 @lasting_jvp
 def quadratic_forms(bands: Array, x: Array) -> Array:
     """xᵀ A x for each column of a real `x`, and the masked bands of a real, symmetric A."""
-    return jnp.sum(x * _symmetric_product(bands, x), axis=0)
+    return jnp.sum(x * symmetric_product(bands, x), axis=0)
 
 
-def _symmetric_product(bands: Array, x: Array) -> Array:
+def symmetric_product(bands: Array, x: Array) -> Array:
     """A x, from one padded copy of `x`. XLA would otherwise store a shifted copy for each band."""
-    p, n = len(bands) - 1, len(x)
+    (bands, x), p, n = promote(bands, x), len(bands) - 1, len(x)
     if p >= UNROLLED_BANDS:
         return multiply(bands, bands, x)
     wide, of_rows = (
@@ -153,7 +153,7 @@ def _symmetric_product(bands: Array, x: Array) -> Array:
 @quadratic_forms.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (bands, x), (d_bands, dx) = primals, tangents
-    image, wide = _symmetric_product(bands, x), jnp.pad(x, [(0, len(bands)), (0, 0)])
+    image, wide = symmetric_product(bands, x), jnp.pad(x, [(0, len(bands)), (0, 0)])
 
     def term(k: Any, band: Array) -> Array:
         later = lax.dynamic_slice_in_dim(wide, k, len(x), allow_negative_indices=False)

@@ -268,6 +268,10 @@ class DefiniteBanded(AbstractSymmetricBanded, AbstractPDMatrix):
         scale = power_of_two(-balanced.unit, x.dtype)[:, None]
         return scale * band_factor.solve(balanced.matrix.bands, scale * x)
 
+    def matmul_columns(self, x: Array) -> Array:
+        # `quad_columns` makes the same product, so XLA computes it once for a value and a gradient.
+        return banded.symmetric_product(banded.masked(self.bands), x)
+
     def quad_columns(self, x: Array) -> Array:
         if jnp.iscomplexobj(x):
             return super().quad_columns(x)
