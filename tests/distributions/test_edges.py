@@ -250,10 +250,11 @@ def test_dense_covariance_in_mixed_units():
 
     def results(wrap, variances):
         p = N(0, wrap(variances))
-        return p.log_prob(x) + kl(p, N(x, wrap(other))) + kl(N(x, tg.Diagonal(other)), p)
+        terms = p.log_prob(x), kl(p, N(x, wrap(other))), kl(N(x, tg.Diagonal(other)), p)
+        return sum(terms), terms  # the terms are compared apart, since their sum nearly cancels
 
     dense, diagonal = (
-        jax.value_and_grad(results, 1)(wrap, variances) for wrap in (jnp.diag, tg.Diagonal)
+        jax.grad(results, 1, has_aux=True)(wrap, variances) for wrap in (jnp.diag, tg.Diagonal)
     )
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=10 * U), dense, diagonal)
 

@@ -157,7 +157,8 @@ def test_optimiser_takes_a_variance_to_zero_and_back():
 
 
 def test_images_of_what_is_already_singular():
-    flat = tg.MvNormal(0, C).affine([[1, 0], [0, 0]])  # a PDMat, since the map is square
+    with pytest.warns(tg.SingularCovarianceWarning):
+        flat = tg.MvNormal(0, C).affine([[1, 0], [0, 0]])  # a PDMat, since the map is square
     assert_close(flat.affine(TALL).variance(), [2, 0, 2])
     blocks = tg.BlockDiagonal([tg.Semidefinite(np.ones((2, 2))), C])
     image = tg.MvNormal(0, blocks).affine(tg.Diagonal([1, 3, 1, 1]))
