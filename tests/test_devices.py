@@ -209,6 +209,20 @@ def test_long_axis_stays_sharded(name, kind):
     assert_stays_sharded(total, shard(args, mesh(kind), 64), args)
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_variances_of_sharded_rows_of_a_kronecker_product_stay_sharded(kind):
+    make = Maker()
+    args = (make.spd(2), make.spd(3)), make.normal(8, 6)
+
+    def ours(factors, A):
+        return tg.MvNormal(0, tg.Kronecker(*factors)).variance(A).sum()
+
+    def dense(factors, A):
+        return jnp.trace(A @ jnp.kron(*((x + x.T) / 2 for x in factors)) @ A.T)
+
+    assert_stays_sharded(ours, shard(args, mesh(kind), 8), args, dense)
+
+
 @pytest.mark.whole
 @pytest.mark.parametrize(("n", "members", "shared"), [(6, 8, False), (6, 8, True), (18, 12, True)])
 def test_explicitly_sharded_batch_stays_sharded(n, members, shared):

@@ -5,9 +5,10 @@ vectors, columns. Either factor then meets all the grids in one product, with no
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import cast, matmul, promote
+from tangents.kernels.arrays import cast, promote
 from tangents.kernels.lasting import lasting_jvp
 
 
@@ -18,15 +19,16 @@ def quadratic_forms(a: Array, b: Array, x: Array) -> Array:
 
 
 def _on_left(a: Array, grids: Array) -> Array:
-    return matmul(a, grids.reshape(len(a), -1)).reshape(grids.shape)
+    # The axis of the vectors may be sharded, so it is never merged with another by a reshape.
+    return jnp.tensordot(a, grids, (1, 0), precision=lax.Precision.HIGHEST)
+
+
+def _on_right(b: Array, grids: Array) -> Array:
+    return jnp.tensordot(grids, b, (2, 1), precision=lax.Precision.HIGHEST)
 
 
 def _paired(x: Array, y: Array) -> Array:
     return jnp.sum(x.conj() * y, axis=(0, 2))
-
-
-def _on_right(b: Array, grids: Array) -> Array:
-    return matmul(grids.reshape(-1, len(b)), b.T).reshape(grids.shape)
 
 
 @lasting_jvp
