@@ -13,6 +13,7 @@ from tangents.core.errors import (
     SingularCovarianceWarning,
     TangentError,
     TangentMismatchError,
+    UnstableSmootherWarning,
 )
 from tangents.core.kinds import Natural, NoTangent, NotImplementedTangent, Outer, Thunk, ZeroTangent
 from tangents.core.projection import accumulate, project
@@ -109,6 +110,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "TangentMismatchError",
     "NotPositiveDefiniteError",
     "SingularCovarianceWarning",
+    "UnstableSmootherWarning",
     # Matrices
     "PDMat",
     "Cholesky",

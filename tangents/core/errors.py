@@ -71,6 +71,22 @@ class SingularCovarianceWarning(UserWarning):
     """
 
 
+class UnstableSmootherWarning(UserWarning):
+    """`reverse` was traced on a state that may be singular, as it is in a smoother's `scan`.
+
+    One such step is right. A chain of them can magnify rounding without bound, and no step can
+    tell.
+
+    Examples:
+        >>> import jax, warnings, tangents as tg
+        >>> step = jax.jit(lambda p: p.reverse([[1]], noise=[[1]]))
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = step(tg.MvNormal(0, tg.Semidefinite([[1]])))
+        >>> caught[0].category is tg.UnstableSmootherWarning
+        True
+    """
+
+
 class Site(NamedTuple):
     """A place in a primal, and the rule whose result is being read there."""
 

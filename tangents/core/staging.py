@@ -14,7 +14,18 @@ from tangents.core.trees import Packed, is_traced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-pullbacks_run_directly: ContextVar[bool] = ContextVar("pullbacks_run_directly", default=False)
+T = TypeVar("T")
+
+_switches: list[ContextVar[Any]] = []
+
+
+def switch(name: str, default: T) -> ContextVar[T]:
+    """State that changes what a trace does. `compiled` keeps a trace for each value of it."""
+    _switches.append(variable := ContextVar(name, default=default))
+    return variable
+
+
+pullbacks_run_directly = switch("pullbacks_run_directly", False)
 
 
 @contextmanager
@@ -43,7 +54,8 @@ def compiled(function: F) -> F:
 
     @wraps(function)
     def wrapper(*args: Any) -> Any:
-        return jitted((registry.revision, pullbacks_run_directly.get()), Packed.of(args)).unpack()
+        state = registry.revision, *(variable.get() for variable in _switches)
+        return jitted(state, Packed.of(args)).unpack()
 
     return wrapper  # type: ignore[return-value]
 

@@ -1,7 +1,6 @@
 """Any tangent as a flat list of weighted terms, and natural terms as dense arrays."""
 
 from collections.abc import Iterator
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,11 +24,12 @@ from tangents.core.kinds import (
     weigh_matrices,
 )
 from tangents.core.registry import adopted, is_embedded, lookup, register
+from tangents.core.staging import switch
 from tangents.core.trees import Packed, describe, is_inexact, is_number, to_jax
 from tangents.kernels.arrays import matmul, times
 
 # The embedding defines the Jacobian J, to which a constraint must not be applied.
-is_embedding: ContextVar[bool] = ContextVar("is_embedding", default=False)
+is_embedding = switch("is_embedding", False)
 
 
 class Term(NamedTuple):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from tangents.core.errors import TangentError
 from tangents.kernels.arrays import cast
 
 
@@ -50,11 +51,21 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def to_numpy(x: Any) -> np.ndarray:
+    """`np.asarray`, which would silently uncover the hidden values of a masked array."""
+    if any(isinstance(leaf, np.ma.MaskedArray) for leaf in jax.tree.leaves(x)):
+        raise TangentError(
+            "NumPy's masked arrays are not read, since their hidden values would count. Pass "
+            "`x.filled(np.nan)`, and for missing observations `observed=~x.mask` too."
+        )
+    return np.asarray(x)
+
+
 def without_wrapping(x: Any) -> Any:
     """`x`, or floats in place of integers that are too large for JAX's, and would wrap around."""
     if is_traced(x) or isinstance(x, jax.Array):
         return x
-    values = np.asarray(x)
+    values = to_numpy(x)
     if values.dtype == object:  # as NumPy holds integers that are too large for it too
         fits = not all(isinstance(value, int | float) for value in values.flat)
     elif values.dtype.kind in "iu" and values.size:

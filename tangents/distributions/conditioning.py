@@ -10,6 +10,7 @@ solution is refined once, from its residual, which is small.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import log, pi
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
+from tangents.distributions.density import log_density
 from tangents.kernels import low_rank
 from tangents.kernels.arrays import diagonal, matmul
 from tangents.kernels.lasting import lasting_jvp
@@ -26,16 +28,19 @@ from tangents.kernels.triangular import lower_half, solve_triangular
 from tangents.kernels.units import power_of_two, sum_of_logs
 from tangents.matrices import (
     AbstractMatrix,
+    BlockDiagonal,
     Cholesky,
     Inverse,
+    Kronecker,
     LowRank,
     LowRankPlusDiagonal,
+    ScaledIdentity,
 )
 from tangents.matrices.block_tridiagonal import BlockTridiagonal, as_stack
 from tangents.matrices.definite import definite
-from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.inverse import holds_inverse, inverted, opened
 from tangents.matrices.operands import as_matrix
-from tangents.matrices.pairs import congruent, sum_of
+from tangents.matrices.pairs import congruent, product_of, sum_of
 from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
 from tangents.matrices.sparse_matrix import as_sparse
 from tangents.matrices.table import (
@@ -101,7 +106,11 @@ def _entry_by_entry(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatri
     if not (keeps_structure and all(A.matrix_traits.diagonal for A in (H, opened(noise)))):
         return NotImplemented
     posterior = precision_of(sum_of(precision, congruent(precision_of(noise), H)))
-    return with_shift_by_solve(posterior, H, noise)
+    found = with_shift_by_solve(posterior, H, noise)
+    if not precision.matrix_traits.diagonal:
+        return found
+    predicted = definite(sum_of(congruent(opened(cov), H), opened(noise)))
+    return found._replace(log_evidence=partial(log_density, cov=predicted))
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_CLASS)
@@ -114,7 +123,39 @@ def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatri
         return NotImplemented
     prior, design, weights = forms
     gained = congruent(lower_triangle(weights), design.transpose())
-    return with_shift_by_solve(Inverse(sum_of(lower_triangle(prior), gained)), H, noise)
+    posterior = Inverse(sum_of(lower_triangle(prior), gained))
+    if not (parts := _root_and_precision(cov)):
+        return with_shift_by_solve(posterior, H, noise)
+    # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
+    # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
+    root, inner = parts
+    mapped = product_of(design, root)
+    gained = congruent(lower_triangle(weights), mapped.transpose())
+    latent = with_shift_by_solve(
+        Inverse(sum_of(lower_triangle(as_sparse(inner)), gained)), mapped, noise
+    )
+    evidence = partial(evidence_by_densities, precision_of(inner), mapped, noise, latent)
+    return Posterior(posterior, lambda x: root.matmul_columns(latent.shift(x)), evidence)
+
+
+def _root_and_precision(cov: AbstractMatrix) -> tuple[Any, Any] | None:
+    """Sparse R and Q with Σ = R Q⁻¹ Rᵀ, where R takes each part that is not a precision."""
+
+    def split(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatrix]:
+        identity = ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[0])
+        if not holds_inverse(A):
+            return definite(A).cholesky(), identity
+        if isinstance(A, BlockDiagonal | Kronecker) and not getattr(A, "is_stacked", False):
+            return tuple(map(A.with_parts, zip(*map(split, A.matrix_parts), strict=True)))
+        return identity, inverted(A)
+
+    if isinstance(cov, Inverse):
+        return None
+    root, precision = split(cov)
+    root = as_sparse(root)
+    if root is None:
+        return None
+    return root, precision
 
 
 @built_in("condition", Inverse.of_class(BlockTridiagonal), AbstractMatrix, BY_DIAGONAL + 1)
@@ -134,6 +175,16 @@ def with_shift_by_solve(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractM
     """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise."""
     solve, back = definite(cov).matmul_columns, H.transpose().matmul_columns
     return Posterior(cov, lambda x: solve(back(noise.solve_columns(x))))
+
+
+def evidence_by_densities(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, found: Posterior, surprise: Array
+) -> Array:
+    """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
+    shift = found.shift(surprise[:, None])
+    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
+    peak = log_density(jnp.zeros_like(shift[:, 0]), definite(found.cov))
+    return likelihood + (log_density(shift[:, 0], definite(cov)) - peak)
 
 
 def with_any_noise(
@@ -158,7 +209,20 @@ def _on_few_rows(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) 
     precision, (m, n) = precision_of(cov), H.matrix_shape
     if m > n or not _is_thin(precision):
         return NotImplemented
-    return with_any_noise(_with_columns_added, precision, H, noise)
+
+    def log_evidence(surprise: Array) -> Array:
+        """From a root of y's covariance, so that no gradient cancels as a variance vanishes."""
+        root = definite(cov).smooth_root().transpose().matmul_columns(H.checked_dense().T)
+        if noise.matrix_traits.diagonal:
+            factor = orthonormalise(root, noise.diagonal()).factor
+        else:
+            stacked = jnp.vstack([root, noise.smooth_root().checked_dense().T])
+            factor = orthonormalise(stacked, jnp.zeros_like(surprise)).factor
+        return log_density(surprise, Cholesky(factor, lower=True))
+
+    return with_any_noise(_with_columns_added, precision, H, noise)._replace(
+        log_evidence=log_evidence
+    )
 
 
 @built_in("condition", Inverse, AbstractMatrix, LAST_RESORT)

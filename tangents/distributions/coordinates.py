@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError, require_formable
-from tangents.core.trees import is_traced
+from tangents.core.trees import is_traced, to_numpy
 from tangents.distributions.covariance import spoiled_unless
 from tangents.distributions.posterior import find_posterior
 from tangents.distributions.singular import is_covariance, may_be_singular, refuse_nan
@@ -46,9 +46,12 @@ def read_indices(indices: Any, n: int, name: str) -> Any:
             raise TangentError(
                 "Traced indices must be a vector of integers, whose length is known."
             )
-        return indices
+        # In a narrow or an unsigned dtype, arithmetic with n would wrap around. An unsigned index
+        # that is too large for a signed one must stay outside.
+        signed = indices.astype(int)
+        return jnp.where((signed < 0) & (indices > 0), n, signed)
     run = range(n)[indices] if isinstance(indices, slice) else None
-    chosen = np.asarray(indices if run is None else run)
+    chosen = to_numpy(indices if run is None else run)
     if chosen.dtype == bool and chosen.shape == (n,):
         chosen = np.flatnonzero(chosen)
     if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or not chosen.size:

@@ -3,6 +3,7 @@
 Each matrix type declares its own map. This file finds the parts of a model that need one.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, final
 
@@ -14,7 +15,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import MATRIX, batch_shape, leaf_batches, shares_leaves, vectorize
-from tangents.core.errors import TangentError
+from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_array, is_inexact, is_leaf, is_number, is_traced, split
@@ -26,6 +27,7 @@ from tangents.matrices.composite import AbstractComposite
 from tangents.matrices.definite import definite
 from tangents.matrices.linear import AbstractDenseMatrix
 from tangents.matrices.operands import as_matrix
+from tangents.matrices.sparse_symmetric import SparseSymmetric, with_pinned_order
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,23 @@ class Template:
         )  # a tree pickles, but the structure of an Equinox one does not
 
 
+def _map_sparse(function: Any, tree: PyTree) -> PyTree:
+    def is_sparse(x: Any) -> bool:
+        return isinstance(x, SparseSymmetric)
+
+    return jax.tree.map(lambda x: function(x) if is_sparse(x) else x, tree, is_leaf=is_sparse)
+
+
+def _warn_of_unknown_order(A: SparseSymmetric) -> None:
+    if np.any(A.pattern.rows != A.pattern.columns):
+        warnings.warn(
+            "This pickle holds the free parameters of a SparseSymmetric, but not the order of "
+            "elimination that they belong to. They give the same matrix only on the kind of "
+            "platform that stored them. Open it there and pickle it again, which stores the order.",
+            stacklevel=2,
+        )
+
+
 @final
 class FreeNumber(eqx.Module):
     """The logarithm of how far a positive number lies above its bound."""
@@ -81,6 +100,17 @@ class FreeMatrix(eqx.Module):
     like: Template = eqx.field(static=True)  # the type whose map is used
     stored_as: Template = eqx.field(static=True)  # the structure that then holds the leaves
     ranks: tuple[int, ...] = eqx.field(static=True)  # of the free leaves of one matrix
+
+    # The free parameters of a sparse matrix hold the pivots of a factorisation. Its order varies
+    # between platforms, so a pickle must bring its own.
+    def __reduce__(self) -> tuple[Any, ...]:
+        like = Template.of(_map_sparse(with_pinned_order, self.like()))
+        return FreeMatrix, (self.free, like, self.stored_as, self.ranks)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only a pickle that holds no order is opened this way."""
+        vars(self).update(state)
+        _map_sparse(_warn_of_unknown_order, self.like())
 
     def _for_each(self, function: Any) -> Any:
         leaves, structure = flatten(self.free)
@@ -219,6 +249,27 @@ _value = compiled(lambda part: part.value())
 _log_jacobian = compiled(lambda part: part.log_jacobian())
 
 
+_is_definite = compiled(lambda A: jnp.all(jnp.isfinite(definite(A).logdet())))
+
+
+def _checked_value(part: FreeNumber | FreeMatrix) -> PyTree:
+    value = _value(part)
+    if is_traced(value) or not all(np.isfinite(x).all() for x in jax.tree.leaves(part)):
+        return value
+
+    def check(A: SparseSymmetric) -> None:
+        if not _is_definite(A):
+            raise NotPositiveDefiniteError(
+                "These free parameters give a SparseSymmetric that is singular or infinite at this "
+                "precision. On a large graph, each pivot that falls makes the later rows grow, so "
+                "most free values do. Build the matrix from a few positive parameters, or optimise "
+                "it as it is, with `keep_positive`."
+            )
+
+    _map_sparse(check, unwrapped(value))
+    return value
+
+
 def constrained(u: PyTree) -> PyTree:
     """The inverse of `unconstrained`: the same classes and matrices, and valid for every `u`.
 
@@ -231,7 +282,7 @@ def constrained(u: PyTree) -> PyTree:
         >>> tg.constrained(u).diag.tolist()
         [1.0, 1.0]
     """
-    return jax.tree.map(lambda x: _value(x) if _is_free(x) else x, u, is_leaf=_is_free)
+    return jax.tree.map(lambda x: _checked_value(x) if _is_free(x) else x, u, is_leaf=_is_free)
 
 
 def log_jacobian(u: PyTree, *, of: Literal["fields", "matrix"]) -> Array:

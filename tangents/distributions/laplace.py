@@ -25,6 +25,7 @@ from tangents.distributions.covariance import spoiled_unless
 from tangents.distributions.posterior import find_posterior
 from tangents.distributions.singular import may_be_singular
 from tangents.distributions.transforms import as_linear_map
+from tangents.distributions.updating import unchanged
 from tangents.kernels.arrays import at_least, epsilon, nan_unless
 from tangents.kernels.lasting import lasting_jvp
 from tangents.matrices import AbstractMatrix, Diagonal, ScaledIdentity
@@ -35,6 +36,8 @@ from tangents.matrices.pairs import product_of
 from tangents.rules.linalg import invquad_rule
 
 MOST_STEPS = 100
+# After one step on which the quadratic model holds, each further one squares the error.
+CALM_STEPS = 2
 
 Likelihood = Callable[[Array], Array]
 
@@ -51,8 +54,8 @@ _FAULTS = (
 class _Search(NamedTuple):
     shift: Array  # x − μ
     pull: Array
-    decrement: Array  # the squared length of the last step, in the posterior's deviations
-    converged: Array
+    ceiling: Array  # on the curvature that a step may use
+    calm_steps: Array  # how many in a row the quadratic model has held for
     steps: Array
 
 
@@ -79,9 +82,11 @@ class _Model(NamedTuple):
             self.cov, product_of(Diagonal(root), self.H), noise, direct=self.direct
         )
 
-    def newton(self, root: Array, shift: Array) -> Array:
+    def newton(self, root: Array, shift: Array, weight: Array | float = 1.0) -> Array:
         """The shift after one step, with `root`² for the curvature. The mode is a fixed point."""
-        surprise = root * self.image(shift) + self.slope(self.image(self.mean + shift)) / root
+        surprise = (
+            root * self.image(shift) + weight * self.slope(self.image(self.mean + shift)) / root
+        )
         return self.posterior(root).shift(surprise[:, None])[:, 0]
 
 
@@ -107,28 +112,78 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return root, tangents[0] * (lax.rsqrt(fixed) / 2 * lax.rsqrt(1 + change))
 
 
-def _step(model: _Model, state: _Search) -> _Search:
-    """One of Newton's steps, halved until it raises the objective."""
-    eta, u = model.image(model.mean + state.shift), epsilon(state.shift)
-    terms, root = model.terms(eta), _root(model.curvature(eta))
-    step = model.newton(root, state.shift) - state.shift
-    moved = model.image(step)
-    gradient = model.slope(eta) - state.pull
-    pulled = gradient - root * root * moved
-    decrement = jnp.abs(jnp.sum(gradient * moved))
-    # Close to the mode, rounding hides the gain. Steps are then taken until they stop shrinking.
-    is_close = decrement <= u**0.5 * (1 + jnp.sum((root * eta) ** 2))
+def _gain(model: _Model, eta: Array, move: Array) -> Array:
+    """How much the log-likelihood rises along a move.
+
+    A large term rounds away the change in a small one, or in itself. So wherever a term hardly
+    bends, its change is found from its slopes, by Simpson's rule.
+    """
+    first, middle, last = (model.slope(eta + t * move) for t in (0, 0.5, 1))
+    change = model.terms(eta + move) - model.terms(eta)
+    bend = jnp.abs(move) * (jnp.abs(first - middle) + jnp.abs(middle - last))
+    simpson = move * (first + 4 * middle + last) / 6
+    return jnp.sum(jnp.where((bend < 0.1) & jnp.isfinite(change), simpson, change))
+
+
+def _length(model: _Model, eta: Array, move: Array, pull: Array, pulled: Array) -> Array:
+    """The multiple of a step to take: doubled while the objective rises, or halved until it does."""
+    # Under a huge curvature the pull is mostly rounding. A full step then replaces it.
+    doubt = epsilon(eta) ** 0.5 * jnp.sum((jnp.abs(pull) + jnp.abs(pulled)) * jnp.abs(move))
+
+    def rise(t: Array | float) -> Array:
+        return jnp.sum((model.slope(eta + t * move) - pull - t * pulled) * move)
 
     def is_too_long(t: Array) -> Array:
-        gain = jnp.sum(model.terms(eta + t * moved) - terms)
-        gain -= t * jnp.sum((state.pull + t / 2 * pulled) * moved)
-        enough = gain >= 1e-4 * t * decrement - 8 * u * jnp.sum(jnp.abs(terms))
-        return ~(enough | (is_close & (gain > -1))) & (t > jnp.finfo(t.dtype).tiny)
+        gain = _gain(model, eta, t * move) - t * jnp.sum((pull + t / 2 * pulled) * move)
+        return ~(gain >= t * (1e-4 * start - doubt)) & (t > jnp.finfo(t.dtype).tiny)
 
-    t = lax.while_loop(is_too_long, lambda t: t / 2, jnp.ones_like(decrement))
-    converged = is_close & (t == 1) & (decrement >= 0.75 * state.decrement)
-    steps = jnp.where(jnp.isfinite(decrement), state.steps + 1, MOST_STEPS)
-    return _Search(state.shift + t * step, state.pull + t * pulled, decrement, converged, steps)
+    start = rise(0.0)
+    t = lax.while_loop(
+        lambda t: (rise(2 * t) > 2 * t * doubt) & (t < 2**10), lambda t: 2 * t, jnp.ones_like(start)
+    )
+    return lax.while_loop(is_too_long, lambda t: t / 2, t)
+
+
+def _is_quadratic(model: _Model, eta: Array, move: Array, resolution: Array) -> Array:
+    """Whether every term keeps its curvature along a step, which then ends at the mode.
+
+    Each term is judged alone, and by ratios with no units, so that none can hide another.
+    """
+    u, (curvature, drift) = epsilon(eta), jax.jvp(model.curvature, (eta,), (move,))
+    # Unlike the derivative, the difference sees a kink. Unlike the difference, the derivative does
+    # not jump with the rounding of a saturated term.
+    cubic = jnp.abs(model.curvature(eta + move) - curvature) * move * move
+    holds = (cubic <= u**0.5) & (jnp.abs(drift) <= u**0.25 * jnp.abs(curvature))
+    ends = jnp.abs(model.slope(eta + move) - model.slope(eta) + curvature * move)
+    holds &= ends * jnp.abs(move) <= u**0.5 + u**0.25 * jnp.abs(curvature) * move * move
+    return jnp.all(holds | (jnp.abs(move) <= resolution))
+
+
+def _step(model: _Model, state: _Search) -> _Search:
+    """One of Newton's steps, with a search along its line."""
+    eta, u = model.image(model.mean + state.shift), epsilon(state.shift)
+    slope, curvature = model.slope(eta), _floored(model.curvature(eta))
+    # Far from the mode, the curvature can swamp the prior, and leave a sparse precision singular.
+    # The likelihood is then given less weight, which hardly turns the step.
+    largest = jnp.max(curvature)
+    weight = jnp.minimum(1, state.ceiling / largest)
+    root = jnp.sqrt(_floored(weight * curvature))
+    step = model.newton(root, state.shift, weight) - state.shift
+    failed = ~jnp.all(jnp.isfinite(step))
+    step = jnp.where(failed, 0, step)
+    move = model.image(step)
+    pulled = jnp.where(failed, 0, weight * slope - root * root * move - state.pull)
+    resolution = 4 * u * (jnp.abs(eta) + jnp.abs(model.image(state.shift)))
+    is_calm = _is_quadratic(model, eta, move, resolution) & (weight == 1) & ~failed
+    t = jnp.where(is_calm, 1, _length(model, eta, jnp.where(is_calm, 0, move), state.pull, pulled))
+    is_hopeless = ~jnp.all(jnp.isfinite(slope + curvature)) | (failed & (state.ceiling == 0))
+    return _Search(
+        state.shift + t * step,
+        state.pull + t * pulled,
+        jnp.where(failed, jnp.minimum(state.ceiling, largest) * u**0.5, 2 * state.ceiling),
+        jnp.where(is_calm, state.calm_steps + 1, 0),
+        jnp.where(is_hopeless, MOST_STEPS, state.steps + 1),
+    )
 
 
 def _mode(model: _Model) -> tuple[Array, Array]:
@@ -139,9 +194,9 @@ def _mode(model: _Model) -> tuple[Array, Array]:
         start = model.newton(jnp.ones(model.H.matrix_shape[0], model.mean.dtype), 0 * model.mean)
         zero = jnp.zeros_like(start, shape=())
         pull = jnp.zeros_like(model.image(start))
-        state = _Search(jnp.zeros_like(start), pull, zero + jnp.inf, zero > 0, zero.astype(int))
+        state = _Search(jnp.zeros_like(start), pull, zero + jnp.inf, *[zero.astype(int)] * 2)
         return lax.while_loop(
-            lambda state: ~state.converged & (state.steps < MOST_STEPS),
+            lambda state: (state.calm_steps < CALM_STEPS) & (state.steps < MOST_STEPS),
             partial(_step, model),
             state,
         )
@@ -161,7 +216,27 @@ def _mode(model: _Model) -> tuple[Array, Array]:
         solve=lambda _, shift: shift,
         tangent_solve=lambda linear, b: lax.custom_linear_solve(linear, b, negate, negate),
     )
-    return shift, found.converged
+    return shift, found.calm_steps == CALM_STEPS
+
+
+def _is_coupled(model: _Model, eta: Array, curvature: Array) -> Array:
+    """Whether moving some entries of η changes the slope in the others.
+
+    Any two entries differ in some bit of their indices, so one probe for each bit finds every pair.
+    The others' slopes then stay exactly as they are, however much each term rounds.
+    """
+    places, root = (
+        jnp.arange(len(eta)),
+        jnp.sqrt(jnp.maximum(jnp.abs(curvature), epsilon(eta) ** 4)),
+    )
+    probe = (2 + jnp.cos(places.astype(eta.dtype))) / root
+
+    def leaks(bit: Array) -> Array:
+        is_moved = (places >> bit) % 2 == 1
+        leak = jax.jvp(model.slope, (eta,), (jnp.where(is_moved, probe, 0),))[1]
+        return jnp.any(~is_moved & (jnp.abs(leak) > epsilon(eta) ** 0.5 * root))
+
+    return jnp.any(lax.map(leaks, jnp.arange((len(eta) - 1).bit_length())))
 
 
 def _approximate(model: _Model) -> tuple[Array, Any, Array, Array]:
@@ -180,10 +255,15 @@ def _approximate(model: _Model) -> tuple[Array, Any, Array, Array]:
     evidence = jnp.sum(model.terms(eta)) - squares / 2 + volume
 
     eta, curvature = lax.stop_gradient((eta, curvature))
-    probe = 2 + jnp.cos(jnp.arange(len(eta), dtype=eta.dtype))
-    mixed = jax.jvp(model.slope, (eta,), (probe,))[1] + curvature * probe
-    rounding = epsilon(eta) ** 0.5 * jnp.max(jnp.abs(curvature), initial=0)
-    coupled, convex = jnp.any(jnp.abs(mixed) > rounding), jnp.any(curvature < -rounding)
+    # A saturated term can round to a negative curvature. That counts only if it would change the
+    # posterior's precision, which shows in how far it moves the mean.
+    probe, root = 2 + jnp.cos(jnp.arange(len(eta), dtype=eta.dtype)), _root(curvature)
+    negative = jnp.sqrt(jnp.maximum(-curvature, 0))
+    moved = negative * model.image(found.shift((probe * negative / root)[:, None])[:, 0])
+    coupled, convex = (
+        _is_coupled(model, eta, curvature),
+        jnp.any(jnp.abs(moved) > epsilon(eta) ** 0.25),
+    )
     faults = jnp.stack([coupled, convex, ~(converged & jnp.isfinite(evidence))])
     valid = ~jnp.any(faults)
     mean = nan_unless(valid, model.mean + shift)
@@ -202,6 +282,9 @@ def laplace(mean: Array, cov: Any, H: Any, log_likelihood: Likelihood) -> tuple[
             f"but gave {getattr(result, 'shape', result)}. Do not sum the terms."
         )
     mean, cov, H, _ = promote(mean, cov, H, jnp.zeros((), result.dtype))
+
+    if H.matrix_shape[0] == 0:
+        return unchanged(mean, cov, [H])
 
     # This is a new function at each call, and so is traced afresh: the data may have changed.
     def one(mean: Array, cov: Any, H: Any) -> tuple[Array, Any, Array, Array]:

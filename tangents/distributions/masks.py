@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tangents.core.errors import TangentError
-from tangents.core.trees import is_traced
+from tangents.core.trees import is_traced, to_numpy
 from tangents.distributions.density import log_density
 from tangents.kernels.arrays import nan_unless
 from tangents.kernels.indexing import take
@@ -35,7 +35,7 @@ from tangents.matrices.table import ADD, CONGRUENCE, LAST_RESORT
 
 def as_mask(observed: Any, size: int, of: str) -> Array:
     """`observed` as booleans of shape `(..., size)`."""
-    mask: Any = jnp.asarray(observed) if is_traced(observed) else np.asarray(observed)
+    mask: Any = jnp.asarray(observed) if is_traced(observed) else to_numpy(observed)
     if mask.dtype == object and all(isinstance(x, bool | np.bool_) for x in mask.flat):
         mask = mask.astype(bool)  # as pandas gives its nullable booleans
     if mask.dtype != bool or mask.shape[-1:] != (size,):

@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from tangents.distributions.conditioning import (
     Posterior,
+    evidence_by_densities,
     from_covariance_root,
     normalising_constant,
     precision_of,
@@ -83,7 +84,7 @@ def find_posterior(
         found = CONDITION(cov, H, noise, above=BUILT_IN)
         found = found or (direct and _keeping_more_structure(cov, H, as_given))
         found = found or CONDITION(cov, H, noise, at_most=BUILT_IN)
-    evidence = found.log_evidence or partial(_evidence_by_densities, cov, H, noise, found)
+    evidence = found.log_evidence or partial(evidence_by_densities, cov, H, noise, found)
     return Posterior(
         spoiled_unless(valid, as_matrix(found.cov)),
         lambda surprise: nan_unless(valid, found.shift(surprise)),
@@ -91,21 +92,9 @@ def find_posterior(
     )
 
 
-def _evidence_by_densities(
-    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, found: Posterior, surprise: Array
-) -> Array:
-    """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
-    shift = found.shift(surprise[:, None])
-    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
-    peak = log_density(jnp.zeros_like(shift[:, 0]), definite(found.cov))
-    return likelihood + (log_density(shift[:, 0], definite(cov)) - peak)
-
-
 def _as_posterior(
-    cov: AbstractMatrix, shift: Callable[[Array], Array], found: Regression, noise: AbstractMatrix
+    cov: AbstractMatrix, shift: Callable[[Array], Array], found: Regression, valid: Array
 ) -> Posterior:
-    # Definite noise keeps observations apart, however alike they are.
-    valid = ~is_singular(found.predicted) if may_be_singular(noise) else jnp.array(True)
     return Posterior(
         spoiled_unless(valid, cov),
         lambda surprise: nan_unless(valid, shift(surprise)),
@@ -122,18 +111,27 @@ def _singular_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatri
 
 def _by_joseph(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
     found = regress(rooted(cov), H.checked_dense(), rooted(noise))
-    return _as_posterior(Semidefinite(found.cov), found.shift, found, noise)
+    valid = jnp.array(True)  # definite noise keeps observations apart, however alike they are
+    if may_be_singular(noise):
+        singular = may_be_singular(cov)
+        valid = (
+            ~is_singular(found.predicted.matrix) if singular else found.has_independent_entries()
+        )
+    if may_be_singular(cov) and cov.matrix_traits.stores_dense:
+        valid &= found.outlasts_rounding
+    return _as_posterior(Semidefinite(found.cov), found.shift, found, valid)
 
 
 def _exactly_in_latent_space(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
     """x = μ + U z. Exact observations project z, and a projection is its own root."""
     seen = mapped_root(H.checked_dense(), cov.factor)
     identity = jnp.eye(seen.shape[1], dtype=seen.dtype)
-    found = regress(Rooted(identity, identity), seen, rooted(noise))
-    sizes = jnp.linalg.norm(lax.stop_gradient(cov.factor), axis=1)
+    found = regress(Rooted(identity, identity, identity), seen, rooted(noise))
+    sizes = jnp.linalg.norm(lax.stop_gradient(cov.factor), axis=1, keepdims=True)
     factor = without_rounding(matmul(cov.factor, found.cov), sizes)
+    valid = ~is_singular(found.predicted.matrix)
     return _as_posterior(
-        LowRank(factor), lambda x: matmul(cov.factor, found.shift(x)), found, noise
+        LowRank(factor), lambda x: matmul(cov.factor, found.shift(x)), found, valid
     )
 
 

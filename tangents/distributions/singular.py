@@ -14,6 +14,13 @@ from tangents.kernels.semidefinite import Rooted, any_root
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.definite import definite
 
+TOO_VAGUE_FOR_ENTRIES = (
+    "Rounding would decide the rank of the result: this Semidefinite is so much vaguer in some "
+    "directions than in others that its entries cannot hold both. Start from a Cholesky, which "
+    "holds a root, or use float64 or a tighter prior. If the noise is meant to be zero, pass "
+    "noise=None."
+)
+
 
 def may_be_singular(cov: Any) -> bool:
     return isinstance(cov, AbstractMatrix) and cov.matrix_traits.may_be_singular
@@ -34,18 +41,19 @@ def rooted(cov: AbstractMatrix) -> Rooted:
         root = fixed.smooth_root().checked_dense()
     else:
         root = any_root(fixed.checked_dense())
-    return Rooted(cov.checked_dense(), root)
+    return Rooted.of(cov.checked_dense(), root, traits.definite)
 
 
-def refuse_nan(result: Any, sources: Any, message: str) -> None:
-    """Raise if a concrete `result` holds NaN although all its `sources` are finite."""
+def refuse_nan(result: Any, sources: Any, message: str, valid: tuple[Any, ...] = ()) -> None:
+    """Raise if a concrete `result` holds NaN, though its sources are finite and `valid`."""
 
     def floats(tree: Any) -> list[np.ndarray]:
         return [np.asarray(x) for x in jax.tree.leaves(tree) if is_inexact(x)]
 
     if is_traced((result, sources)) or not any(np.isnan(x).any() for x in floats(result)):
         return
-    if all(np.isfinite(x).all() for x in floats(sources)):
+    are_valid = all(cov is None or jnp.all(cov.semidefiniteness()) for cov in valid)
+    if are_valid and all(np.isfinite(x).all() for x in floats(sources)):
         raise NotPositiveDefiniteError(message)
 
 

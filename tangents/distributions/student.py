@@ -7,6 +7,7 @@ from typing import Any, final
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
@@ -16,9 +17,9 @@ from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.covariance import as_covariance, spoiled_unless
 from tangents.distributions.normal import MvNormal, as_sample_shape
 from tangents.distributions.singular import may_be_singular, with_density
-from tangents.kernels.arrays import epsilon, nan_unless, plus, times, with_value
+from tangents.kernels.arrays import align, epsilon, nan_unless, plus, times, with_value
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio
-from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation
+from tangents.kernels.units import log_of_power, power_of_two, quotient, unit_of_deviation
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.base import MatrixLike
 from tangents.matrices.definite import definite
@@ -121,13 +122,30 @@ def _squares(offset: Array, scale: AbstractMatrix) -> tuple[Array, Array]:
     return invquad_rule(balanced.matrix, offset * power_of_two(-unit, offset.dtype)), unit
 
 
+def _finite(df: Array) -> Array:
+    """`df`, with a stand-in for infinity. Any smaller cap would show far out in the tails."""
+    return jnp.minimum(df, jnp.finfo(df.dtype).max / 8)
+
+
+def _tail(df: Array, n: int, squares: Array, unit: Array) -> Array:
+    """½ (df + n) log(1 + q / df), for q = `squares` times 4 ** `unit`, which may overflow."""
+    root, u, finite = power_of_two(unit, df.dtype), epsilon(df), _finite(df)
+    share = quotient(squares * root, finite)  # q / df, over `root`
+    size = jnp.where(jnp.isinf(df), 0, lax.stop_gradient(share * root))
+    is_gaussian, is_far = size < u * u, size > 1 / u
+    near = jnp.log1p(jnp.where(is_far, 0, share) * root)
+    far = (
+        jnp.log(jnp.where(is_far, squares, 1)) - jnp.log(finite) + log_of_power(2 * unit, df.dtype)
+    )
+    gaussian = jnp.where(is_gaussian, squares, 0) * root * (1 + quotient(n, finite)) / 2 * root
+    return jnp.where(is_gaussian, gaussian, (finite + n) / 2 * jnp.where(is_far, far, near))
+
+
 def _log_density(df: Array, offset: Array, scale: AbstractMatrix) -> Array:
     a, h, infinite = _half(df), jnp.asarray(len(offset) / 2, df.dtype), jnp.isinf(offset)
-    squares, unit = _squares(jnp.where(infinite, 0, offset), scale)
-    ratio, logdet = squares / (2 * a), balanced_logdet(scale)
-    far = jnp.log(power_of_two(-2 * unit, a.dtype) + ratio) + log_of_power(2 * unit, a.dtype)
-    tail = jnp.where(unit > 0, far, jnp.log1p(ratio))
-    value = log_gamma_ratio(a, h) - h * log(2 * pi) - logdet / 2 - (a + h) * tail
+    tail = _tail(df, len(offset), *_squares(jnp.where(infinite, 0, offset), scale))
+    logdet = balanced_logdet(scale)
+    value = log_gamma_ratio(a, h) - h * log(2 * pi) - logdet / 2 - tail
     value = nan_unless(jnp.isfinite(logdet) & (a > 0), value)
     sign = jnp.where(jnp.any(infinite), -jnp.inf, 1).astype(value.dtype)
     return sign * jnp.where(jnp.any(infinite), with_value(1.0, value), value)
@@ -182,7 +200,7 @@ def _widened(p: MvStudentT, indices: Any, values: Array, rest: MvNormal) -> tupl
         whole = vectorize(lambda *parts: jnp.concatenate(parts), 1, 1)(values, rest.mean)
         offset, scale = plus(whole[..., jnp.argsort(places)], -p.loc), p.scale
     squares, unit = vectorize(_squares, 1, MATRIX)(offset, definite(scale))
-    df = 2 * _half(p.df)
-    factor = times(plus(df, squares * power_of_two(2 * unit, df.dtype)), 1 / (df + len(fixed)))
+    df, squares = align(_finite(p.df), squares * power_of_two(2 * unit, p.df.dtype))
+    factor = quotient(df + squares, df + len(fixed))
     widened = as_matrix(rest.cov).positive_multiple(factor, jnp.sqrt(factor))
     return nan_unless(p.df > 0, p.df + len(fixed)), spoiled_unless(p.df > 0, as_result(widened))

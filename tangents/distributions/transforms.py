@@ -10,11 +10,17 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.distributions.covariance import as_noise, spoiled_unless, warn_if_rank_is_lost
-from tangents.distributions.singular import may_be_singular, refuse_nan, rooted
+from tangents.distributions.singular import (
+    TOO_VAGUE_FOR_ENTRIES,
+    may_be_singular,
+    refuse_nan,
+    rooted,
+)
 from tangents.kernels import banded, semidefinite
 from tangents.kernels.arrays import at_least, matmul, nan_unless, plus, times
 from tangents.kernels.chunks import sum_over_columns
 from tangents.kernels.indexing import add_at, sum_into, take
+from tangents.kernels.semidefinite import Rooted
 from tangents.matrices import (
     AbstractMatrix,
     BlockDiagonal,
@@ -68,7 +74,9 @@ def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, An
     noise = None if noise is None else as_noise(noise, m, "A", allow_zeros=True)
     image, mapped = _image(mean, cov, A, noise)
     require_invertible_map(cov, A, mapped)
-    if noise is None:
+    if _is_stored_state(cov, as_matrix(A)):
+        refuse_nan(mapped, (cov, A, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
+    elif noise is None:
         warn_if_rank_is_lost(cov, mapped)
     elif isinstance(cov, Cholesky):
         message = (
@@ -98,6 +106,11 @@ def _image(mean: Array, cov: Any, A: Any, noise: Any) -> tuple[Array, Any]:
     return if_valid(noise, *if_valid(cov, image, _noisy_image(cov, A, as_matrix(noise))))
 
 
+def _is_stored_state(cov: Any, A: AbstractMatrix) -> bool:
+    """Whether this may be a step of a recursion, on a state that is held as its entries."""
+    return isinstance(cov, Semidefinite) and A.matrix_shape == cov.matrix_shape
+
+
 def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix | None) -> Array:
     """A Σ Aᵀ + noise, as an array that rounding has left semidefinite."""
     m = A.matrix_shape[0]
@@ -109,8 +122,14 @@ def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix |
             if cov.matrix_traits.definite:
                 # An earlier map without full rank may have left it singular. It still has an image.
                 spare, failed = semidefinite.pivoted_root(source.matrix)[0], jnp.isnan(source.root)
-                source = source._replace(root=jnp.where(failed.any(), spare, source.root))
-        return semidefinite.image(source, A.checked_dense(), rooted(noise)).matrix
+                source = Rooted.of(
+                    source.matrix, jnp.where(failed.any(), spare, source.root), False
+                )
+        step = source, A.checked_dense(), rooted(noise)
+        found = semidefinite.image(*step)
+        if _is_stored_state(cov, A):
+            return nan_unless(semidefinite.holds_image(*step, found), found.matrix)
+        return found.matrix
 
     noise = LowRank(jnp.zeros((m, 0), cov.dtype)) if noise is None else noise
     return vectorize(one, MATRIX, MATRIX, MATRIX)(cov, A, noise)

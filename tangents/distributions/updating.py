@@ -4,14 +4,16 @@ This file reads their arguments, hides missing entries, and maps over batches. T
 comes from `posterior.py`.
 """
 
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
-from tangents.core.errors import require_formable
-from tangents.distributions.covariance import as_noise
+from tangents.core.errors import UnstableSmootherWarning, require_formable
+from tangents.core.trees import is_traced
+from tangents.distributions.covariance import as_noise, spoiled_unless
 from tangents.distributions.masks import (
     as_mask,
     hidden_constant,
@@ -20,19 +22,24 @@ from tangents.distributions.masks import (
     seen_entries,
 )
 from tangents.distributions.posterior import find_posterior, reversed_map
-from tangents.distributions.singular import may_be_singular, refuse_nan
+from tangents.distributions.singular import (
+    TOO_VAGUE_FOR_ENTRIES,
+    is_covariance,
+    may_be_singular,
+    refuse_nan,
+)
 from tangents.distributions.transforms import as_linear_map, as_offset
-from tangents.kernels.arrays import matmul, plus
-from tangents.matrices import AbstractMatrix, Cholesky, LowRank, ScaledIdentity
-from tangents.matrices.inputs import promote
+from tangents.kernels.arrays import matmul, nan_unless, plus
+from tangents.matrices import AbstractMatrix, Cholesky, LowRank, ScaledIdentity, Semidefinite
+from tangents.matrices.inputs import in_common_precision, promote
 from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_real_vectors, operation
+from tangents.matrices.operands import as_matrix, as_operand, as_real_vectors, operation
 from tangents.matrices.sparse_algebra import holds_sparse
 
 _REDUNDANT = (
     "The exact observations are redundant: some follow from the others, or from what the Gaussian "
     "already fixes, so their covariance is singular. Drop those, hide them with `observed`, or "
-    "give them noise."
+    "give them noise. If the Gaussian is a very vague Semidefinite, start from a Cholesky."
 )
 _NO_FACTOR = (
     "The noise is singular, so the posterior is too, and a Cholesky cannot hold it. Start from a "
@@ -44,6 +51,26 @@ _TOO_VAGUE = (
 )
 
 
+_RANK_IN_DOUBT = (
+    "Rounding would decide the rank of the covariance of A x + ε, and so the gain: some of its "
+    "coordinates follow from the others almost exactly. Add noise to them, drop them, or use "
+    "float64."
+)
+
+
+def _is_empty(noise: Any, m: int) -> bool:
+    return m == 0 and as_matrix(as_operand(noise, "The noise")).matrix_shape == (0, 0)
+
+
+@operation
+def unchanged(mean: Array, cov: Any, others: list[Any]) -> tuple[Array, Any, Array]:
+    """The result of no observations: the prior, and an evidence of 0 for each member."""
+    mean, cov, _ = in_common_precision(mean, cov, others)
+    shape, valid = batch_shape([mean[..., None], cov, *others]), is_covariance(as_matrix(cov))
+    mean = spoiled_unless(valid, jnp.broadcast_to(mean, (*shape, mean.shape[-1])), 1)
+    return mean, spoiled_unless(valid, cov), nan_unless(valid, jnp.zeros(shape, mean.dtype))
+
+
 def update(
     mean: Array, cov: Any, H: Any, y: Any, noise: Any, observed: Any, with_evidence: bool
 ) -> tuple[Array, Any, Any]:
@@ -52,13 +79,17 @@ def update(
     require_one_order(labelled | both_axes("the noise", noise))
     H = None if H is None else as_linear_map(H, "H", mean.shape[-1])
     m = mean.shape[-1] if H is None else as_matrix(H).matrix_shape[0]
-    noise = None if noise is None else as_noise(noise, m, "H")
+    noise = None if noise is None or _is_empty(noise, m) else as_noise(noise, m, "H")
     y = as_real_vectors(y, "y", m, "the Gaussian" if H is None else "H's rows")
     observed = None if observed is None else as_mask(observed, m, "y")
+    if m == 0:
+        return unchanged(mean, cov, [H, y[..., None]])
     result = _update(mean, cov, H, y, noise, observed, with_evidence)
     if noise is None or may_be_singular(noise):
         no_factor = noise is not None and isinstance(cov, Cholesky)
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
+    elif isinstance(cov, Semidefinite):
+        refuse_nan(result[1], (cov, H, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
     elif holds_sparse(result[1]):
         refuse_nan(result[0], (mean, cov, H, y, noise), _TOO_VAGUE)
     return result
@@ -128,7 +159,19 @@ def reverse(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, A
     m = as_matrix(A).matrix_shape[0]
     require_formable((mean.shape[-1], max(m, mean.shape[-1])), cov, A)
     noise = LowRank(jnp.zeros((m, 0), mean.dtype)) if noise is None else as_noise(noise, m, "A")
-    return _reverse(mean, cov, A, as_offset(b, m), noise)
+    result = _reverse(mean, cov, A, as_offset(b, m), noise)
+    if may_be_singular(cov) or may_be_singular(noise):
+        refuse_nan(result[0], (cov, A, noise), _RANK_IN_DOUBT, valid=(cov, noise))
+    if may_be_singular(cov) and is_traced(result):
+        warnings.warn(
+            "A smoother that is built on `reverse` can be wrong, with no error, when its state may "
+            f"be singular, as a {type(cov).__name__} may. Each step is right, but if a direction "
+            "becomes known and gets no new noise, later steps magnify its rounding without bound. "
+            "Keep the state a Cholesky, with definite noise.",
+            UnstableSmootherWarning,
+            stacklevel=3,  # past `MvNormal.reverse`, to its caller
+        )
+    return result
 
 
 @operation

@@ -18,6 +18,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
@@ -187,22 +188,32 @@ def _log_excess(p: AbstractWishart) -> Array:
     return jnp.sum(digamma_over_log(p.df / 2, _shifts(p)))
 
 
-def _divergence(factor: Array, P: Any, Q: Any) -> Array:
-    """D(`factor` P, Q)."""
-    A, n = as_matrix(P), as_matrix(P).matrix_shape[0]
-    zero = jnp.zeros(n, A.dtype)
+def _spread(weight: Array, size: Array | float, P: Any, Q: Any) -> Array:
+    """`weight` times D(`size` / `weight` P, Q).
+
+    The weight cancels from the trace term of this product. Autodiff would subtract two copies of
+    that term, which is huge in the tails. So D is taken at a fixed weight, and the exact effect of
+    moving the weight is added.
+    """
+    A, n, fixed = as_matrix(P), as_matrix(P).matrix_shape[0], lax.stop_gradient(weight)
+    zero, factor = jnp.zeros(n, A.dtype), size / fixed
+    log_ratio = balanced_logdet(definite(P)) - balanced_logdet(definite(Q))
     parts = map(as_matrix, innermost_parts(A))
     if A.cost_of("logdet") is Cost.DENSE or all(x.implements("positive_multiple") for x in parts):
-        return KL(as_result(A.positive_multiple(factor, jnp.sqrt(factor))), Q, zero, zero).run()
-    # A multiple of this type would be dense, so the factor is applied to the terms of D.
-    log_ratio = balanced_logdet(definite(P)) - balanced_logdet(definite(Q))
-    rest = (factor - 1) * (n + log_ratio) - n * jnp.log(factor)
-    return factor * KL(P, Q, zero, zero).run() + rest / 2
+        D = KL(as_result(A.positive_multiple(factor, jnp.sqrt(factor))), Q, zero, zero).run()
+    else:  # a multiple of this type would be dense, so the factor is applied to the terms of D
+        rest = (factor - 1) * (n + log_ratio) - n * jnp.log(factor)
+        D = factor * KL(P, Q, zero, zero).run() + rest / 2
+    change = (weight - fixed) / fixed
+    moved = change * (log_ratio + n * jnp.log(factor)) - n * (
+        (1 + change) * jnp.log1p(change) - change
+    )
+    return fixed * (D - moved / 2)
 
 
 def _log_prob(p: AbstractWishart, x: Any) -> Array:
     pair = (x, p.scale) if isinstance(p, Wishart) else (p.scale, x)
-    spread = p.df * _divergence(1 / p.df, *pair)
+    spread = _spread(p.df, 1.0, *pair)
     return _constant(p) - spread - (p.n + 1) / 2 * balanced_logdet(definite(x))
 
 
@@ -219,7 +230,7 @@ def _entropy(p: AbstractWishart) -> Array:
 def _kl_divergence(p: AbstractWishart, q: AbstractWishart) -> Array:
     pair = (p.scale, q.scale) if isinstance(p, Wishart) else (q.scale, p.scale)
     of_df = (p.df - q.df) / 2 * _log_excess(p) + (_constant(p) - _constant(q))
-    return at_least(0.0, q.df * _divergence(p.df / q.df, *pair) + of_df)
+    return at_least(0.0, _spread(q.df, p.df, *pair) + of_df)
 
 
 @operation

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, DTypeLike
 
 from tangents.kernels.lasting import lasting_jvp
+from tangents.kernels.long_products import has_long_sums, long_product, plain_product
 
 
 def is_at_most(size: int, bound: int) -> bool:
@@ -59,7 +60,9 @@ def matmul(a: Array, b: Array) -> Array:
     if summed_across_devices:
         result = jax.typeof(a).sharding.update(spec=PartitionSpec(*a_spec[:-1], b_spec[-1]))
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, out_sharding=result)
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    if has_long_sums(a, b) and not any((*a_spec, *b_spec)):
+        return long_product(a, b)
+    return plain_product(a, b)
 
 
 def take_rows(x: Array, indices: Array) -> Array:

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels import banded
+from tangents.kernels import banded, cyclic_reduction
 from tangents.kernels.arrays import diagonal, diagonal_matrix, symmetric_part
 from tangents.kernels.cpu import tile_product as times
 from tangents.kernels.triangular import cholesky as dense_cholesky
 from tangents.kernels.triangular import invert_triangular, solve_triangular
+from tangents.kernels.units import power_of_two, unit_of_deviation
 
 # A step gives (M, C, N), by which the state S becomes C + M S N, and a function from the state
 # before the step and after it to the step's result. N may be `None`, for the identity.
@@ -145,6 +146,8 @@ def takahashi(factor: Array, right: Array | None, parallel: bool) -> Array:
 
 def substitute(bands: Array, b: Array, lower: bool, parallel: bool) -> Array:
     """Forward, the state is what the next block's rows lose. Backward, it is the solution."""
+    if parallel:
+        return _by_cyclic_reduction(bands, b, lower)
     pieces = banded.cut(bands, padding=1)
     size = pieces.shape[2]
     right = jnp.pad(b, [(0, -len(b) % size), (0, 0)]).reshape(len(pieces), size, b.shape[1])
@@ -157,15 +160,23 @@ def substitute(bands: Array, b: Array, lower: bool, parallel: bool) -> Array:
         x = solve_triangular(root.T, target - times(below.T, state), lower=False)
         return x, x
 
-    def step(inputs: Any) -> Any:
-        # `advance` is linear, so its two parts are what it makes of the identity and of zero.
-        identity = jnp.eye(size, dtype=b.dtype)
-        left = advance(identity, (inputs[0], 0 * identity))[0]
-        return (left, advance(zero, inputs)[0], None), lambda state, _: advance(state, inputs)[1]
-
-    zero = jnp.zeros_like(right[0])
-    if parallel:
-        x = _run(step, (pieces, right), zero, parallel, reverse=not lower)
-    else:
-        x = lax.scan(advance, zero, (pieces, right), reverse=not lower)[1]
+    x = lax.scan(advance, jnp.zeros_like(right[0]), (pieces, right), reverse=not lower)[1]
     return x.reshape(len(pieces) * size, b.shape[1])[: len(b)]
+
+
+def _by_cyclic_reduction(bands: Array, b: Array, lower: bool) -> Array:
+    """Substitution is blind to units, and QR is not. So the rows and columns are balanced first.
+
+    A factor's units may lie in either. They are taken to lie in the one that leaves smaller
+    entries.
+    """
+    scale, one = power_of_two(-unit_of_deviation(bands[0]), bands.dtype), jnp.ones_like(bands[0])
+    in_rows = jnp.max(jnp.abs(banded.scaled_rows(bands, scale))) <= jnp.max(
+        jnp.abs(bands * scale[None])
+    )
+    rows, columns = jnp.where(in_rows, scale, one), jnp.where(in_rows, one, scale)
+    bands = banded.scaled_rows(bands, rows) * columns[None]
+    sides, first, last = (
+        ((bands, bands[:1]), rows, columns) if lower else ((bands[:1], bands), columns, rows)
+    )
+    return last[:, None] * cyclic_reduction.of_band(*sides).solve(first[:, None] * b)

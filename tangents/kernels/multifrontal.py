@@ -27,7 +27,7 @@ from jaxtyping import Array
 from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless, varying_like
 from tangents.kernels.cpu import tile_product
 from tangents.kernels.fronts import Analysis, Group, Link
-from tangents.kernels.indexing import add_at, sum_into, take
+from tangents.kernels.indexing import MOST_TERMS, add_at, sum_into, take
 from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.triangular import cholesky, solve_triangular
 
@@ -52,6 +52,18 @@ def _places(link: Link) -> Array:
     return row_starts[:, :, None] + columns[:, None, :]
 
 
+def _with_updates(storage: Array, link: Link, updates: Array) -> Array:
+    """The storage plus the updates. Those of very many fronts are first summed in copies."""
+    corners = link.row_starts[:, :1] + link.columns[:, :1]
+    siblings = np.unique(corners[corners < len(storage)], return_counts=True)[1].max(initial=0)
+    copies = min(siblings // MOST_TERMS, updates.size // len(storage))
+    if copies < 2:
+        return add_at(storage, _places(link), updates)
+    copy = lax.broadcasted_iota(jnp.int32, updates.shape, 0) % int(copies)
+    apart = jnp.zeros_like(updates, shape=(copies, len(storage)))
+    return storage + jnp.sum(apart.at[copy, _places(link)].add(updates, mode="drop"), axis=0)
+
+
 def _mirrored(lower: Array) -> Array:
     return jnp.tril(lower) + jnp.tril(lower, -1).mT
 
@@ -66,7 +78,7 @@ def eliminate(
         storage = jnp.broadcast_to(zero, level.size)
         storage = add_at(storage, level.places, take(values, level.entries))
         for link, update in arrived:
-            storage = add_at(storage, _places(link), update)
+            storage = _with_updates(storage, link, update)
         for group in level.groups:
             p = group.pivots.shape[1]
             fronts = storage[group.start : group.start + prod(group.shape)].reshape(group.shape)

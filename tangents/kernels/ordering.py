@@ -6,16 +6,45 @@ Everything here runs in NumPy while tracing. A matrix is given by the places of 
 from collections.abc import Iterator
 
 import numpy as np
-import pymetis
 from scipy import sparse
 from scipy.sparse.csgraph import minimum_spanning_tree
+from scipy.sparse.linalg import spilu
 
 # A row is dense if it has more entries than this many times √n, as an intercept's has.
 DENSE_ROW = 10
 
 
+def _by_minimum_degree(graph: sparse.csr_array) -> np.ndarray:
+    """SuperLU's order. It comes with a factorisation, from which every entry is dropped."""
+    dominant = sparse.csc_matrix(
+        graph.astype(float) + sparse.diags_array(np.diff(graph.indptr) + 1.0)
+    )
+    dominant.indices, dominant.indptr = (
+        x.astype(np.int32) for x in (dominant.indices, dominant.indptr)
+    )
+    options = {"SymmetricMode": True}
+    found = spilu(
+        dominant,
+        drop_tol=1,
+        fill_factor=1,
+        permc_spec="MMD_AT_PLUS_A",
+        diag_pivot_thresh=0,
+        options=options,
+    )
+    return np.argsort(found.perm_c)
+
+
+def _by_dissection(graph: sparse.csr_array) -> np.ndarray:
+    try:
+        import pymetis
+    except ImportError:  # it is installed only on the platforms for which it has wheels
+        return _by_minimum_degree(graph)
+    adjacency = pymetis.CSRAdjacency(graph.indptr.astype(int), graph.indices.astype(int))
+    return np.asarray(pymetis.nested_dissection(adjacency)[0])
+
+
 def dissection_order(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarray:
-    """The coordinates in an order that keeps the factor sparse, by METIS's nested dissection.
+    """The coordinates in an order that keeps the factor sparse. It varies between platforms.
 
     Dense rows go last, where they cause no fill. They would only slow the search for separators.
     """
@@ -28,8 +57,7 @@ def dissection_order(rows: np.ndarray, columns: np.ndarray, n: int) -> np.ndarra
     if order.size:
         graph = graph[order][:, order]
         graph.sort_indices()
-        adjacency = pymetis.CSRAdjacency(graph.indptr.astype(int), graph.indices.astype(int))
-        order = order[np.asarray(pymetis.nested_dissection(adjacency)[0])]
+        order = order[_by_dissection(graph)]
     return np.concatenate([np.flatnonzero(~linked & ~dense), order, np.flatnonzero(dense)])
 
 
@@ -42,7 +70,8 @@ def elimination_tree(
     of each subtree that it has an entry in. One entry for each subtree is enough, and a spanning
     tree that prefers early rows keeps just those.
     """
-    weights = sparse.csr_array((rows.astype(float), (rows, columns)), (n, n))
+    places = rows.astype(np.int32), columns.astype(np.int32)  # as SciPy needs before 1.17.1
+    weights = sparse.csr_array((rows.astype(float), places), (n, n))
     links = minimum_spanning_tree(weights).tocoo()
     early, late = np.minimum(links.row, links.col), np.maximum(links.row, links.col)
     by_row = np.argsort(late, kind="stable")

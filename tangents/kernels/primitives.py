@@ -40,11 +40,16 @@ def define(name: str, implementation: Callable[..., Any], results: int = 1) -> P
         chosen = partial(implementation, Target(cpu, devices > 1))
         return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
 
-    @cache  # so that an eager call does not compile its loops again
+    # An eager call is compiled too, so that it is lowered for the platform that holds its arrays.
+    @cache
     def compiled(**params: Any) -> Callable[..., Any]:
-        return jax.jit(partial(implementation, Target(), **params))
+        return jax.jit(partial(primitive.bind, **params))
 
-    primitive.def_impl(lambda *arrays, **params: compiled(**params)(*arrays))
+    def eagerly(*arrays: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(**params)(*arrays)
+
+    primitive.def_impl(eagerly)
     primitive.def_abstract_eval(abstract)
     mlir.register_lowering(primitive, partial(lowering, False))
     mlir.register_lowering(primitive, partial(lowering, True), platform="cpu")

@@ -152,9 +152,9 @@ class ScaledIdentity(AbstractDiagonal):
 
     def __init__(self, scale: ArrayInput, n: int):
         self.scale = as_field(scale, "ScaledIdentity's scale", "")
-        if isinstance(n, jax.core.Tracer) or not hasattr(n, "__index__") or n < 1:
+        if isinstance(n, jax.core.Tracer) or not hasattr(n, "__index__") or n < 0:
             raise TangentError(
-                f"ScaledIdentity's n must be a positive integer that is known while tracing, but "
+                f"ScaledIdentity's n must be a size that is known while tracing, but "
                 f"is {n!r}. The scale comes first: ScaledIdentity(scale, n)."
             )
         self.n = operator.index(n)

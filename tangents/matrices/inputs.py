@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, DTypeLike, PyTree
 
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.registry import is_registered
-from tangents.core.trees import is_array, is_inexact, is_number, is_traced, to_jax
-from tangents.matrices.labels import both_axes, require_one_order
+from tangents.core.trees import is_array, is_inexact, is_number, is_traced, to_jax, to_numpy
+from tangents.matrices.labels import both_axes, require_one_order, without_missing
 
 ASYMMETRY_TOLERANCE = 1e-3  # of the product of the two deviations that an entry joins
 
@@ -33,10 +33,12 @@ def as_array(x: Any, name: str) -> Array:
         x = x.toarray()
     try:
         if not (is_number(x) or is_traced(x)):
-            x = np.asarray(x)
+            x = to_numpy(x)
             # Data frames with mixed or nullable columns arrive as objects.
-            x = x.astype(float) if x.dtype == object and x.ndim else x
+            x = without_missing(x).astype(float) if x.dtype == object and x.ndim else x
         array = to_jax(x)
+    except TangentError:
+        raise
     except (TypeError, ValueError) as error:
         raise TangentError(
             f"{name} must be a rectangular array of numbers, but this {type(x).__name__} is not "

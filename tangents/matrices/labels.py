@@ -4,6 +4,8 @@ import sys
 from itertools import combinations
 from typing import Any
 
+import numpy as np
+
 from tangents.core.errors import TangentError
 
 
@@ -11,6 +13,12 @@ def _labels(x: Any, axis: int) -> Any:
     # Anyone who passes a pandas object has imported pandas, so we never need to.
     pandas = sys.modules.get("pandas")
     return x.axes[axis] if pandas and isinstance(x, pandas.Series | pandas.DataFrame) else None
+
+
+def without_missing(objects: np.ndarray) -> np.ndarray:
+    """An array of objects, with NaN for each `pd.NA`, which is how nullable columns hold a gap."""
+    pandas = sys.modules.get("pandas")
+    return np.where(pandas.isna(objects), np.nan, objects) if pandas else objects
 
 
 def require_one_order(axes: dict[str, tuple[Any, int]]) -> None:
@@ -22,8 +30,11 @@ def require_one_order(axes: dict[str, tuple[Any, int]]) -> None:
     named = [(name, _labels(*place)) for name, place in axes.items()]
     labelled = [(name, labels) for name, labels in named if labels is not None]
     for (first, ours), (second, theirs) in combinations(labelled, 2):
-        if len(ours) == len(theirs) and not ours.equals(theirs) and set(ours) == set(theirs):
-            at = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=True)) if a != b)
+        if len(ours) != len(theirs) or ours.equals(theirs) or set(ours) != set(theirs):
+            continue
+        # `equals` also compares dtypes and time zones, so equal labels can come this far.
+        pairs = enumerate(zip(ours, theirs, strict=True))
+        if (at := next((i for i, (a, b) in pairs if {a} != {b}), None)) is not None:
             shown = slice(max(0, at - 2), at + 4)
             raise TangentError(
                 f"{first} and {second} have the same labels in different orders: "

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.custom_vjp import constrained
-from tangents.core.staging import traced_steps
+from tangents.core.staging import switch, traced_steps
 from tangents.core.trees import Packed, push_forward
 from tangents.kernels.lasting import lasting_jvp
 from tangents.matrices.inputs import promote
@@ -19,7 +19,7 @@ from tangents.matrices.inputs import promote
 F = TypeVar("F", bound=Callable[..., object])
 
 # The methods that have been entered and have not yet returned, each with its matrix's structure.
-_running: ContextVar[frozenset[tuple[str, Any]]] = ContextVar("running", default=frozenset())
+_running: ContextVar[frozenset[tuple[str, Any]]] = switch("running", frozenset())
 
 
 def is_running(A: Any, method: str) -> bool:

@@ -12,7 +12,8 @@ from typing import Any, final
 import numpy as np
 
 from tangents.core.errors import TangentError
-from tangents.core.trees import is_traced
+from tangents.core.trees import is_traced, to_numpy
+from tangents.kernels import ordering
 from tangents.matrices.inputs import ArrayInput
 
 TERM_LIMIT = 2**27  # of the entries in a pattern that the library makes, or the terms of a product
@@ -26,7 +27,7 @@ def read_indices(indices: Any, name: str, size: int) -> np.ndarray:
             f"A pattern is static, but its {name} are traced. Build the pattern, or call "
             "`from_matrix`, outside `jit`, `grad` and `vmap`, and pass in only the values."
         )
-    found = np.asarray(indices)
+    found = to_numpy(indices)
     if found.dtype.kind in "fO" and np.all(found.astype(float) % 1 == 0):
         found = found.astype(int)  # as an empty list arrives, or a column of a data frame
     if found.ndim != 1 or found.dtype.kind not in "iu":
@@ -67,6 +68,7 @@ class SparsePattern:
     columns: np.ndarray
     shape: tuple[int, int]
     _digest: bytes
+    _order: np.ndarray | None
 
     def __init__(self, rows: ArrayInput, columns: ArrayInput, shape: tuple[int, int]):
         try:
@@ -92,7 +94,7 @@ class SparsePattern:
                 "than once. To add up duplicates, give `from_matrix` a `scipy.sparse.coo_array`."
             )
         digest = blake2b(np.append(keys, (m, n)).tobytes()).digest()
-        vars(self).update(rows=rows, columns=columns, shape=(m, n), _digest=digest)
+        vars(self).update(rows=rows, columns=columns, shape=(m, n), _digest=digest, _order=None)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -106,11 +108,34 @@ class SparsePattern:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A SparsePattern cannot be changed. Build a new one.")
 
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return SparsePattern, (self.rows, self.columns, self.shape)
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        if self._order is None:
+            return SparsePattern, (self.rows, self.columns, self.shape)
+        return with_order, (SparsePattern(self.rows, self.columns, self.shape), self._order)
 
     def __repr__(self) -> str:
         return f"SparsePattern({len(self)} entries in {self.shape}, {self._digest[:3].hex()})"
+
+
+@cached
+def elimination_order(pattern: SparsePattern) -> np.ndarray:
+    """The order in which a symmetric matrix with these lower entries is factorised."""
+    if pattern._order is not None:
+        return pattern._order
+    return ordering.dissection_order(pattern.rows, pattern.columns, pattern.shape[0])
+
+
+def pinned(pattern: SparsePattern, order: np.ndarray) -> SparsePattern:
+    """The pattern with an order of its own, which its pickle keeps. It equals no plain one."""
+    copy, order = object.__new__(SparsePattern), order.astype(np.int32)
+    digest = blake2b(pattern._digest + order.tobytes()).digest()
+    vars(copy).update(vars(pattern), _order=order, _digest=digest)
+    return copy
+
+
+def with_order(pattern: SparsePattern, order: np.ndarray) -> SparsePattern:
+    """What opens a pickle of a pinned pattern: a plain one, if this platform has that order."""
+    return pattern if np.array_equal(elimination_order(pattern), order) else pinned(pattern, order)
 
 
 def _keys(rows: np.ndarray, columns: np.ndarray, width: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from tangents.core.custom_vjp import constrained
 from tangents.core.registry import Shortcuts, register
 from tangents.core.trees import flatten, is_float0
 from tangents.kernels.arrays import times
+from tangents.kernels.indexing import add_at, take, traced_stages
 from tangents.matrices.base import AbstractMatrix
 from tangents.matrices.costs import Cost
 from tangents.matrices.coupling import project_by_trace
@@ -53,8 +54,12 @@ class Sparse(AbstractMatrix):
         return jnp.zeros(self.size, self.data.dtype).at[self.rows, self.columns].add(self.data)
 
     def matmul_columns(self, x: Array) -> Array:
-        terms = times(self.data[:, None], x[self.columns])
-        return jnp.zeros((self.size[0], x.shape[1]), terms.dtype).at[self.rows].add(terms)
+        for index, _ in reversed(traced_stages(self.columns, self.size[1])):
+            x = take(x, index, axis=0)
+        terms = times(self.data[:, None], x)
+        for index, size in traced_stages(self.rows, self.size[0]):
+            terms = add_at(jnp.zeros((size, x.shape[1]), terms.dtype), index, terms)
+        return terms
 
     def lower_bands(self, width: int) -> Array:
         offsets = jnp.where(self.rows < self.columns, width + 1, self.rows - self.columns)

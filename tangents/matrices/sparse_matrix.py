@@ -206,6 +206,20 @@ def _substitute(A: Any, b: Array) -> Array:
     return lax.scan(step, b / pivots[:, None], entries, reverse=_triangle(pattern) == "upper")[0]
 
 
+def _scipy_triplets(A: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if A.format == "dia":  # its `tocoo` drops stored zeros, so the places are found from ones
+        places = type(A)((np.ones(A.data.shape), A.offsets), A.shape).tocoo()
+        return (
+            np.ravel(A.tocsr()[places.row, places.col]) if places.nnz else places.data,
+            places.row,
+            places.col,
+        )
+    A = A.tocoo(copy=True)
+    if A.dtype.kind in "biu":  # duplicates add up in their own dtype, so True and True give True
+        A.sum_duplicates()
+    return A.data, A.row, A.col
+
+
 def _triplets(A: Any) -> tuple[Any, np.ndarray, np.ndarray, tuple[int, int]]:
     """Values, with their rows and columns, which may repeat, and the shape."""
     if scipy.sparse.issparse(A) or isinstance(A, BCOO | BCSR):
@@ -216,8 +230,7 @@ def _triplets(A: Any) -> tuple[Any, np.ndarray, np.ndarray, tuple[int, int]]:
                 "leading axes."
             )
         if scipy.sparse.issparse(A):
-            A = A.tocoo()
-            return A.data, A.row, A.col, A.shape
+            return (*_scipy_triplets(A), A.shape)
         if is_traced(A.indices):
             patterns.read_indices(A.indices, "indices", 0)  # which refuses them
         indices = np.asarray(A.indices).T if isinstance(A, BCOO) else (A.indptr, A.indices)

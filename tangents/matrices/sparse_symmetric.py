@@ -42,7 +42,7 @@ _BY_FACTOR = ["solve_columns", "logdet", "inverse_bands", "root", "cholesky"]
 @patterns.cached
 def analysis_of(pattern: SparsePattern, natural: bool = False) -> fronts.Analysis:
     rows, columns, n = pattern.rows, pattern.columns, pattern.shape[0]
-    order = np.arange(n) if natural else ordering.dissection_order(rows, columns, n)
+    order = np.arange(n) if natural else patterns.elimination_order(pattern)
     try:
         return fronts.analyse(rows, columns, order)
     except fronts.TooMuchFill as error:
@@ -245,6 +245,15 @@ class SparseSymmetric(AbstractSparseSymmetric):
     @whole_batch()
     def balanced_form(self) -> Balanced:
         return self.covariance_form().balanced_form() if is_real(self) else super().balanced_form()
+
+
+def with_pinned_order(A: SparseSymmetric) -> SparseSymmetric:
+    """The matrix, or a template of one, on a pattern that holds its order of elimination."""
+    copy = object.__new__(SparseSymmetric)
+    vars(copy).update(
+        vars(A), pattern=patterns.pinned(A.pattern, patterns.elimination_order(A.pattern))
+    )
+    return copy
 
 
 def _both_triangles(A: Any) -> tuple[SparsePattern, Array, Array]:

@@ -6,12 +6,11 @@ then shrinks, and the fit stalls far from the optimum. In the factor, that direc
 itself. The factor has the matrix's own shape, so the optimiser's state is laid out as it would be.
 """
 
-from collections import defaultdict
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from tangents.core.batching import vectorize
 from tangents.core.trees import is_array
@@ -22,24 +21,6 @@ from tangents.matrices.definite import definite
 from tangents.matrices.linear import AbstractDenseMatrix, is_real
 from tangents.matrices.operands import as_matrix
 from tangents.matrices.steps import step_entries
-
-# The fields in which optax keeps the size of past gradients, and other sums of gradients. Any other
-# copy of a parameter in the state, such as an average of its values, must stay in its own terms.
-_SIZES = {"nu", "sum_of_squares"}
-_SUMS = _SIZES | {"mu", "nu_max", "trace", "acc_grads"}
-
-
-def adaptive_leaves(params: PyTree, state: PyTree) -> PyTree:
-    """For each leaf of the parameters, whether the optimiser scales its steps entry by entry."""
-    paths = {path for path, _ in jax.tree.leaves_with_path(params)}
-    holders = defaultdict(set)
-    for path, _ in jax.tree.leaves_with_path(state):
-        start = next((i for i in range(1, len(path)) if path[i:] in paths), None)
-        if start is not None:
-            holders[path[start:]].add(getattr(path[start - 1], "name", None))
-    return jax.tree.map_with_path(
-        lambda path, _: bool(holders[path] & _SIZES and holders[path] <= _SUMS), params
-    )
 
 
 def has_factor(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """Any optax optimiser, with its steps sent through `retract`."""
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -7,12 +8,14 @@ import jax
 import optax
 from jaxtyping import PyTree
 
+from tangents.core import registry
 from tangents.core.conversions import field_tangent
 from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
-from tangents.core.trees import is_array, is_inexact
+from tangents.core.trees import flatten, is_array, is_inexact
 from tangents.distributions.roles import FREE, Role, rewrapped, unwrapped
 from tangents.optim import factored
+from tangents.optim.adaptivity import behaviours
 from tangents.optim.retraction import has_hook, keep_valid, needs_retraction, retract_part, walk
 
 
@@ -78,6 +81,28 @@ def _in_factors(params: PyTree, gradients: PyTree, adaptive: PyTree) -> tuple[Py
     return walk(gradient, params, FREE, gradients, adaptive), walk(value, params, FREE, adaptive)
 
 
+def _adaptive_leaves(optimizer: Any, gradients: Any, state: Any, params: Any, extra: Any) -> PyTree:
+    """For each leaf of the bare parameters, whether it is to be stepped through its factor."""
+
+    def could_be(x: Any, role: Role) -> Any:
+        return jax.tree.map(lambda _: _is_factored(x, role, True), x)
+
+    bare = unwrapped(params)
+    could = jax.tree.leaves(walk(could_be, bare))
+    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
+    asked = [path for path, is_asked in zip(paths, could, strict=True) if is_asked]
+    found = behaviours(optimizer, gradients, state, params, extra, asked) if asked else {}
+    if any(map(all, found.values())):
+        warnings.warn(
+            "This adaptive optimiser keeps the parameters' values in its state, so keep_positive "
+            "cannot step a covariance through its factor, and it may stall near a singular "
+            "matrix. Hold the covariance as a Cholesky, or optimise `tg.unconstrained(params)`.",
+            stacklevel=3,
+        )
+    chosen = {path for path, x in found.items() if x.is_adaptive and not x.holds_parameter}
+    return flatten(bare)[1].unflatten(path in chosen for path in paths)
+
+
 def _refuse_lbfgs(state: PyTree) -> None:
     def is_lbfgs(x: Any) -> bool:
         return isinstance(x, optax.ScaleByLBFGSState)
@@ -115,6 +140,7 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
         0.0545
     """
     inner = optax.with_extra_args_support(optimizer)
+    known: dict[Any, PyTree] = {}  # so that an eager loop does not trace the optimiser at each step
 
     def init(params: PyTree) -> Any:
         state = inner.init(params)
@@ -126,7 +152,15 @@ def keep_positive(optimizer: optax.GradientTransformation) -> optax.GradientTran
     ) -> tuple[PyTree, Any]:
         require_params(params, "keep_positive")
         bare, seen = unwrapped(params), params
-        adaptive = factored.adaptive_leaves(bare, unwrapped(state))
+        leaves, structure = flatten((updates, state, params))
+        key = (
+            structure,
+            *(jax.typeof(x) if is_array(x) else type(x) for x in leaves),
+            registry.revision,
+        )
+        if key not in known:
+            known[key] = _adaptive_leaves(inner, updates, state, params, extra)
+        adaptive = known[key]
         if any(jax.tree.leaves(adaptive)):
             found = _in_factors(bare, unwrapped(updates), adaptive)
             updates, seen = map(rewrapped, found, (updates, params))

@@ -1,12 +1,14 @@
 """Inner products. The rule knows no dtype: projection gives each argument its own."""
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from tangents.core.batching import vectorize
+from tangents.core.batching import batch_shape, vectorize
 from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
+from tangents.core.trees import is_inexact, is_traced
 from tangents.kernels.arrays import times
 from tangents.matrices.inputs import ArrayInput, as_array
 from tangents.matrices.labels import require_one_order
@@ -25,6 +27,19 @@ dot_rule.defvjp(
 _dot = compiled(vectorize(dot_rule, 1, 1))
 
 
+def _widened(x: Array, y: Array) -> tuple[Array, Array]:
+    """Integers in a dtype that holds their inner product: JAX's widest, or else floats.
+
+    Traced values could overflow any integer, so they are always taken as floats.
+    """
+    batch_shape([x, y], 1)
+    fits = not is_traced((x, y)) and np.all(
+        np.sum(np.abs(np.asarray(x, float) * np.asarray(y, float)), -1)
+        < np.iinfo(jnp.result_type(int)).max / 2
+    )
+    return x.astype(int if fits else float), y.astype(int if fits else float)
+
+
 def dot(x: ArrayInput, y: ArrayInput) -> Array:
     """Σ xᵢ yᵢ over the last axis, for any mix of dtypes. Leading axes are a batch.
 
@@ -40,6 +55,8 @@ def dot(x: ArrayInput, y: ArrayInput) -> Array:
             f"An inner product needs two shapes (..., n), but got {x.shape} and {y.shape}. For a "
             "matrix product, use `@`."
         )
+    if not (is_inexact(x) or is_inexact(y)):
+        x, y = _widened(x, y)
     return _dot(x, y)
 
 
