@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint bench accuracy examples docs install-check
+.PHONY: demo test test-all test-oldest lint bench accuracy examples docs install-check
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/diabetes.py
@@ -16,6 +16,9 @@ test: $(VENV)/.has-test
 
 test-all: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
+
+test-oldest:
+	PYTHON=$(PYTHON) bash .ci/test-oldest
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

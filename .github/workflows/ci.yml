@@ -33,3 +33,13 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test-all ARGS="-m whole"
+
+  accuracy:
+    runs-on: ubuntu-latest
+    timeout-minutes: 300
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make accuracy

@@ -21,7 +21,7 @@ from jaxtyping import Array
 from tangents.core.errors import require_formable
 from tangents.distributions.density import log_density
 from tangents.kernels import low_rank
-from tangents.kernels.arrays import diagonal, matmul
+from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless
 from tangents.kernels.lasting import lasting_jvp
 from tangents.kernels.orthonormal import orthonormalise
 from tangents.kernels.triangular import lower_half, solve_triangular
@@ -128,34 +128,33 @@ def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatri
         return with_shift_by_solve(posterior, H, noise)
     # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
     # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
-    root, inner = parts
+    root, inner, inner_lower = parts
     mapped = product_of(design, root)
     gained = congruent(lower_triangle(weights), mapped.transpose())
-    latent = with_shift_by_solve(
-        Inverse(sum_of(lower_triangle(as_sparse(inner)), gained)), mapped, noise
-    )
+    latent = with_shift_by_solve(Inverse(sum_of(inner_lower, gained)), mapped, noise)
     evidence = partial(evidence_by_densities, precision_of(inner), mapped, noise, latent)
     return Posterior(posterior, lambda x: root.matmul_columns(latent.shift(x)), evidence)
 
 
-def _root_and_precision(cov: AbstractMatrix) -> tuple[Any, Any] | None:
-    """Sparse R and Q with Σ = R Q⁻¹ Rᵀ, where R takes each part that is not a precision."""
+def _root_and_precision(cov: AbstractMatrix) -> tuple[Any, Any, Any] | None:
+    """R, Q and Q's sparse form, with Σ = R Q⁻¹ Rᵀ. R takes each part that is not a precision."""
 
     def split(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatrix]:
         identity = ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[0])
         if not holds_inverse(A):
             return definite(A).cholesky(), identity
         if isinstance(A, BlockDiagonal | Kronecker) and not getattr(A, "is_stacked", False):
-            return tuple(map(A.with_parts, zip(*map(split, A.matrix_parts), strict=True)))
+            roots, precisions = zip(*map(split, A.matrix_parts), strict=True)
+            return A.with_parts(list(roots)), A.with_parts(list(precisions))
         return identity, inverted(A)
 
     if isinstance(cov, Inverse):
         return None
     root, precision = split(cov)
-    root = as_sparse(root)
-    if root is None:
+    sparse_root, sparse_precision = as_sparse(root), as_sparse(precision)
+    if sparse_root is None or sparse_precision is None:
         return None
-    return root, precision
+    return sparse_root, precision, lower_triangle(sparse_precision)
 
 
 @built_in("condition", Inverse.of_class(BlockTridiagonal), AbstractMatrix, BY_DIAGONAL + 1)
@@ -317,15 +316,21 @@ def _from_updated_factor(H: Array, factor: Array, seen: Array, shrinkage: Array)
 @lasting_jvp
 def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
     """The posterior's factor F = L K, then H F and K, where K Kᵀ = (I + (H L)ᵀ H L)⁻¹."""
+    # H L cancels in a vague direction that H does not see. The rounding that is left must be small
+    # beside the deviation of the observation, or it would pass for a measurement of that direction.
+    mapped, rounding = matmul(H, prior), 4 * epsilon(H) * matmul(jnp.abs(H), jnp.abs(prior))
+    is_clear = jnp.all(rounding <= jnp.max(jnp.abs(mapped), axis=1, keepdims=True, initial=1))
     # Taking the columns in reverse makes K lower triangular, and so L K too.
-    basis, _, inverse = orthonormalise(jnp.flip(matmul(H, prior), 1), jnp.ones_like(prior[0]))
+    mapped = jnp.flip(nan_unless(is_clear, mapped), 1)
+    basis, _, inverse = orthonormalise(mapped, jnp.ones_like(prior[0]))
     seen, shrinkage = jnp.flip(basis, 1), jnp.flip(inverse)
     factor = matmul(prior, shrinkage)
     # Where a vague coordinate is measured well, the sums in F = L K cancel. But the QR gives `seen`
     # = H F to full accuracy, so H `factor` − `seen` shows the error, and the Kalman gain F (H F)ᵀ
-    # takes it out. The diagonal of F is a product with no sum, so it is left alone.
-    error = matmul(seen.T, matmul(H, factor) - seen)
-    return factor - jnp.tril(matmul(factor, error), -1), seen, shrinkage
+    # takes it out. The diagonal of F is a product with no sum, so F⁻¹ times the error is strictly
+    # lower. Whole columns are mended, which keeps a vague one that H does not see out of its sight.
+    error = jnp.tril(matmul(seen.T, matmul(H, factor) - seen), -1)
+    return factor - matmul(factor, error), seen, shrinkage
 
 
 @_updated_factor.defjvp

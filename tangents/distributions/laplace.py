@@ -126,16 +126,19 @@ def _gain(model: _Model, eta: Array, move: Array) -> Array:
 
 
 def _length(model: _Model, eta: Array, move: Array, pull: Array, pulled: Array) -> Array:
-    """The multiple of a step to take: doubled while the objective rises, or halved until it does."""
-    # Under a huge curvature the pull is mostly rounding. A full step then replaces it.
-    doubt = epsilon(eta) ** 0.5 * jnp.sum((jnp.abs(pull) + jnp.abs(pulled)) * jnp.abs(move))
+    """The multiple of a step: doubled while the objective rises, or halved until it does."""
+    # The pull is a difference of terms as large as the slope, and is known only to their rounding.
+    u = epsilon(eta)
+    doubt = u**0.5 * (jnp.abs(pull) + jnp.abs(pulled)) + 4 * u * jnp.abs(model.slope(eta))
+    doubt = jnp.sum(doubt * jnp.abs(move))
 
     def rise(t: Array | float) -> Array:
         return jnp.sum((model.slope(eta + t * move) - pull - t * pulled) * move)
 
     def is_too_long(t: Array) -> Array:
         gain = _gain(model, eta, t * move) - t * jnp.sum((pull + t / 2 * pulled) * move)
-        return ~(gain >= t * (1e-4 * start - doubt)) & (t > jnp.finfo(t.dtype).tiny)
+        is_enough = gain >= jnp.minimum(t, 1) * start / 10 - t * doubt
+        return ~is_enough & (t > jnp.finfo(t.dtype).tiny)
 
     start = rise(0.0)
     t = lax.while_loop(
@@ -172,14 +175,17 @@ def _step(model: _Model, state: _Search) -> _Search:
     failed = ~jnp.all(jnp.isfinite(step))
     step = jnp.where(failed, 0, step)
     move = model.image(step)
-    pulled = jnp.where(failed, 0, weight * slope - root * root * move - state.pull)
+    pull_at_end = jnp.where(failed, state.pull, weight * slope - root * root * move)
+    # The prior's pull can only grow along a step. If it seems to fall, the old one is rounding.
+    pull = jnp.where(jnp.sum((pull_at_end - state.pull) * move) < 0, pull_at_end, state.pull)
+    pulled = pull_at_end - pull
     resolution = 4 * u * (jnp.abs(eta) + jnp.abs(model.image(state.shift)))
     is_calm = _is_quadratic(model, eta, move, resolution) & (weight == 1) & ~failed
-    t = jnp.where(is_calm, 1, _length(model, eta, jnp.where(is_calm, 0, move), state.pull, pulled))
+    t = jnp.where(is_calm, 1, _length(model, eta, jnp.where(is_calm, 0, move), pull, pulled))
     is_hopeless = ~jnp.all(jnp.isfinite(slope + curvature)) | (failed & (state.ceiling == 0))
     return _Search(
         state.shift + t * step,
-        state.pull + t * pulled,
+        pull + t * pulled,
         jnp.where(failed, jnp.minimum(state.ceiling, largest) * u**0.5, 2 * state.ceiling),
         jnp.where(is_calm, state.calm_steps + 1, 0),
         jnp.where(is_hopeless, MOST_STEPS, state.steps + 1),

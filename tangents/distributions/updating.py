@@ -49,8 +49,10 @@ _TOO_VAGUE = (
     "The posterior's sparse precision is singular at this precision: the observations leave some "
     "direction open, and the prior is too vague to fix it. Tighten the prior, or use float64."
 )
-
-
+_UNSEEN = (
+    "Rounding would decide the posterior: the Gaussian is so vague in a direction that H does not "
+    "see that its rounding outweighs the noise. Tighten the prior, or use float64."
+)
 _RANK_IN_DOUBT = (
     "Rounding would decide the rank of the covariance of A x + ε, and so the gain: some of its "
     "coordinates follow from the others almost exactly. Add noise to them, drop them, or use "
@@ -90,6 +92,8 @@ def update(
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
     elif isinstance(cov, Semidefinite):
         refuse_nan(result[1], (cov, H, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
+    elif isinstance(result[1], Cholesky):
+        refuse_nan(result[1], (cov, H, noise), _UNSEEN, valid=(cov, noise))
     elif holds_sparse(result[1]):
         refuse_nan(result[0], (mean, cov, H, y, noise), _TOO_VAGUE)
     return result
@@ -169,7 +173,7 @@ def reverse(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, A
             "becomes known and gets no new noise, later steps magnify its rounding without bound. "
             "Keep the state a Cholesky, with definite noise.",
             UnstableSmootherWarning,
-            stacklevel=3,  # past `MvNormal.reverse`, to its caller
+            stacklevel=4,  # past `MvNormal.reverse`, to its caller
         )
     return result
 

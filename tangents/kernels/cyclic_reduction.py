@@ -51,6 +51,14 @@ class Reduction(NamedTuple):
     pivots: Array  # whose product is the determinant, up to its phase
 
 
+def _with_unpaired(paired: Array, rows: Array) -> Array:
+    """A last row with no partner passes through a round as it is.
+
+    An empty slice is left out, since a long chain of those makes XLA fail to read LAPACK's calls.
+    """
+    return jnp.vstack([paired, rows[-1:]]) if len(rows) % 2 else paired
+
+
 def reduced(before: Array, own: Array) -> Reduction:
     """The factorisation of the system above, for blocks of shape `(count, size, size)`."""
     count, size, _ = own.shape
@@ -66,20 +74,16 @@ def reduced(before: Array, own: Array) -> Reduction:
         )
     earlier = matmul(turn[..., :size], before[: 2 * pairs : 2])
     later = matmul(turn[..., size:], own[1::2])
-    # A last row with no partner passes on to the next round as it is.
-    rest = reduced(
-        jnp.vstack([earlier[:, size:], before[2 * pairs :]]),
-        jnp.vstack([later[:, size:], own[2 * pairs :]]),
-    )
+    rest = reduced(_with_unpaired(earlier[:, size:], before), _with_unpaired(later[:, size:], own))
 
     def solve(b: Array) -> Array:
         right = matmul(turn, b[: 2 * pairs].reshape(pairs, height, b.shape[2]))
-        kept = rest.solve(jnp.vstack([right[:, size:], b[2 * pairs :]]))
-        known = matmul(earlier[:, :size], jnp.roll(kept, 1, axis=0)[:pairs])
+        kept = rest.solve(_with_unpaired(right[:, size:], b))
+        known = matmul(earlier[:, :size], jnp.vstack([kept[-1:], kept])[:pairs])
         known += matmul(later[:, :size], kept[:pairs])
         found = solve_triangular(corner, right[:, :size] - known, lower=False)
         both = jnp.hstack([found, kept[:pairs]]).reshape(2 * pairs, *b.shape[1:])
-        return jnp.vstack([both, kept[pairs:]])
+        return jnp.vstack([both, kept[-1:]]) if count % 2 else both
 
     return Reduction(solve, jnp.append(diagonal(corner), rest.pivots))
 

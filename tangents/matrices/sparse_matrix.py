@@ -215,7 +215,7 @@ def _scipy_triplets(A: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             places.col,
         )
     A = A.tocoo(copy=True)
-    if A.dtype.kind in "biu":  # duplicates add up in their own dtype, so True and True give True
+    if A.dtype == bool:  # as in `toarray`, True and True give True
         A.sum_duplicates()
     return A.data, A.row, A.col
 

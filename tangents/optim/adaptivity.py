@@ -11,6 +11,7 @@ held back, or by an optimiser that is adaptive only at some scales.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import optax
 from jax.extend.core import Literal, jaxprs_in_params
@@ -86,7 +87,9 @@ def behaviours(
         return tuple(split(part, is_inexact)[0] for part in found)
 
     step = jax.make_jaxpr(update)(g, x, s).jaxpr
-    start = jax.make_jaxpr(lambda x: optimizer.init(as_params(x)))(x).jaxpr
+    start = jax.make_jaxpr(lambda x: optimizer.init(eqx.filter(as_params(x), eqx.is_array)))(
+        x
+    ).jaxpr
 
     def only(index: int, count: int) -> list[Use]:
         return [Use.PLAIN if i == index else Use.NONE for i in range(count)]

@@ -36,20 +36,20 @@ class Worst(NamedTuple):
         return max(self) <= BOUND
 
 
-def _worst(rows):
+def worst_of(rows):
     return Worst(*np.max(np.nan_to_num(list(rows), nan=np.inf, posinf=np.inf), axis=0))
 
 
-def _ratio(error, size):
+def ratio(error, size):
     return 0.0 if error == 0 else error / size if size else np.inf
 
 
-def _in(dtype, tree):
+def in_dtype(dtype, tree):
     return jax.tree.map(lambda x: np.asarray(x, dtype), tree)
 
 
-def _flat(tree):
-    return np.concatenate([np.ravel(x) for x in _in(float, jax.tree.leaves(tree))])
+def flat(tree):
+    return np.concatenate([np.ravel(x) for x in in_dtype(float, jax.tree.leaves(tree))])
 
 
 @jax.jit
@@ -60,7 +60,7 @@ def _dense_and_jacobian(A):
 
 def embedded(A):
     """The float64 matrix of these fields, and its derivative in each of them."""
-    return _in(float, _dense_and_jacobian(_in(float, A)))
+    return in_dtype(float, _dense_and_jacobian(in_dtype(float, A)))
 
 
 def condition_number(a, A=None):
@@ -74,7 +74,7 @@ def condition_number(a, A=None):
 
 def draw_matrix(rng, name):
     while True:
-        A = _in("float32", TYPES[name](Draw(rng), np.ones(SIZE)))
+        A = in_dtype("float32", TYPES[name](Draw(rng), np.ones(SIZE)))
         if condition_number(embedded(A)[0]) < WORST_CONDITION:
             return A
 
@@ -107,7 +107,7 @@ def draw_units(rng, *names):
     return 2.0**exponents
 
 
-def _generators(*names):
+def generators(*names):
     return (np.random.default_rng([crc32(repr(names).encode()), i]) for i in count())
 
 
@@ -128,7 +128,7 @@ def _vanishing_entries(A):
     def mask(part):
         return [0 * part.factor, part.diag < 1e-2] if is_low_rank(part) else 0 * part
 
-    return _flat(jax.tree.map(mask, A, is_leaf=is_low_rank)) > 0
+    return flat(jax.tree.map(mask, A, is_leaf=is_low_rank)) > 0
 
 
 def operation_errors(name, operation, draws):
@@ -143,13 +143,15 @@ def operation_errors(name, operation, draws):
         A, units = draw_matrix(rng, name), draw_units(rng, name)
         units = units if OPERATIONS[operation].any_units else np.ones(SIZE)
         (a, jacobian), x = embedded(A), rng.normal(size=SIZE).astype("float32")
-        answer, natural = _in(float, _oracle(operation)(a, x.astype(float), np.log(units).sum()))
-        if OPERATIONS[operation].may_refuse and condition_number(answer.result) > WORST_CONDITION:
-            return 0, 0
+        answer, natural = in_dtype(
+            float, _oracle(operation)(a, x.astype(float), np.log(units).sum())
+        )
         expected = answer.terms.sum(axis=0)
         direction = rng.normal(size=expected.shape)
         cotangent = (direction / norm(direction) / answer.scale).astype("float32")
-        value, gradient = run(A, *_in("float32", (field_units(name, units), x, units)), cotangent)
+        value, gradient = run(
+            A, *in_dtype("float32", (field_units(name, units), x, units)), cotangent
+        )
         by_term = np.tensordot(natural, jacobian)
         exact = np.tensordot(cotangent.astype(float), by_term.sum(axis=0), expected.ndim)
         size = norm(by_term / np.asarray(answer.scale)[..., None])
@@ -158,13 +160,18 @@ def operation_errors(name, operation, draws):
             value_kappa = max(kappa, condition_number(answer.result) ** 0.5)
             kappa = max(kappa, condition_number(answer.result))
             size += norm(expected / answer.scale)
+        if OPERATIONS[operation].may_refuse and condition_number(answer.result) > WORST_CONDITION:
+            if np.isnan(value).all():
+                return 0, 0
+            # A number was given, so it must be roughly right, however ill-conditioned the draw.
+            value_kappa, kappa = (min(k, WORST_CONDITION) for k in (value_kappa, kappa))
         error = norm((np.asarray(value, float) - expected) / answer.scale)
-        in_value = _ratio(error, norm(expected / answer.scale) + answer.floor) / value_kappa
+        in_value = ratio(error, norm(expected / answer.scale) + answer.floor) / value_kappa
         exempt = False if OPERATIONS[operation].smooth_at_zero else _vanishing_entries(A)
-        in_gradient = _ratio(norm(np.where(exempt, 0, _flat(gradient) - exact)), size) / kappa
+        in_gradient = ratio(norm(np.where(exempt, 0, flat(gradient) - exact)), size) / kappa
         return in_value / U, in_gradient / U
 
-    return _worst(map(errors, islice(_generators(name, operation), draws)))
+    return worst_of(map(errors, islice(generators(name, operation), draws)))
 
 
 @jax.jit
@@ -185,7 +192,7 @@ def _nudged(rng, A, distance):
     """A with each field moved by a relative `distance`, unless that leaves it indefinite."""
     for _ in range(20):
         moved = jax.tree.map(lambda x: x * (1 + distance * rng.uniform(-1, 1, x.shape)), A)
-        a = embedded(moved := _in("float32", moved))[0]
+        a = embedded(moved := in_dtype("float32", moved))[0]
         if np.linalg.eigvalsh(a)[0] > 0 and condition_number(a) < WORST_CONDITION:
             return moved
     return A
@@ -207,27 +214,27 @@ def kl_errors(first, second, draws):
             P = _nudged(rng, Q, distance)
         offset = (distance * rng.choice([0, 1]) * rng.normal(size=SIZE)).astype("float32")
         (p, p_jacobian), (q, q_jacobian) = embedded(P), embedded(Q)
-        expected, naturals = _in(float, _dense_kl(offset.astype(float), p * vagueness**2, q))
+        expected, naturals = in_dtype(float, _dense_kl(offset.astype(float), p * vagueness**2, q))
         in_p, in_q = (
             np.tensordot(naturals[1] * vagueness**2, p_jacobian),
             np.tensordot(naturals[2], q_jacobian),
         )
         by_term = [naturals[0], in_p, in_q]
         exact = [part.sum(axis=0) for part in by_term]
-        if np.max(np.abs(exact[1]) / _flat(field_units(first, units * vagueness))) > LARGEST:
+        if np.max(np.abs(exact[1]) / flat(field_units(first, units * vagueness))) > LARGEST:
             units = np.ones(SIZE)  # in the drawn ones, float32 could not hold the gradient
         fields = field_units(first, units * vagueness), field_units(second, units), units
-        value, gradient = run((offset, P, Q), *_in("float32", fields))
+        value, gradient = run((offset, P, Q), *in_dtype("float32", fields))
         if are_alike(first, second) and np.array_equal(p * vagueness**2, q) and not offset.any():
-            return _ratio(abs(value), 0), _ratio(norm(_flat(gradient)), 0)
+            return ratio(abs(value), 0), ratio(norm(flat(gradient)), 0)
         # The gradients in p and in q are judged apart, so that the larger cannot hide the other.
-        found = [norm(_flat(g) - e) for g, e in zip(gradient, exact, strict=True)]
+        found = [norm(flat(g) - e) for g, e in zip(gradient, exact, strict=True)]
         sizes, floor = list(map(norm, by_term)), SIZE
         if are_alike(first, second):
             sizes, floor = np.minimum(sizes, norm(np.concatenate(exact))), 0
-        in_value = _ratio(abs(value - expected), abs(expected) + floor)
-        in_gradient = np.max(list(map(_ratio, found, sizes)))
+        in_value = ratio(abs(value - expected), abs(expected) + floor)
+        in_gradient = np.max(list(map(ratio, found, sizes)))
         kappa = max(condition_number(p, P), condition_number(q, Q))
         return in_value / kappa / U, in_gradient / kappa / U
 
-    return _worst(map(errors, islice(_generators(first, second), draws)))
+    return worst_of(map(errors, islice(generators(first, second), draws)))

@@ -1,43 +1,73 @@
-"""The whole sweep. Run as `python -m tests.adversarial.sweep [pattern for the rows' names]`."""
+"""The whole sweep, with XLA's default flags.
+
+Run it as `python -m tests.adversarial.sweep [pattern for the rows' names]`.
+"""
 
 import re
 import sys
+from functools import partial
 from itertools import product
 from multiprocessing import get_context
 
 import jax
 
 from benchmarks.tables import header, row
+from tests.adversarial import long_bands, searches, series, tall
 from tests.adversarial.measure import BOUND, kl_errors, operation_errors
 from tests.adversarial.operations import OPERATIONS
+from tests.adversarial.platforms import accelerator_methods
 from tests.adversarial.structures import TYPES, are_alike
 
 DRAWS = 40
+JOBS = {
+    "filters and smoothers": series.ROWS,
+    "Laplace's searches": searches.ROWS,
+    "tall problems": tall.ROWS,
+    "long bands": long_bands.ROWS,
+}
+# The operations that reach every kernel with a method of its own for accelerators.
+ON_ACCELERATORS = ["solve", "cholesky", "whiten", "log_prob", "variance", "update: evidence"]
+
+
+def on_accelerator(errors, draws):
+    with accelerator_methods():
+        return errors(draws)
 
 
 def rows():
-    """The group and the name of each row, and how to measure it."""
+    """The group and the name of each row, and its errors as a function of the count of draws."""
+    again = dict(long_bands.ROWS | series.ROWS)
     for name, operation in product(TYPES, OPERATIONS):
-        yield operation.split(" ")[0].strip(",:"), f"{operation} of {name}", (name, operation)
+        title, errors = f"{operation} of {name}", partial(operation_errors, name, operation)
+        yield operation.split(" ")[0].strip(",:"), title, errors
+        if operation in ON_ACCELERATORS:
+            again[title] = errors
     for first, second in product(TYPES, TYPES):
         group = "KL, like types" if are_alike(first, second) else "KL, unlike types"
-        yield group, f"KL of {first} to {second}", (first, second)
+        title, errors = f"KL of {first} to {second}", partial(kl_errors, first, second)
+        yield group, title, errors
+        if first == second:
+            again[title] = errors
+    for group, jobs in JOBS.items():
+        for title, errors in jobs.items():
+            yield group, f"job: {title}", errors
+    for title, errors in again.items():
+        yield "an accelerator's methods", f"accelerator: {title}", partial(on_accelerator, errors)
 
 
-def measure(arguments):
+def measure(title):
     jax.config.update("jax_enable_x64", True)
-    errors = operation_errors if arguments[1] in OPERATIONS else kl_errors
-    return errors(*arguments, DRAWS)
+    return next(errors for _, name, errors in rows() if name == title)(DRAWS)
 
 
 def main(pattern=""):
-    chosen = [entry for entry in rows() if re.search(pattern, entry[1])]
+    chosen = [(group, name) for group, name, _ in rows() if re.search(pattern, name)]
     groups, missed = {}, 0
     header(f"Rows over {BOUND} uκ", "row", "value", "gradient")
     # Compiled programs pile up in a process, so each is replaced after a few rows.
     with get_context("spawn").Pool(2, maxtasksperchild=60) as pool:
-        found = pool.imap(measure, [arguments for _, _, arguments in chosen])
-        for (group, name, _), worst in zip(chosen, found, strict=True):
+        found = pool.imap(measure, [name for _, name in chosen])
+        for (group, name), worst in zip(chosen, found, strict=True):
             groups.setdefault(group, []).append(worst)
             print(f"{sum(map(len, groups.values()))} of {len(chosen)}", end="\r", file=sys.stderr)
             if not worst.passes:

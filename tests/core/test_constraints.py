@@ -61,3 +61,20 @@ def test_keys_that_print_alike_are_kept_apart():
         == cotangent
     )
     assert tg.project(primal, tg.Structural(**{"1": 3.0})) == {1: 0, "1": 3}
+
+
+def test_gradient_does_not_depend_on_earlier_calls():
+    """Inside an embedding no constraint applies, and that trace must not serve a later call."""
+
+    class Fresh(Centred):
+        pass
+
+    class Wrapper(tg.AbstractMatrix):
+        inner: Fresh
+
+        def to_dense(self):
+            return jnp.diag(tg.diag(self.inner))
+
+    A = Fresh(jnp.array([2.0, 3]))
+    tg.to_dense(Wrapper(A))
+    assert_close(jax.grad(lambda A: tg.diag(A)[0])(A).entries_, [0.5, -0.5])

@@ -9,29 +9,14 @@ import scipy.stats
 from statsmodels.datasets import nile, sunspots
 
 import tangents as tg
+from tests.adversarial.series import run_filter, run_smoother
 from tests.zoo import Maker, assert_close
 
 NILE = nile.load_pandas().data["volume"].to_numpy(float)[:, None]
 STATES = {"Cholesky": tg.Cholesky.from_matrix, "Semidefinite": tg.Semidefinite}
 states = pytest.mark.parametrize("state", STATES.values(), ids=STATES)
-
-
-def run_filter(start, F, Q, H, R, ys):
-    def step(p, y):
-        p, evidence = p.update(H, y, R, observed=~jnp.isnan(y))
-        return p.affine(F, noise=Q), (p, evidence)
-
-    filtered, evidence = jax.lax.scan(step, start, ys)[1]
-    return filtered, evidence.sum()
-
-
-def run_smoother(filtered, F, Q):
-    def back(smoothed, p):
-        gain, offset, cov = p.reverse(F, noise=Q)
-        smoothed = smoothed.affine(gain, offset, noise=cov)
-        return smoothed, smoothed
-
-    return jax.lax.scan(back, filtered[-1], filtered[:-1], reverse=True)[1]
+# `test_rank.py` tests this warning. The models here are ones that the smoother gets right.
+pytestmark = pytest.mark.filterwarnings("ignore::tangents.UnstableSmootherWarning")
 
 
 @jax.jit

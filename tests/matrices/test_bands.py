@@ -11,7 +11,7 @@ import scipy.linalg
 import tangents as tg
 from tangents.kernels import band_factor, banded
 from tangents.kernels.primitives import Target
-from tests.distributions.test_filters import run_filter, run_smoother
+from tests.adversarial.series import run_filter, run_smoother
 from tests.zoo import Maker, assert_close, equations, largest_array, twin
 
 

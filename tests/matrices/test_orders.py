@@ -1,0 +1,69 @@
+"""The order of elimination varies between platforms, and no result may depend on it in silence."""
+
+import pickle
+import sys
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+import tangents as tg
+from tangents.kernels import ordering
+from tangents.matrices import patterns, sparse_symmetric
+from tests.zoo import assert_close, graph, twin
+
+
+@contextmanager
+def without_metis():
+    def forget():
+        patterns.elimination_order.cache_clear()
+        sparse_symmetric.analysis_of.cache_clear()
+        jax.clear_caches()
+
+    forget()
+    try:
+        with patch.dict(sys.modules, pymetis=None):
+            yield
+    finally:
+        forget()
+
+
+def fill(A, order):
+    dense = np.asarray(twin(A))[np.ix_(order, order)]
+    return np.count_nonzero(np.linalg.cholesky(dense))
+
+
+@pytest.mark.parametrize("name", ["grid", "mesh", "star", "pieces"])
+def test_order_without_metis_keeps_the_factor_sparse(name):
+    A = graph(name, 400)
+    places = A.pattern.rows, A.pattern.columns, 400
+    with patch.dict(sys.modules, pymetis=None):
+        order = ordering.dissection_order(*places)
+    assert sorted(order) == list(range(400))
+    assert fill(A, order) < 1.3 * fill(A, ordering.dissection_order(*places))
+
+
+def test_pickled_free_parameters_open_as_the_same_matrix_on_another_platform():
+    A = graph("grid", 16)
+    free = tg.unconstrained(A)
+    stored = pickle.dumps(free)
+    assert jax.tree.structure(pickle.loads(stored)) == jax.tree.structure(free)
+    with without_metis():
+        assert not np.allclose(
+            *map(np.concatenate, map(jax.tree.leaves, (tg.unconstrained(A), free)))
+        )
+        assert_close(tg.logdet(A), np.linalg.slogdet(twin(A))[1])
+        opened = pickle.loads(stored)
+        assert_close(twin(tg.constrained(opened)), twin(A))
+        stored = pickle.dumps(opened)
+    assert_close(twin(tg.constrained(pickle.loads(stored))), twin(A))
+
+
+def test_free_parameters_that_overflow_are_refused_with_another_route():
+    grid = sp.linalg.LaplacianNd((30, 30), boundary_conditions="neumann").tosparse()
+    free = tg.unconstrained(tg.SparseSymmetric.from_matrix(0.1 * sp.eye_array(900) - grid))
+    with pytest.raises(tg.NotPositiveDefiniteError, match="keep_positive"):
+        tg.constrained(jax.tree.map(lambda x: x - 0.03, free))

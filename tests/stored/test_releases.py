@@ -1,0 +1,32 @@
+"""Files that each release wrote still open, whole."""
+
+import pickle
+import platform
+from importlib.util import find_spec
+
+import equinox as eqx
+import jax
+import pytest
+
+import tangents as tg
+from tests.stored.objects import FOLDER, objects, ring
+from tests.zoo import assert_close, twin
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_pickles_and_leaves_open(version):
+    expected = objects(version)
+    blank = jax.tree.map(lambda x: 0 * x, expected)
+    pickled = pickle.loads((FOLDER / f"version_{version}.pickle").read_bytes())
+    for found in (pickled, eqx.tree_deserialise_leaves(FOLDER / f"version_{version}.eqx", blank)):
+        assert jax.tree.structure(found) == jax.tree.structure(expected)
+        assert_close(tuple(found), tuple(expected), 1e-15)
+    assert_close(tg.constrained(pickled[-1]), tg.constrained(expected[-1]))
+
+
+def test_free_sparse_parameters_of_version_2_open_with_a_warning():
+    with pytest.warns(UserWarning, match="order of elimination"):
+        free = pickle.loads((FOLDER / "version_2_free_sparse.pickle").read_bytes())
+    is_alike = (platform.libc_ver()[0], platform.machine()) == ("glibc", "x86_64")
+    if is_alike and find_spec("pymetis"):  # as on the platform that wrote the file
+        assert_close(twin(tg.constrained(free)), twin(ring()))
