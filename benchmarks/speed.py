@@ -8,6 +8,7 @@ import re
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 from benchmarks.growth import TYPES
 from benchmarks.sweep import sweep
@@ -23,6 +24,14 @@ HEADLINE = {
     "low-rank KL, n = 100,000, rank 16, float64": (Job("low rank/low rank", 10**5), PEERS[:1]),
     "100,000 KLs of size 3, float32": (Job("kl", 3, "float32", (10**5,)), PEERS),
     "10,000 KLs of size 8, float32": (Job("kl", 8, "float32", (10**4,)), PEERS),
+}
+FIRST_CALLS = {
+    "dense KL, n = 200": Job("kl", 200),
+    "dense KL, n = 1024": Job("kl", 1024),
+    "low-rank log_prob, n = 1000, rank 5": Job("low-rank log_prob", 1000, width=5),
+    "KL of two such": Job("low rank/low rank", 1000, width=5),
+    "KL of two Kronecker products, 20 × 30": Job("Kronecker/Kronecker", 600, width=20),
+    "the manual's filter from a Cholesky, 4 states": Job("Cholesky", 4),
 }
 BANDS = [(10**6, 1), (10**6, 4), (10**5, 16), (10**4, 100), (90_000, 300)]
 SPARSE = {
@@ -59,6 +68,18 @@ def headline():
         with Workers() as workers:
             ours, cells = compare(workers, job, peers)
         row(name, duration(ours.seconds[0]), duration(ours.first_call), *[*cells, "no rule"][:2])
+
+
+def first_calls():
+    def seconds(library, job):
+        with Workers() as workers:
+            return workers.time([library], job, turns=1, budget=0)[0].first_call
+
+    header("First calls, with every gradient", "work", "time", "over the textbook KL's at n = 200")
+    for name, job in FIRST_CALLS.items():
+        pairs = [(seconds("tangents", job), seconds("textbook", Job("kl", 200))) for _ in range(3)]
+        ours, unit = map(median, zip(*pairs, strict=True))
+        row(name, duration(ours), f"{ours / unit:.1f}×")
 
 
 def eager():
@@ -169,7 +190,19 @@ def describe_machine():
 
 
 def main():
-    functions = headline, eager, scale, grid, bands, sparse, filters, growth, eig, sweep
+    functions = (
+        headline,
+        first_calls,
+        eager,
+        scale,
+        grid,
+        bands,
+        sparse,
+        filters,
+        growth,
+        eig,
+        sweep,
+    )
     sections = {f.__name__: f for f in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="section", help=f"any of {list(sections)}")

@@ -14,7 +14,7 @@ class Job(NamedTuple):
     batch: tuple[int, ...] = ()
     mode: str = "gradient"  # or "value", "eager value", "eager gradient", "backward"
     vmap: bool = False
-    width: int = 0  # of a band
+    width: int = 0  # of a band, a low-rank factor or a first Kronecker factor
     sizes: tuple[int, ...] = ()  # the dimensions of a type from `growth.TYPES`
 
 
@@ -27,11 +27,12 @@ def covariances(rng, n, batch=()):
     return x @ x.mT / n + np.eye(n)
 
 
-def structure_fields(rng, structure, n):
+def structure_fields(rng, structure, job):
+    n = job.n
     if structure == "low rank":
-        return [rng.normal(size=(n, RANK)) / math.sqrt(n), rng.uniform(1, 2, n)]
+        return [rng.normal(size=(n, job.width or RANK)) / math.sqrt(n), rng.uniform(1, 2, n)]
     if structure == "Kronecker":
-        m = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
+        m = job.width or max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
         return [covariances(rng, m), covariances(rng, n // m)]
     return [np.vstack([rng.uniform(2, 3, n), rng.uniform(-0.2, 0.2, (BANDWIDTH, n))])]
 
@@ -49,6 +50,8 @@ def _inputs(job, near):
         arrays = [a[0] + 1j * a[1] if "complex" in job.dtype else a[0]]
     elif job.work == "log_prob":
         arrays = [m, covariances(rng, job.n, job.batch), other]
+    elif job.work == "low-rank log_prob":
+        arrays = [m, *structure_fields(rng, "low rank", job), other]
     elif job.work == "grid":  # smooth kernels, most of whose eigenvalues are zero to rounding
         points = np.linspace(0, 1, math.isqrt(job.n))
         distances = (points[:, None] - points) ** 2
@@ -67,9 +70,9 @@ def _inputs(job, near):
         first, second = job.work.split("/")
         arrays = [
             m,
-            *structure_fields(rng, first, job.n),
+            *structure_fields(rng, first, job),
             other,
-            *structure_fields(rng, second, job.n),
+            *structure_fields(rng, second, job),
         ]
     return [x.astype(job.dtype) for x in arrays]
 
@@ -108,6 +111,7 @@ def tangents_function(work):
             normal(m, tg.Cholesky(P)), normal(k, tg.Cholesky(Q))
         ),
         "log_prob": lambda m, P, x: normal(m, P).log_prob(x),
+        "low-rank log_prob": lambda m, U, d, x: normal(m, tg.LowRankPlusDiagonal(U, d)).log_prob(x),
         "grid": lambda m, A, B, noise, x: normal(
             m, tg.SumOfKroneckers(tg.Kronecker(A, B), tg.ScaledIdentity(noise, len(m)))
         ).log_prob(x),
@@ -135,6 +139,16 @@ def peer_function(work, dist):
         "log_prob": lambda m, P, x: normal(m, covariance_matrix=P).log_prob(x),
         "low rank/low rank": lambda *xs: dist.kl_divergence(low_rank(*xs[:3]), low_rank(*xs[3:])),
     }[work]
+
+
+def textbook_kl(m, P, k, Q):
+    """Two factorisations and two triangular solves. Its first call is the unit for the others."""
+    import jax.numpy as jnp
+    from jax.scipy.linalg import solve_triangular
+
+    p, q = jnp.linalg.cholesky(P), jnp.linalg.cholesky(Q)
+    squares = sum(jnp.sum(solve_triangular(q, x, lower=True) ** 2) for x in (p, m - k))
+    return (squares - len(m)) / 2 + jnp.sum(jnp.log(jnp.diag(q) / jnp.diag(p)))
 
 
 def grid_by_hand():
@@ -199,6 +213,8 @@ def function(library, work):
         import torch
 
         return torch.linalg.eig if work == "eig" else peer_function(work, torch.distributions)
+    if library == "textbook":
+        return textbook_kl
     if library == "by hand":
         return joseph_filter if work in FILTERS else grid_by_hand()
     if library == "JAX":
