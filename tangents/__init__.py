@@ -3,6 +3,7 @@
 This is the whole public surface, with the modules `protocol`, `testing`, `optim` and `interop`.
 """
 
+from tangents._moved import keep_old_paths as _keep_old_paths
 from tangents.core import registry as _registry
 from tangents.core.checks import check_tangent
 from tangents.core.conversions import project_tangent, pushforward, to_dense, to_natural
@@ -21,13 +22,18 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.free import constrained, log_jacobian, unconstrained
-from tangents.distributions.kl import cross_entropy, explain_kl, kl_divergence, register_kl
+from tangents.distributions.conditioning.product import product
+from tangents.distributions.divergences.kl import (
+    cross_entropy,
+    explain_kl,
+    kl_divergence,
+    register_kl,
+)
+from tangents.distributions.divergences.wasserstein import wasserstein2
+from tangents.distributions.free.parameters import constrained, log_jacobian, unconstrained
 from tangents.distributions.members import broadcast
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.product import product
 from tangents.distributions.student import MvStudentT
-from tangents.distributions.wasserstein import wasserstein2
 from tangents.distributions.wishart import InverseWishart, Wishart
 from tangents.matrices import (
     AbstractMatrix,
@@ -52,10 +58,10 @@ from tangents.matrices import (
     Triangular,
     TriangularBanded,
 )
-from tangents.matrices.algebra import add, congruence, inv, matmul, scale, trace_product
-from tangents.matrices.costs import Cost
-from tangents.matrices.table import register_pair
-from tangents.matrices.traits import Traits
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.dispatch.algebra import add, congruence, inv, matmul, scale, trace_product
+from tangents.matrices.dispatch.table import register_pair
 from tangents.rules.eigen import eig, eigh
 from tangents.rules.functions import expmh, funmh, logmh, powmh, sqrtmh
 from tangents.rules.inner import dot, vdot
@@ -76,6 +82,7 @@ from tangents.rules.linalg import (
 from tangents.sum_of_kroneckers import SumOfKroneckers
 
 _registry.seal()
+_keep_old_paths()
 
 __all__ = [  # noqa: RUF022 (grouped by topic)
     # Tangent kinds

@@ -5,19 +5,19 @@
 
 from tangents.core.batching import align_batches
 from tangents.core.errors import is_formable
-from tangents.distributions.conditioning import Posterior
+from tangents.distributions.conditioning.rules import Posterior
 from tangents.kernels.arrays import nan_unless
-from tangents.kernels.lasting import lasting_jvp
-from tangents.matrices.base import Balanced
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.coupling import plan_trace
-from tangents.matrices.definite import definite, marginal_of
+from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.matrices.abstract.base import Balanced
+from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.definite import definite, marginal_of
+from tangents.matrices.abstract.linear import AbstractLinearMatrix
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.dispatch.coupling import plan_trace
+from tangents.matrices.dispatch.rescaled import plan_by_asking
+from tangents.matrices.dispatch.table import Plan
 from tangents.matrices.inverse import inverted
-from tangents.matrices.linear import AbstractLinearMatrix
-from tangents.matrices.operands import as_matrix, as_result
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.rescaled import plan_by_asking
-from tangents.matrices.table import Plan
+from tangents.matrices.reading.operands import as_matrix, as_result
 
 __all__ = [  # noqa: RUF022 (grouped by topic)
     # Bases

@@ -38,11 +38,12 @@ def imports(path):
 
 
 def test_imports_point_down_and_use_public_jax():
-    for path in (ROOT / "tangents").glob("*/*.py"):
+    for path in (ROOT / "tangents").glob("*/**/*.py"):
+        layer = path.relative_to(ROOT).parts[1]
         for name in imports(path):
             assert not re.search(r"\._src|hijax", name), path
             if name.startswith("tangents."):
-                assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(path.parent.name), path
+                assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(layer), path
 
 
 def module_name(path):
@@ -66,10 +67,12 @@ def test_modules_have_no_cycle():
     # That file stands on the public names as a user's would, and is exported after them.
     graph["tangents"].remove("tangents.sum_of_kroneckers")
     order = list(TopologicalSorter(graph).static_order())
-    assert order.index("tangents.matrices.base") < order.index("tangents.matrices.diagonal")
+    assert order.index("tangents.matrices.abstract.base") < order.index(
+        "tangents.matrices.diagonal"
+    )
     for module, path in SOURCES.items():
         hidden = re.search(r"importlib|__import__|__subclasses__|sys\.modules\[", path.read_text())
-        assert not hidden or module == "tangents._extras", path
+        assert not hidden or module in ("tangents._extras", "tangents._moved"), path
 
 
 def test_private_members_of_matrices_stay_in_their_files():

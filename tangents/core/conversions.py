@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 
 from tangents.core import terms as terms_module
 from tangents.core.batching import MATRIX, batch_shape, shares_leaves, vectorize
-from tangents.core.custom_vjp import constrained
+from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import Site, TangentError, require_formable
 from tangents.core.kinds import Natural, Tangent
 from tangents.core.projection import project
@@ -30,8 +30,8 @@ from tangents.core.terms import (
     natural_shape,
 )
 from tangents.core.trees import is_inexact, is_leaf, open_node, push_forward, split
-from tangents.kernels import general
 from tangents.kernels.arrays import cast, epsilon, matmul, plus
+from tangents.kernels.dense import general
 
 JACOBIAN_LIMIT = 2**26
 
@@ -48,7 +48,7 @@ def to_dense(x: Tangent) -> Array:
     """
     site = Site()
     terms = [as_natural(term, "a matrix", site) for term in expand(Term(x), site)]
-    terms = [term._replace(value=constrained(term.value)) for term in terms]
+    terms = [term._replace(value=with_constraints(term.value)) for term in terms]
     shapes = {natural_shape(term) for term in terms}
     if len(shapes) != 1:
         what = "a zero of no shape" if not terms else f"a sum of shapes {sorted(shapes)}"

@@ -7,13 +7,13 @@ from jaxtyping import PyTree
 
 from tangents.core.conversions import TANGENT, field_tangent
 from tangents.core.custom import Rule, instantiate, keep_symbolic_zeros
-from tangents.core.custom_vjp import constrained
+from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import Site, TangentError
 from tangents.core.kinds import Sum, Tangent
 from tangents.core.resolve import resolve
 from tangents.core.terms import Term
 from tangents.core.trees import Packed, describe
-from tangents.kernels.lasting import with_jvp
+from tangents.kernels.xla.lasting import with_jvp
 
 F = TypeVar("F", bound=Callable[..., tuple[PyTree, Tangent]])
 
@@ -57,7 +57,7 @@ class custom_jvp(Rule):
         if self.jvp is None:
             raise TangentError(f"`{self.name}` has no rule yet. Call `{self.name}.defjvp` first.")
         call = self._bind(
-            tuple(map(constrained, args)), {k: constrained(v) for k, v in kwargs.items()}
+            tuple(map(with_constraints, args)), {k: with_constraints(v) for k, v in kwargs.items()}
         )
 
         def primal(arrays: list[Any]) -> Packed:

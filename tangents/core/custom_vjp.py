@@ -19,7 +19,7 @@ from tangents.core.staging import pullbacks_run_directly
 from tangents.core.structural import declare
 from tangents.core.terms import Canonical, Term, is_embedding
 from tangents.core.trees import Packed, describe, is_inexact, is_number, is_ref, is_traced, split
-from tangents.kernels.lasting import lasting, with_jvp
+from tangents.kernels.xla.lasting import lasting, with_jvp
 
 # JAX has no one error for a function that it cannot transpose.
 _TRANSPOSITION_ERRORS = (AssertionError, AttributeError, NotImplementedError, TypeError, ValueError)
@@ -217,6 +217,6 @@ def projected(x: PyTree) -> PyTree:
     return _projected(x)
 
 
-def constrained(x: PyTree) -> PyTree:
+def with_constraints(x: PyTree) -> PyTree:
     """`x`, passed through `projected` if a gradient could need one of its constraints."""
     return projected(x) if not is_embedding.get() and is_traced(x) and is_constrained(x) else x

@@ -17,10 +17,11 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
-from tangents.distributions.covariance import as_covariance, validated
+from tangents.distributions.arguments import as_covariance
 from tangents.distributions.members import members
-from tangents.matrices.base import MatrixLike
-from tangents.matrices.inputs import ArrayInput, as_array, common_dtype, with_precision
+from tangents.distributions.validation import validated
+from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.reading.inputs import ArrayInput, as_array, common_dtype, with_precision
 
 Index: TypeAlias = "int | slice | EllipsisType | ArrayInput | tuple[Index, ...] | None"
 

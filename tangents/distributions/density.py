@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels import gaussian
 from tangents.kernels.arrays import nan_unless, with_value
+from tangents.kernels.dense import gaussian
 from tangents.kernels.indexing import take
 from tangents.matrices import AbstractMatrix, BlockDiagonal, PDMat
 from tangents.rules.linalg import invquad_rule, logdet_rule

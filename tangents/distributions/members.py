@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, leaf_batches
-from tangents.core.custom_vjp import constrained
+from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import TangentError
 from tangents.core.registry import is_registered
 from tangents.core.trees import flatten, is_array, is_traced
@@ -22,7 +22,7 @@ class BatchIndexError(TangentError, IndexError):
 
 def _map_leaves(function: Any, x: Any) -> Any:
     """`x`, with `function(leaf, its own batch shape or None)` in place of each array."""
-    leaves, structure = flatten(constrained(x))
+    leaves, structure = flatten(with_constraints(x))
     pairs = zip(leaves, leaf_batches([x], [MATRIX]), strict=True)
     return structure.unflatten(
         function(jnp.asarray(leaf), batch) if is_array(leaf) else leaf for leaf, batch in pairs

@@ -14,27 +14,31 @@ from tangents.core.custom_vjp import projected
 from tangents.core.errors import TangentError
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
-from tangents.distributions import coordinates, transforms, updating
+from tangents.distributions.affine import affine
+from tangents.distributions.arguments import as_covariance, as_linear_map
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.covariance import as_covariance, validated
+from tangents.distributions.conditioning import coordinates, updating
+from tangents.distributions.conditioning.laplace import laplace
+from tangents.distributions.conditioning.masks import as_mask, masked_log_density, seen_entries
 from tangents.distributions.density import log_density
-from tangents.distributions.laplace import laplace
-from tangents.distributions.masks import as_mask, masked_log_density, seen_entries
-from tangents.distributions.singular import is_covariance, may_be_singular, with_density
+from tangents.distributions.singular import with_density
+from tangents.distributions.validation import validated
+from tangents.distributions.validity import is_covariance, may_be_singular
+from tangents.distributions.variances import variances
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import AbstractMatrix, Inverse
-from tangents.matrices.algebra import inv
-from tangents.matrices.base import MatrixLike
-from tangents.matrices.definite import definite
-from tangents.matrices.inputs import (
+from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.dispatch.algebra import inv
+from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_array,
     common_dtype,
     in_common_precision,
     with_precision,
 )
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_real_vectors, as_vectors, operation
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_real_vectors, as_vectors, operation
 from tangents.rules.linalg import balanced_logdet, solve
 
 
@@ -146,7 +150,7 @@ class MvNormal(AbstractDistribution):
         """
         if A is None:
             return _variance(self)
-        found = transforms.variances(self.cov, transforms.as_linear_map(A, "A", self.event_size))
+        found = variances(self.cov, as_linear_map(A, "A", self.event_size))
         batch = batch_shape([self, found[..., None]])
         return jnp.broadcast_to(found, (*batch, found.shape[-1]))
 
@@ -158,7 +162,7 @@ class MvNormal(AbstractDistribution):
         With no noise, the covariance is `congruence(cov, A)`, but a `Semidefinite` if `A` is tall.
         With noise, a `Cholesky` and a `Semidefinite` each keep their class.
         """
-        return MvNormal(*transforms.affine(self.mean, self.cov, A, b, noise), validate=False)
+        return MvNormal(*affine(self.mean, self.cov, A, b, noise), validate=False)
 
     def marginal(self, indices: slice | ArrayInput) -> "MvNormal":
         """The distribution of `x[indices]`, for a slice, distinct integers or a boolean mask."""

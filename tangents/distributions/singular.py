@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
 
 from tangents.core.errors import NotPositiveDefiniteError
 from tangents.core.trees import is_array, is_inexact, is_traced
-from tangents.kernels.semidefinite import Rooted, any_root
+from tangents.distributions.validity import may_be_singular
+from tangents.kernels.dense.semidefinite import Rooted, any_root
 from tangents.matrices import AbstractMatrix
-from tangents.matrices.definite import definite
 
 TOO_VAGUE_FOR_ENTRIES = (
     "Rounding would decide the rank of the result: this Semidefinite is so much vaguer in some "
@@ -20,15 +19,6 @@ TOO_VAGUE_FOR_ENTRIES = (
     "holds a root, or use float64 or a tighter prior. If the noise is meant to be zero, pass "
     "noise=None."
 )
-
-
-def may_be_singular(cov: Any) -> bool:
-    return isinstance(cov, AbstractMatrix) and cov.matrix_traits.may_be_singular
-
-
-def is_covariance(cov: AbstractMatrix) -> Array:
-    """Whether its values are valid for its type: semidefinite if that is allowed, else definite."""
-    return cov.semidefiniteness() if may_be_singular(cov) else jnp.isfinite(definite(cov).logdet())
 
 
 def rooted(cov: AbstractMatrix) -> Rooted:

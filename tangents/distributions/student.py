@@ -12,20 +12,21 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.staging import eagerly_if_known
-from tangents.distributions import coordinates
+from tangents.distributions.arguments import as_covariance
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.covariance import as_covariance, spoiled_unless
+from tangents.distributions.conditioning import coordinates
 from tangents.distributions.normal import MvNormal, as_sample_shape
-from tangents.distributions.singular import may_be_singular, with_density
+from tangents.distributions.singular import with_density
+from tangents.distributions.validity import may_be_singular, spoiled_unless
 from tangents.kernels.arrays import align, epsilon, nan_unless, plus, times, with_value
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio
 from tangents.kernels.units import log_of_power, power_of_two, quotient, unit_of_deviation
 from tangents.matrices import AbstractMatrix
-from tangents.matrices.base import MatrixLike
-from tangents.matrices.definite import definite
-from tangents.matrices.inputs import ArrayInput, as_array, as_indices, in_common_precision
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_real_vectors, as_result, operation
+from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.reading.inputs import ArrayInput, as_array, as_indices, in_common_precision
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_real_vectors, as_result, operation
 from tangents.rules.linalg import balanced_logdet, invquad_rule
 
 

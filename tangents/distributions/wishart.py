@@ -25,22 +25,24 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
+from tangents.distributions.arguments import as_covariance
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.covariance import as_covariance, spoiled_unless, validated
 from tangents.distributions.normal import as_sample_shape
 from tangents.distributions.singular import with_density
 from tangents.distributions.student import log_gamma_draws
+from tangents.distributions.validation import validated
+from tangents.distributions.validity import spoiled_unless
 from tangents.kernels.arrays import at_least, diagonal_matrix, matmul, nan_unless, plus, times
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio, remainder
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse
-from tangents.matrices.base import MatrixLike
-from tangents.matrices.costs import Cost
-from tangents.matrices.definite import definite
-from tangents.matrices.inputs import ArrayInput, in_common_precision
+from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.operators import innermost_parts
+from tangents.matrices.dispatch.table import KL
 from tangents.matrices.inverse import inverted
-from tangents.matrices.operands import as_matrix, as_result, operation
-from tangents.matrices.operators import innermost_parts
-from tangents.matrices.table import KL
+from tangents.matrices.reading.inputs import ArrayInput, in_common_precision
+from tangents.matrices.reading.operands import as_matrix, as_result, operation
 from tangents.rules.linalg import balanced_logdet
 
 

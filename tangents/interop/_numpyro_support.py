@@ -10,7 +10,12 @@ from numpyro.distributions import constraints, transforms
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
-from tangents.distributions.free import Template, constrained, log_jacobian, unconstrained
+from tangents.distributions.free.parameters import (
+    Template,
+    constrained,
+    log_jacobian,
+    unconstrained,
+)
 from tangents.matrices import AbstractMatrix
 
 

@@ -8,13 +8,13 @@ from jaxtyping import Array, PRNGKeyArray
 from tangents._extras import require
 from tangents.core.batching import align_batches
 from tangents.core.errors import TangentError
-from tangents.distributions.kl import kl_divergence
+from tangents.distributions.divergences.kl import kl_divergence
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import matmul
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix, Cholesky, Diagonal, PDMat
-from tangents.matrices.costs import Cost
+from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.inverse import inverted
-from tangents.matrices.operands import as_matrix
+from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.thin import Thin
 
 require("distrax", extra="distrax")

@@ -21,11 +21,11 @@ from tangents.matrices import (
     SymmetricBanded,
     Triangular,
 )
-from tangents.matrices.algebra import add
-from tangents.matrices.base import MatrixLike, MatrixOrArray
-from tangents.matrices.linear import is_symmetric
-from tangents.matrices.operands import as_matrix, as_operand, as_result
+from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
+from tangents.matrices.abstract.linear import is_symmetric
+from tangents.matrices.dispatch.algebra import add
 from tangents.matrices.pdmat import hermitian_result
+from tangents.matrices.reading.operands import as_matrix, as_operand, as_result
 from tangents.rules.linalg import diag, solve
 
 require("lineax", extra="lineax")

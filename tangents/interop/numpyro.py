@@ -9,7 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 from tangents._extras import require
 from tangents.core.errors import TangentError
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.kl import kl_divergence
+from tangents.distributions.divergences.kl import kl_divergence
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import AbstractWishart, InverseWishart, Wishart
@@ -23,7 +23,7 @@ from tangents.matrices import (
     PDMat,
 )
 from tangents.matrices.inverse import inverted
-from tangents.matrices.operands import as_matrix
+from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import cholesky
 
 require("numpyro", extra="numpyro")

@@ -8,8 +8,8 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, DTypeLike
 
-from tangents.kernels.lasting import lasting_jvp
-from tangents.kernels.long_products import has_long_sums, long_product, plain_product
+from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.long_products import has_long_sums, long_product, plain_product
 
 
 def is_at_most(size: int, bound: int) -> bool:

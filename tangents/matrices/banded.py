@@ -13,9 +13,10 @@ from jaxtyping import Array
 from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
-from tangents.kernels import band_factor, band_pivoting, banded, packing
+from tangents.kernels import packing
 from tangents.kernels.arrays import cast, plus, squared_magnitude, times, varying_like
-from tangents.kernels.triangular import rounding_allowance
+from tangents.kernels.bands import band_factor, band_pivoting, banded
+from tangents.kernels.dense.triangular import rounding_allowance
 from tangents.kernels.units import (
     power_of_two,
     reciprocal,
@@ -24,13 +25,13 @@ from tangents.kernels.units import (
     unit_of_deviation,
     unit_of_variance,
 )
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced
-from tangents.matrices.costs import Cost
-from tangents.matrices.inputs import ArrayInput, as_field
-from tangents.matrices.linear import AbstractLinearMatrix, is_real
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.table import BY_CLASS, built_in
-from tangents.matrices.traits import Traits
+from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.linear import AbstractLinearMatrix, is_real
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.dispatch.table import BY_CLASS, built_in
+from tangents.matrices.reading.inputs import ArrayInput, as_field
 from tangents.matrices.triangular import fits_in_triangle, refuse_factor
 
 

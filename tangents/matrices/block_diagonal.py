@@ -16,22 +16,22 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import Shortcuts, is_guarded, register
 from tangents.core.trees import Packed, flatten, is_array
 from tangents.kernels.arrays import promote
-from tangents.kernels.cpu import stored
 from tangents.kernels.indexing import sum_into
+from tangents.kernels.xla.cpu import stored
 from tangents.matrices import patterns
-from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.costs import Cost, cost_of_parts
-from tangents.matrices.coupling import plan_trace
-from tangents.matrices.definite import marginal_of
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.costs import Cost, cost_of_parts
+from tangents.matrices.abstract.definite import marginal_of
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.diagonal import Diagonal
+from tangents.matrices.dispatch.coupling import plan_trace
+from tangents.matrices.dispatch.pairs import congruent, product_of, sum_of
+from tangents.matrices.dispatch.table import BY_PARTS, Plan, built_in
 from tangents.matrices.inverse import inverted
-from tangents.matrices.operands import as_matrix, as_operand, as_result, require_square
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.pairs import congruent, product_of, sum_of
+from tangents.matrices.reading.operands import as_matrix, as_operand, as_result, require_square
 from tangents.matrices.sparse_matrix import SparseMatrix, sparse_or_full
-from tangents.matrices.table import BY_PARTS, Plan, built_in
-from tangents.matrices.traits import Traits
 
 # A slice of stacked blocks that cuts one of them gives a list, unless it covers more than this
 # many.

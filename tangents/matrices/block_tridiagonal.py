@@ -10,19 +10,26 @@ from jaxtyping import Array
 from tangents.core.batching import align_batches
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
-from tangents.kernels import band_factor, banded, packing
+from tangents.kernels import packing
 from tangents.kernels.arrays import adjoint, hermitian_part, matmul, plus, times
+from tangents.kernels.bands import band_factor, banded
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.linear import AbstractLinearMatrix, is_real
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.banded import SymmetricBanded
-from tangents.matrices.base import AbstractMatrix, Balanced
 from tangents.matrices.block_diagonal import BlockDiagonal
-from tangents.matrices.costs import Cost
-from tangents.matrices.inputs import ArrayInput, as_field, common_dtype, promote, with_precision
-from tangents.matrices.linear import AbstractLinearMatrix, is_real
-from tangents.matrices.overrides import whole_batch
+from tangents.matrices.dispatch.table import BY_CLASS, register_pair
 from tangents.matrices.pdmat import PDMat
+from tangents.matrices.reading.inputs import (
+    ArrayInput,
+    as_field,
+    common_dtype,
+    in_common_dtype,
+    with_precision,
+)
 from tangents.matrices.sparse_matrix import AbstractSparse
-from tangents.matrices.table import BY_CLASS, register_pair
-from tangents.matrices.traits import Traits
 
 _BY_BANDS = ("solve_columns", "logdet", "inverse_bands", "cholesky")
 
@@ -162,7 +169,9 @@ class BlockTridiagonal(AbstractLinearMatrix):
 
 def _bands_of(blocks: Array, below: Array) -> Array:
     count, d, _ = blocks.shape
-    panels = jnp.concatenate(promote(blocks, jnp.pad(below, [(0, 1), (0, 0), (0, 0)])), axis=1)
+    panels = jnp.concatenate(
+        in_common_dtype(blocks, jnp.pad(below, [(0, 1), (0, 0), (0, 0)])), axis=1
+    )
     bands = jax.vmap(lambda panel: banded.unskewed(jnp.pad(panel.T, [(0, 0), (0, d)]), 2 * d))(
         panels
     )
@@ -192,7 +201,7 @@ def as_stack(A: AbstractMatrix, count: int) -> Array | None:
     if len(shapes) > 1 or shapes.pop()[1] * count != A.matrix_shape[1]:
         return None
     blocks = A.map_blocks(lambda block: block.checked_dense())
-    return blocks if A.is_stacked else jnp.stack(promote(*blocks))
+    return blocks if A.is_stacked else jnp.stack(in_common_dtype(*blocks))
 
 
 @register_pair("add", BlockTridiagonal, AbstractMatrix, priority=BY_CLASS + 1)

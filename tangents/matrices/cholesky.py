@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from tangents.core.custom_vjp import constrained
+from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import TangentError
 from tangents.core.registry import Shortcuts, register
 from tangents.core.staging import compiled, eagerly_if_known
@@ -25,19 +25,19 @@ from tangents.kernels.arrays import (
     squared_magnitude,
     times,
 )
-from tangents.kernels.triangular import factor_tangent, solve_triangular
+from tangents.kernels.dense.triangular import factor_tangent, solve_triangular
 from tangents.kernels.units import power_of_two, unit_of_deviation
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
-from tangents.matrices.definite import definite
+from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.linear import log_volume_of_inverse
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.steps import step_entries
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.diagonal import Diagonal
-from tangents.matrices.inputs import as_field
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.linear import log_volume_of_inverse
-from tangents.matrices.operands import as_matrix, as_operand, require_square
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.steps import step_entries
-from tangents.matrices.table import BY_CLASS, built_in
-from tangents.matrices.traits import Traits
+from tangents.matrices.dispatch.table import BY_CLASS, built_in
+from tangents.matrices.reading.inputs import as_field
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_operand, require_square
 from tangents.matrices.triangular import Triangular
 
 
@@ -78,7 +78,9 @@ class Cholesky(AbstractPDMatrix):
     def from_matrix(cls, A: MatrixLike) -> "Cholesky":
         """Factorise a positive definite array or matrix. The factor is NaN if it is not one."""
         require_one_order(both_axes("A", A))
-        matrix = require_square(as_matrix(constrained(as_operand(A, "A"))), "Cholesky.from_matrix")
+        matrix = require_square(
+            as_matrix(with_constraints(as_operand(A, "A"))), "Cholesky.from_matrix"
+        )
         return cls(_factor_of(matrix), lower=True)
 
     def to_dense(self) -> Array:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.errors import TangentError
-from tangents.kernels import banded
 from tangents.kernels.arrays import (
     cast,
     diagonal_matrix,
@@ -19,16 +18,17 @@ from tangents.kernels.arrays import (
     squared_magnitude,
     times,
 )
+from tangents.kernels.bands import banded
 from tangents.kernels.units import power_of_two, quotient, reciprocal, sum_of_logs, unit_of_variance
-from tangents.matrices.base import AbstractMatrix, Balanced
-from tangents.matrices.costs import Cost
-from tangents.matrices.inputs import ArrayInput, as_field, as_indices
-from tangents.matrices.linear import AbstractLinearMatrix, is_real
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.rescaled import paired, plan_by_asking
-from tangents.matrices.steps import step_entries
-from tangents.matrices.table import BY_DIAGONAL, Plan, built_in
-from tangents.matrices.traits import Traits
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.linear import AbstractLinearMatrix, is_real
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.steps import step_entries
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.dispatch.rescaled import paired, plan_by_asking
+from tangents.matrices.dispatch.table import BY_DIAGONAL, Plan, built_in
+from tangents.matrices.reading.inputs import ArrayInput, as_field, as_indices
 
 
 class AbstractDiagonal(AbstractLinearMatrix):

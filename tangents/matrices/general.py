@@ -4,20 +4,17 @@ from typing import Any, final
 
 from jaxtyping import Array
 
-from tangents.core.custom_vjp import constrained
+from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import require_formable
 from tangents.core.terms import Term, densify
 from tangents.kernels.arrays import adjoint, hermitian_part, matmul, plus
-from tangents.kernels.triangular import cholesky
-from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.linear import AbstractDenseMatrix
-from tangents.matrices.operands import as_matrix, as_result, formed
-from tangents.matrices.overrides import whole_batch
+from tangents.kernels.dense.triangular import cholesky
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.linear import AbstractDenseMatrix
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.dispatch.table import LAST_RESORT, built_in
 from tangents.matrices.pdmat import PDMat, hermitian_result
-from tangents.matrices.table import (
-    LAST_RESORT,
-    built_in,
-)
+from tangents.matrices.reading.operands import as_matrix, as_result, formed
 from tangents.matrices.triangular import Triangular
 
 
@@ -36,7 +33,7 @@ class General(AbstractDenseMatrix):
         return PDMat(self.matrix)
 
 
-as_matrix.register(object, lambda x: General(densify(Term(constrained(x)))))
+as_matrix.register(object, lambda x: General(densify(Term(with_constraints(x)))))
 as_result.register(General, lambda A: A.matrix)
 
 

@@ -15,18 +15,18 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.structural import Structural
 from tangents.kernels.arrays import cast, matmul
 from tangents.kernels.units import reciprocal
-from tangents.matrices.base import MIRRORED, AbstractMatrix, Balanced, MatrixLike
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.costs import Cost
-from tangents.matrices.coupling import plan_trace
-from tangents.matrices.definite import definite
+from tangents.matrices.abstract.base import MIRRORED, AbstractMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.diagonal import Diagonal
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import as_matrix, as_operand, as_result, require_square
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.pairs import congruent, structured_product
-from tangents.matrices.table import BY_CLASS, LAST_RESORT, built_in
-from tangents.matrices.traits import Traits
+from tangents.matrices.dispatch.coupling import plan_trace
+from tangents.matrices.dispatch.pairs import congruent, structured_product
+from tangents.matrices.dispatch.table import BY_CLASS, LAST_RESORT, built_in
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_operand, as_result, require_square
 
 
 @final

@@ -8,20 +8,20 @@ from jaxtyping import Array, PyTree
 
 from tangents.core.batching import align_batches
 from tangents.kernels.arrays import is_at_most, plus, promote, times
+from tangents.kernels.dense.kronecker import quadratic_forms
 from tangents.kernels.indexing import sum_into
-from tangents.kernels.kronecker import quadratic_forms
 from tangents.matrices import patterns
-from tangents.matrices.base import AbstractMatrix, Balanced, MatrixLike
-from tangents.matrices.composite import AbstractComposite
-from tangents.matrices.costs import Cost, cost_of_parts
-from tangents.matrices.coupling import plan_trace
-from tangents.matrices.definite import marginal_of
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.costs import Cost, cost_of_parts
+from tangents.matrices.abstract.definite import marginal_of
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.dispatch.coupling import plan_trace
+from tangents.matrices.dispatch.pairs import congruent, product_of
+from tangents.matrices.dispatch.table import BY_PARTS, Plan, built_in
 from tangents.matrices.inverse import inverted
-from tangents.matrices.operands import as_operand, as_result, require_square
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.pairs import congruent, product_of
+from tangents.matrices.reading.operands import as_operand, as_result, require_square
 from tangents.matrices.sparse_matrix import SparseMatrix, as_sparse, sparse_or_full
-from tangents.matrices.table import BY_PARTS, Plan, built_in
 
 
 @final

@@ -13,15 +13,15 @@ import numpy as np
 
 from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced, to_numpy
-from tangents.kernels import ordering
-from tangents.matrices.inputs import ArrayInput
+from tangents.kernels.sparse import ordering
+from tangents.matrices.reading.inputs import ArrayInput
 
 TERM_LIMIT = 2**27  # of the entries in a pattern that the library makes, or the terms of a product
 
 cached = lru_cache(maxsize=64)
 
 
-def read_indices(indices: Any, name: str, size: int) -> np.ndarray:
+def read_places(indices: Any, name: str, size: int) -> np.ndarray:
     if is_traced(indices):
         raise TangentError(
             f"A pattern is static, but its {name} are traced. Build the pattern, or call "
@@ -80,7 +80,7 @@ class SparsePattern:
                 f"A pattern's shape must be two sizes below 2**31 that are known while tracing, "
                 f"(rows, columns), but is {shape!r}."
             )
-        rows, columns = read_indices(rows, "rows", m), read_indices(columns, "columns", n)
+        rows, columns = read_places(rows, "rows", m), read_places(columns, "columns", n)
         if len(rows) != len(columns):
             raise TangentError(
                 f"A pattern needs one column for each row, but got {len(rows)} rows and "
@@ -217,7 +217,7 @@ def full(shape: tuple[int, int]) -> SparsePattern:
 
 
 @cached
-def product(
+def of_product(
     a: SparsePattern, b: SparsePattern, lower: bool
 ) -> tuple[SparsePattern, np.ndarray, np.ndarray, np.ndarray]:
     """The pattern of A B or of its lower triangle, and for each term its index in that, A and B."""

@@ -11,12 +11,12 @@ from jaxtyping import Array
 from tangents.core.registry import register
 from tangents.kernels import packing
 from tangents.kernels.arrays import hermitian_part, matmul
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix
-from tangents.matrices.inputs import ArrayInput, as_field
-from tangents.matrices.linear import AbstractDenseMatrix
-from tangents.matrices.overrides import whole_batch
+from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix
+from tangents.matrices.abstract.linear import AbstractDenseMatrix
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.reading.inputs import ArrayInput, as_field
 from tangents.matrices.symmetric import Hermitian, Symmetric
-from tangents.matrices.traits import Traits
 
 
 @final

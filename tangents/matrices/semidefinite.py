@@ -9,18 +9,18 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from tangents.core.registry import register
-from tangents.kernels import semidefinite
 from tangents.kernels.arrays import hermitian_part, nan_unless, plus
-from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.inputs import ArrayInput, as_field, as_indices
-from tangents.matrices.linear import is_real
-from tangents.matrices.operands import as_matrix, formed
-from tangents.matrices.pairs import congruent
+from tangents.kernels.dense import semidefinite
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.linear import is_real
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.dispatch.pairs import congruent
+from tangents.matrices.dispatch.table import BY_DENSE_CLASS, LAST_RESORT, built_in
 from tangents.matrices.pdmat import PDMat
+from tangents.matrices.reading.inputs import ArrayInput, as_field, as_indices
+from tangents.matrices.reading.operands import as_matrix, formed
 from tangents.matrices.spectral import function_rule
 from tangents.matrices.symmetric import Hermitian, Symmetric
-from tangents.matrices.table import BY_DENSE_CLASS, LAST_RESORT, built_in
-from tangents.matrices.traits import Traits
 
 
 @final

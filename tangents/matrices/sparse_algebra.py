@@ -10,16 +10,16 @@ from tangents.kernels.arrays import plus, times
 from tangents.kernels.indexing import sum_into, take
 from tangents.kernels.units import power_of_two
 from tangents.matrices import patterns
-from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.costs import Cost
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.linear import is_real, is_symmetric
+from tangents.matrices.abstract.operators import innermost_parts
+from tangents.matrices.dispatch.rescaled import paired
+from tangents.matrices.dispatch.table import BY_CLASS, BY_ENTRIES, PairOperation, Plan, built_in
 from tangents.matrices.inverse import Inverse, inverted, opened
-from tangents.matrices.linear import is_real, is_symmetric
-from tangents.matrices.operators import innermost_parts
 from tangents.matrices.patterns import SparsePattern
-from tangents.matrices.rescaled import paired
 from tangents.matrices.sparse_matrix import AbstractSparse, SparseMatrix, as_sparse, traced_places
 from tangents.matrices.sparse_symmetric import SparseSymmetric, on_both_sides
-from tangents.matrices.table import BY_CLASS, BY_ENTRIES, PairOperation, Plan, built_in
 
 
 def holds_sparse(A: Any) -> bool:
@@ -41,7 +41,7 @@ def _sum(A: AbstractSparse, B: AbstractSparse, symmetric: bool) -> AbstractMatri
 
 def _product(A: AbstractSparse, B: AbstractSparse, symmetric: bool = False) -> AbstractSparse:
     a, b = A.as_general(), B.as_general()
-    pattern, index, left, right = patterns.product(a.pattern, b.pattern, symmetric)
+    pattern, index, left, right = patterns.of_product(a.pattern, b.pattern, symmetric)
     values = sum_into(len(pattern), index, times(take(a.values, left), take(b.values, right)))
     return SparseSymmetric(values, pattern) if symmetric else SparseMatrix(values, pattern)
 

@@ -21,15 +21,15 @@ from tangents.kernels.arrays import varying_like
 from tangents.kernels.indexing import add_at, search_rows, sum_into, take, take_or_zero
 from tangents.kernels.units import sum_of_logs
 from tangents.matrices import patterns
-from tangents.matrices.base import AbstractMatrix, MatrixLike
-from tangents.matrices.costs import Cost
-from tangents.matrices.inputs import ArrayInput, as_field
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.linear import AbstractLinearMatrix
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.inverse import opened
-from tangents.matrices.linear import AbstractLinearMatrix
-from tangents.matrices.operands import as_matrix
-from tangents.matrices.overrides import whole_batch
 from tangents.matrices.patterns import SparsePattern
-from tangents.matrices.traits import Traits
+from tangents.matrices.reading.inputs import ArrayInput, as_field
+from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.triangular import refuse_factor
 
 
@@ -90,7 +90,7 @@ class AbstractSparse(AbstractLinearMatrix):
 
 
 @singledispatch
-def symmetric_part(A: AbstractSparse) -> AbstractSparse:
+def symmetrised(A: AbstractSparse) -> AbstractSparse:
     """(A + Aᵀ) / 2 as a `SparseSymmetric`, whose file registers the method for `SparseMatrix`."""
     return A
 
@@ -174,7 +174,7 @@ class SparseMatrix(AbstractSparse):
     def covariance_form(self) -> AbstractMatrix | None:
         if self.matrix_traits.triangle:
             refuse_factor(self)
-        return symmetric_part(self).covariance_form()
+        return symmetrised(self).covariance_form()
 
 
 @patterns.cached
@@ -232,9 +232,9 @@ def _triplets(A: Any) -> tuple[Any, np.ndarray, np.ndarray, tuple[int, int]]:
         if scipy.sparse.issparse(A):
             return (*_scipy_triplets(A), A.shape)
         if is_traced(A.indices):
-            patterns.read_indices(A.indices, "indices", 0)  # which refuses them
+            patterns.read_places(A.indices, "indices", 0)  # which refuses them
         indices = np.asarray(A.indices).T if isinstance(A, BCOO) else (A.indptr, A.indices)
-        rows, columns = (patterns.read_indices(x, "indices", 2**31) for x in indices)
+        rows, columns = (patterns.read_places(x, "indices", 2**31) for x in indices)
         if isinstance(A, BCSR):
             rows = np.searchsorted(rows, np.arange(len(columns)), side="right") - 1
         (inside,) = np.nonzero((rows < A.shape[0]) & (columns < A.shape[1]))  # the rest is padding

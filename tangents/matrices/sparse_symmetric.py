@@ -14,27 +14,28 @@ from jaxtyping import Array
 from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
-from tangents.kernels import band_factor, completion, fronts, multifrontal, ordering
 from tangents.kernels.arrays import cast, nan_unless, times
+from tangents.kernels.bands import band_factor
+from tangents.kernels.dense.triangular import rounding_allowance
 from tangents.kernels.indexing import take
-from tangents.kernels.triangular import rounding_allowance
+from tangents.kernels.sparse import completion, fronts, multifrontal, ordering
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
 from tangents.matrices import patterns
-from tangents.matrices.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
-from tangents.matrices.costs import Cost
-from tangents.matrices.inputs import ASYMMETRY_TOLERANCE, ArrayInput
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.linear import is_real
-from tangents.matrices.operands import require_square
-from tangents.matrices.overrides import whole_batch
+from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.linear import is_real
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.patterns import SparsePattern
+from tangents.matrices.reading.inputs import ASYMMETRY_TOLERANCE, ArrayInput
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import require_square
 from tangents.matrices.sparse_matrix import (
     AbstractSparse,
     SparseMatrix,
     read_values,
-    symmetric_part,
+    symmetrised,
 )
-from tangents.matrices.traits import Traits
 
 _BY_FACTOR = ["solve_columns", "logdet", "inverse_bands", "root", "cholesky"]
 
@@ -261,7 +262,7 @@ def _both_triangles(A: Any) -> tuple[SparsePattern, Array, Array]:
     return pattern, A.values_on(pattern), A.transpose().values_on(pattern)
 
 
-@symmetric_part.register
+@symmetrised.register
 def _(A: SparseMatrix) -> SparseSymmetric:
     pattern, lower, upper = _both_triangles(A)
     return SparseSymmetric(lower / 2 + upper / 2, pattern)

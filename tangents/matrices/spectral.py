@@ -16,14 +16,14 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import rule
 from tangents.core.kinds import Outer, Thunk
 from tangents.core.trees import pull_back
-from tangents.kernels import lapack
 from tangents.kernels.arrays import adjoint, cast, diagonal, epsilon, matmul, nan_unless
-from tangents.kernels.spectral import (
+from tangents.kernels.dense.spectral import (
     divided_differences,
     fix_gauge,
     gauge_pullback,
     solve_self_adjoint,
 )
+from tangents.kernels.xla import lapack
 
 
 @partial(rule, nondiff_argnums=(1, 2))

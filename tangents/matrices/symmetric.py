@@ -11,12 +11,12 @@ from jaxtyping import Array
 from tangents.core.registry import register
 from tangents.kernels import packing
 from tangents.kernels.arrays import hermitian_part, plus, symmetric_part
-from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.inputs import ArrayInput, as_field
-from tangents.matrices.linear import AbstractDenseMatrix, is_real
-from tangents.matrices.operands import formed
-from tangents.matrices.table import BY_DENSE_CLASS, built_in
-from tangents.matrices.traits import Traits
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.linear import AbstractDenseMatrix, is_real
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.dispatch.table import BY_DENSE_CLASS, built_in
+from tangents.matrices.reading.inputs import ArrayInput, as_field
+from tangents.matrices.reading.operands import formed
 
 
 class AbstractMirrored(AbstractDenseMatrix):

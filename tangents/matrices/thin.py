@@ -7,18 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.kinds import Outer
-from tangents.kernels import general
 from tangents.kernels.arrays import (
     diagonal_matrix,
     matmul,
     plus,
 )
-from tangents.matrices.base import AbstractMatrix
-from tangents.matrices.costs import Cost
-from tangents.matrices.operands import as_matrix
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.rescaled import paired, plan_by_asking
-from tangents.matrices.table import BY_THIN_FACTORS, Plan, built_in
+from tangents.kernels.dense import general
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.dispatch.rescaled import paired, plan_by_asking
+from tangents.matrices.dispatch.table import BY_THIN_FACTORS, Plan, built_in
+from tangents.matrices.reading.operands import as_matrix
 
 
 @final

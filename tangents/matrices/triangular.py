@@ -13,16 +13,16 @@ from tangents.core.kinds import Natural, ZeroTangent
 from tangents.core.registry import register
 from tangents.kernels import packing
 from tangents.kernels.arrays import diagonal, plus
-from tangents.kernels.triangular import solve_triangular
+from tangents.kernels.dense.triangular import solve_triangular
 from tangents.kernels.units import reciprocal, sum_of_logs
-from tangents.matrices.base import AbstractMatrix, Balanced
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced
+from tangents.matrices.abstract.linear import AbstractDenseMatrix
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.diagonal import Diagonal
-from tangents.matrices.inputs import ArrayInput, as_field
-from tangents.matrices.linear import AbstractDenseMatrix
-from tangents.matrices.operands import formed
-from tangents.matrices.overrides import whole_batch
-from tangents.matrices.table import BY_DENSE_CLASS, built_in
-from tangents.matrices.traits import Traits
+from tangents.matrices.dispatch.table import BY_DENSE_CLASS, built_in
+from tangents.matrices.reading.inputs import ArrayInput, as_field
+from tangents.matrices.reading.operands import formed
 
 
 @final

@@ -14,13 +14,13 @@ from jaxtyping import Array
 
 from tangents.core.batching import vectorize
 from tangents.core.trees import is_array
-from tangents.kernels import banded
 from tangents.kernels.arrays import adjoint, hermitian_part, matmul
+from tangents.kernels.bands import banded
 from tangents.matrices import Cholesky, SymmetricBanded
-from tangents.matrices.definite import definite
-from tangents.matrices.linear import AbstractDenseMatrix, is_real
-from tangents.matrices.operands import as_matrix
-from tangents.matrices.steps import step_entries
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.linear import AbstractDenseMatrix, is_real
+from tangents.matrices.abstract.steps import step_entries
+from tangents.matrices.reading.operands import as_matrix
 
 
 def has_factor(x: Any) -> bool:

@@ -20,12 +20,12 @@ from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_inexact
+from tangents.distributions.free.roles import rewrapped, unwrapped
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.roles import rewrapped, unwrapped
 from tangents.kernels.arrays import cast, hermitian_part, matmul, times
-from tangents.kernels.triangular import cholesky, invert_triangular
+from tangents.kernels.dense.triangular import cholesky, invert_triangular
 from tangents.matrices import BlockDiagonal, Cholesky, Inverse, PDMat
-from tangents.matrices.definite import definite
+from tangents.matrices.abstract.definite import definite
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.optim.positive import difference, require_params
 from tangents.optim.shortening import as_applied, longest_valid

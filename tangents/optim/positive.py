@@ -13,7 +13,7 @@ from tangents.core.conversions import field_tangent
 from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_array, is_inexact
-from tangents.distributions.roles import FREE, Role, rewrapped, unwrapped
+from tangents.distributions.free.roles import FREE, Role, rewrapped, unwrapped
 from tangents.optim import factored
 from tangents.optim.adaptivity import behaviours
 from tangents.optim.retraction import has_hook, keep_valid, needs_retraction, retract_part, walk

@@ -15,7 +15,7 @@ from tangents.core.kinds import Tangent
 from tangents.core.staging import compiled
 from tangents.core.terms import embedded_type
 from tangents.core.trees import is_array, is_inexact, is_leaf, split
-from tangents.distributions.roles import (
+from tangents.distributions.free.roles import (
     FREE,
     Role,
     is_whole_covariance,
@@ -24,8 +24,8 @@ from tangents.distributions.roles import (
     unwrapped,
 )
 from tangents.matrices import AbstractMatrix
-from tangents.matrices.operands import as_matrix, as_result
-from tangents.matrices.steps import step_entries
+from tangents.matrices.abstract.steps import step_entries
+from tangents.matrices.reading.operands import as_matrix, as_result
 from tangents.optim.shortening import as_applied, map_floats, shortened
 
 F = TypeVar("F", bound=Callable[..., object])

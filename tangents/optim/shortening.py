@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.trees import is_inexact, split
-from tangents.matrices.definite import definite
+from tangents.matrices.abstract.definite import definite
 
 
 def is_valid(cov: Any) -> Array:

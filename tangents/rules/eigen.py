@@ -10,22 +10,28 @@ from jaxtyping import Array
 from tangents.core.batching import vectorize
 from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
-from tangents.kernels import general, lapack
 from tangents.kernels.arrays import (
     cast,
     epsilon,
     hermitian_part,
     nan_unless,
 )
-from tangents.kernels.spectral import (
+from tangents.kernels.dense import general
+from tangents.kernels.dense.spectral import (
     complex_matmul,
     fix_gauge,
     gauge_pullback,
     rounding_tolerance,
 )
+from tangents.kernels.xla import lapack
 from tangents.matrices import AbstractMatrix
-from tangents.matrices.base import MatrixLike
-from tangents.matrices.operands import as_matrix, as_square_operand, operation, require_square
+from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.reading.operands import (
+    as_matrix,
+    as_square_operand,
+    operation,
+    require_square,
+)
 from tangents.matrices.spectral import eigh_rule
 
 

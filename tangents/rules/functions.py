@@ -12,15 +12,15 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
-from tangents.kernels import lapack
 from tangents.kernels.arrays import cast
-from tangents.kernels.spectral import rounding_tolerance, solve_lyapunov
+from tangents.kernels.dense.spectral import rounding_tolerance, solve_lyapunov
+from tangents.kernels.xla import lapack
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, Diagonal, General
-from tangents.matrices.base import MatrixLike, MatrixOrArray
+from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
 from tangents.matrices.diagonal import AbstractDiagonal
-from tangents.matrices.inputs import ArrayInput, as_array
-from tangents.matrices.operands import as_matrix, as_result, as_square_operand, operation
 from tangents.matrices.pdmat import hermitian_result
+from tangents.matrices.reading.inputs import ArrayInput, as_array
+from tangents.matrices.reading.operands import as_matrix, as_result, as_square_operand, operation
 from tangents.matrices.spectral import Scalar, from_eigenpairs, function_rule
 from tangents.rules.eigen import hermitian_array
 

@@ -10,8 +10,8 @@ from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
 from tangents.core.trees import is_inexact, is_traced
 from tangents.kernels.arrays import times
-from tangents.matrices.inputs import ArrayInput, as_array
-from tangents.matrices.labels import require_one_order
+from tangents.matrices.reading.inputs import ArrayInput, as_array
+from tangents.matrices.reading.labels import require_one_order
 
 
 @rule

@@ -19,12 +19,13 @@ from tangents.core.registry import is_embedded
 from tangents.core.structural import Structural
 from tangents.kernels.arrays import cast, plus, times
 from tangents.matrices import AbstractMatrix, Inverse, PDMat, ScaledIdentity
-from tangents.matrices.base import MatrixLike, MatrixOrArray
-from tangents.matrices.definite import definite
-from tangents.matrices.guards import solved
-from tangents.matrices.inputs import ArrayInput, as_array, promote
-from tangents.matrices.labels import both_axes, require_one_order
-from tangents.matrices.operands import (
+from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.dispatch.guards import solved
+from tangents.matrices.dispatch.pairs import dense_operand, structured_solve
+from tangents.matrices.reading.inputs import ArrayInput, as_array, in_common_dtype
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import (
     as_array_or_operand,
     as_matrix,
     as_operand,
@@ -37,7 +38,6 @@ from tangents.matrices.operands import (
     require_square,
     shape_of,
 )
-from tangents.matrices.pairs import dense_operand, structured_solve
 
 
 @rule
@@ -164,7 +164,7 @@ def balanced_logdet(A: AbstractMatrix) -> Array:
 
 @operation
 def _logdet(A: Any) -> Array:
-    return vectorize(balanced_logdet, MATRIX)(*promote(_square(A, "logdet")))
+    return vectorize(balanced_logdet, MATRIX)(*in_common_dtype(_square(A, "logdet")))
 
 
 def logdet(A: MatrixLike) -> Array:
@@ -181,7 +181,7 @@ def logdet(A: MatrixLike) -> Array:
 
 @operation
 def _trace(A: Any) -> Array:
-    return vectorize(trace_rule, MATRIX)(*promote(_square(A, "trace")))
+    return vectorize(trace_rule, MATRIX)(*in_common_dtype(_square(A, "trace")))
 
 
 def trace(A: MatrixLike) -> Array:
@@ -219,7 +219,7 @@ def _solve(A: Any, b: Any) -> Any:
         if (product := structured_solve(A, b)) is not None:
             return as_result(product)
         b = dense_operand(A, b)
-    A, b = promote(as_matrix(A), b)
+    A, b = in_common_dtype(as_matrix(A), b)
     columns = partial(vectorize(solve_rule, MATRIX, 2), A)
     return columns(b[:, None])[..., 0] if b.ndim == 1 else columns(b)
 
@@ -244,7 +244,7 @@ def solve(A: MatrixLike, b: MatrixLike) -> MatrixOrArray:
 def _form(form_rule: custom_vjp, A: Any, x: Array) -> Array:
     A = _square(A, "A quadratic form")
     x = as_vectors(x, "x", A.matrix_shape[1], "the matrix")
-    value = vectorize(form_rule, MATRIX, 1)(*promote(A, x))
+    value = vectorize(form_rule, MATRIX, 1)(*in_common_dtype(A, x))
     return value.real if A.matrix_traits.hermitian else value
 
 
@@ -295,7 +295,7 @@ def cholesky(A: MatrixLike) -> AbstractMatrix:
 def _with_root(A: Any, x: Array, inverse: bool) -> Array:
     A = definite(_square(A, "Whitening"))
     column = as_vectors(x, "x", A.matrix_shape[1], "the matrix")[..., None]
-    root = promote(A, x)[0].root()
+    root = in_common_dtype(A, x)[0].root()
     return (root.solve_columns(column) if inverse else root.matmul_columns(column))[..., 0]
 
 

@@ -12,8 +12,8 @@ from tangents.core.batching import batch_shape
 from tangents.core.conversions import to_dense
 from tangents.core.trees import is_array, is_inexact, split
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix
-from tangents.matrices.costs import PRICED, Cost, traced_cost
-from tangents.matrices.operands import as_matrix
+from tangents.matrices.abstract.costs import PRICED, Cost, traced_cost
+from tangents.matrices.reading.operands import as_matrix
 
 _ROOTS = ("cholesky", "root", "smooth_root")
 _FOR_ANY_SHAPE = ("matmul_columns", "entries", "diagonal")

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import jax
 
-from tangents.kernels import primitives
+from tangents.kernels.xla import primitives
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 import scipy.linalg
 
 import tangents as tg
-from tangents.kernels import band_blocks
+from tangents.kernels.bands import band_blocks
 from tests.adversarial import long_bands, searches, series, tall
 from tests.adversarial.platforms import accelerator_methods
 from tests.zoo import assert_close

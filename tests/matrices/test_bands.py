@@ -9,8 +9,8 @@ import pytest
 import scipy.linalg
 
 import tangents as tg
-from tangents.kernels import band_factor, banded
-from tangents.kernels.primitives import Target
+from tangents.kernels.bands import band_factor, banded
+from tangents.kernels.xla.primitives import Target
 from tests.adversarial.series import run_filter, run_smoother
 from tests.zoo import Maker, assert_close, equations, largest_array, twin
 

@@ -11,7 +11,7 @@ import pytest
 import scipy.sparse as sp
 
 import tangents as tg
-from tangents.kernels import ordering
+from tangents.kernels.sparse import ordering
 from tangents.matrices import patterns, sparse_symmetric
 from tests.zoo import assert_close, graph, twin
 

@@ -30,3 +30,10 @@ def test_free_sparse_parameters_of_version_2_open_with_a_warning():
     is_alike = (platform.libc_ver()[0], platform.machine()) == ("glibc", "x86_64")
     if is_alike and find_spec("pymetis"):  # as on the platform that wrote the file
         assert_close(twin(tg.constrained(free)), twin(ring()))
+
+
+def test_every_released_name_unpickles_from_its_released_path():
+    for line in (FOLDER / "paths.txt").read_text().splitlines():
+        module, name = line.split()
+        found = pickle.loads(f"c{module}\n{name}\n.".encode())
+        assert found.__name__ == name and found is getattr(tg, name, found)

@@ -1,0 +1,149 @@
+"""The image of a Gaussian under a linear map with noise."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.errors import require_formable
+from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
+from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan, rooted
+from tangents.distributions.validation import warn_if_rank_is_lost
+from tangents.distributions.validity import if_valid, may_be_singular
+from tangents.kernels.arrays import matmul, nan_unless, plus
+from tangents.kernels.dense import semidefinite
+from tangents.kernels.dense.semidefinite import Rooted
+from tangents.matrices import (
+    AbstractMatrix,
+    Cholesky,
+    Kronecker,
+    LowRank,
+    PDMat,
+    ScaledIdentity,
+    Semidefinite,
+    SparseSymmetric,
+    Symmetric,
+)
+from tangents.matrices.abstract.definite import definite
+from tangents.matrices.dispatch.guards import require_invertible_map
+from tangents.matrices.dispatch.pairs import congruent
+from tangents.matrices.dispatch.table import ADD, BY_DENSE_CLASS, CONGRUENCE, LAST_RESORT
+from tangents.matrices.inverse import holds_inverse, opened
+from tangents.matrices.reading.inputs import in_common_precision
+from tangents.matrices.reading.labels import both_axes, require_one_order
+from tangents.matrices.reading.operands import (
+    as_matrix,
+    as_result,
+    operation,
+)
+
+
+def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, Any]:
+    require_one_order({"A's rows": (A, 0), "b": (b, -1)} | both_axes("the noise", noise))
+    A = as_linear_map(A, "A", mean.shape[-1])
+    m = as_matrix(A).matrix_shape[0]
+    b = as_offset(b, m)
+    noise = None if noise is None else as_noise(noise, m, "A", allow_zeros=True)
+    image, mapped = _image(mean, cov, A, noise)
+    require_invertible_map(cov, A, mapped)
+    if _is_stored_state(cov, as_matrix(A)):
+        refuse_nan(mapped, (cov, A, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
+    elif noise is None:
+        warn_if_rank_is_lost(cov, mapped)
+    elif isinstance(cov, Cholesky):
+        message = (
+            "The image is singular, because the noise does not fill what A leaves out, and a "
+            "Cholesky cannot hold it. Start from a Semidefinite."
+        )
+        refuse_nan(mapped, (cov, A, noise), message)
+    return image if b is None else plus(image, b), mapped
+
+
+@operation
+def _image(mean: Array, cov: Any, A: Any, noise: Any) -> tuple[Array, Any]:
+    mean, cov, A, noise = in_common_precision(mean, cov, A, noise)
+    cov, A = as_matrix(cov), as_matrix(A)
+    image = A.matmul_columns(mean[..., None])[..., 0]
+    if noise is None:
+        return if_valid(cov, image, _exact_image(cov, A))
+    return if_valid(noise, *if_valid(cov, image, _noisy_image(cov, A, as_matrix(noise))))
+
+
+def _is_stored_state(cov: Any, A: AbstractMatrix) -> bool:
+    """Whether this may be a step of a recursion, on a state that is held as its entries."""
+    return isinstance(cov, Semidefinite) and A.matrix_shape == cov.matrix_shape
+
+
+def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix | None) -> Array:
+    """A Σ Aᵀ + noise, as an array that rounding has left semidefinite."""
+    m = A.matrix_shape[0]
+    require_formable((m, m), cov, A)
+
+    def one(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
+        with jax.debug_nans(False):
+            source = rooted(cov)
+            if cov.matrix_traits.definite:
+                # An earlier map without full rank may have left it singular. It still has an image.
+                spare, failed = semidefinite.pivoted_root(source.matrix)[0], jnp.isnan(source.root)
+                source = Rooted.of(
+                    source.matrix, jnp.where(failed.any(), spare, source.root), False
+                )
+        step = source, A.checked_dense(), rooted(noise)
+        found = semidefinite.image(*step)
+        if _is_stored_state(cov, A):
+            return nan_unless(semidefinite.holds_image(*step, found), found.matrix)
+        return found.matrix
+
+    noise = LowRank(jnp.zeros((m, 0), cov.dtype)) if noise is None else noise
+    return vectorize(one, MATRIX, MATRIX, MATRIX)(cov, A, noise)
+
+
+def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> Any:
+    """`congruence`'s result, with a `Semidefinite` for each dense part that may be singular."""
+    if isinstance(cov, LowRank) and A.matrix_traits.stores_dense:
+        return LowRank(vectorize(semidefinite.mapped_root, 2, 2)(A.to_dense(), cov.factor))
+    result, (m, n) = congruent(cov, A), A.matrix_shape
+    if isinstance(result, Kronecker) and isinstance(cov, Kronecker) and isinstance(A, Kronecker):
+        return Kronecker(*map(_exact_image, cov.matrix_parts, A.matrix_parts))
+    may_cancel = not isinstance(A, ScaledIdentity)
+    if (
+        isinstance(result, Symmetric | SparseSymmetric)
+        and may_cancel
+        and (m > n or may_be_singular(cov))
+    ):
+        return Semidefinite(_dense_image(cov, A, None))
+    return as_result(result)
+
+
+def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
+    m, n = A.matrix_shape
+    if isinstance(cov, Cholesky):
+
+        def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
+            with jax.debug_nans(False):  # singular noise is valid here
+                lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(definite(noise).logdet())
+            return semidefinite.factor_of_image(
+                lower, A.checked_dense(), rooted(noise), is_definite
+            )
+
+        return Cholesky(vectorize(factor, MATRIX, MATRIX, MATRIX)(cov, A, noise), lower=True)
+    if isinstance(cov, Semidefinite):
+        return Semidefinite(_dense_image(cov, A, noise))
+    cov, noise = opened(cov), opened(noise)
+    # An inverse cannot hold a map with a zero on its diagonal, although the sum may be definite.
+    # And with singular noise, the parts of a composite could be left singular in definite classes.
+    unsafe = holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))
+    mapped = None if unsafe else CONGRUENCE(cov, A, above=LAST_RESORT)
+    if mapped is None and m > n and noise.matrix_traits.diagonal and not may_be_singular(cov):
+        mapped = LowRank(A.matmul_columns(definite(cov).smooth_root().checked_dense()))
+    total = None if mapped is None else ADD(as_matrix(mapped), noise, above=BY_DENSE_CLASS + 1)
+    if total is not None:
+        return as_matrix(total)
+    if may_be_singular(noise) or may_be_singular(cov):
+        dense = _dense_image(cov, A, noise)
+        return Semidefinite(dense) if may_be_singular(noise) else PDMat(dense)
+    require_formable((m, m), cov, A)
+    outer = A.checked_dense()
+    return PDMat(plus(matmul(outer, cov.matmul_columns(outer.mT)), noise.checked_dense()))

@@ -1,0 +1,1 @@
+"""Bayes' rule for Gaussians: linear observations, missing entries and other likelihoods."""

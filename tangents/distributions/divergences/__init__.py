@@ -1,0 +1,1 @@
+"""KL divergence and the Wasserstein distance."""

@@ -1,0 +1,75 @@
+"""KL between two Kronecker products, from the KLs of their factors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.distributions.density import log_density
+from tangents.distributions.divergences.kl_forms import Divergence, mean_term
+from tangents.kernels.arrays import nan_unless, with_value
+from tangents.kernels.units import power_of_two
+from tangents.matrices import AbstractMatrix, Kronecker
+
+
+def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
+    """P's factors, as (a / c, c b) if one is too large for Q's and the other too small.
+
+    (a / c) ⊗ (c b) is the same matrix for every c. But if a is larger than Q's first factor, and b
+    smaller than its second, the terms of KL are large and cancel. So the excess that they share is
+    moved out. A power of two moves exactly. The `rest` of c rounds the factors, so it is moved only
+    where the cancellation would lose more than that rounding.
+    """
+
+    def log_size(p: AbstractMatrix, q: AbstractMatrix) -> Array:
+        ratios = jnp.log2(p.diagonal()) - jnp.log2(q.diagonal())
+        return jnp.max(ratios) + jnp.log2(jnp.mean(jnp.exp2(ratios - jnp.max(ratios))))
+
+    a, b = map(log_size, *lax.stop_gradient((P.matrix_parts, Q.matrix_parts)))
+    shared = jnp.where(a * b < 0, jnp.sign(a) * jnp.minimum(jnp.abs(a), jnp.abs(b)), 0)
+    whole = jnp.round(shared / 2)
+    rest = shared - 2 * whole
+    rest = jnp.where(rest * rest > jnp.abs(a + b) + jnp.finfo(a.dtype).eps, rest, 0)
+
+    def moved(A: AbstractMatrix, sign: int) -> AbstractMatrix:
+        # The whole of c may be beyond the range of the dtype, so it is applied in two steps.
+        first = jnp.floor(whole / 2)
+        for exponent, fraction in ((first, 0 * rest), (whole - first, rest / 2)):
+            root = power_of_two(sign * exponent.astype(jnp.int32), a.dtype)
+            root *= jnp.exp2(sign * fraction)
+            A = A.positive_multiple(root * root, root)
+        return A
+
+    return [moved(P.matrix_parts[0], -1), moved(P.matrix_parts[1], 1)]
+
+
+def kronecker_kl(
+    offset: Array, P: Kronecker, Q: Kronecker, of_factors: Callable[[Any, Any], Divergence]
+) -> Divergence:
+    """n_b KL_a + n_a KL_b + ½ e_a e_b, where e is each factor's `excess`.
+
+    `of_factors(p, q)` is the KL between two factors, with no term for the means.
+    """
+
+    def terms(p: AbstractMatrix, q: AbstractMatrix) -> tuple[Array, Array]:
+        value, excess = of_factors(p, q)
+        return value, with_value(excess, 2 * value + _logdet(p) - _logdet(q))
+
+    (a, e_a), (b, e_b) = map(terms, _with_scale_moved(P, Q), Q.matrix_parts)
+    n_a, n_b = (part.matrix_shape[0] for part in Q.matrix_parts)
+    value = n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form())
+    return Divergence(
+        nan_unless(~jnp.isnan(value), value),  # one bad factor spoils the other's gradient
+        lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b),
+    )
+
+
+def _logdet(A: AbstractMatrix) -> Array:
+    """log det A, plus a constant.
+
+    It is read from the density at zero, whose factorisation is the one that the dense KL makes too.
+    XLA then computes that only once.
+    """
+    return -2 * log_density(jnp.zeros(A.matrix_shape[0], A.dtype), A)

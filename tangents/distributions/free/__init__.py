@@ -1,0 +1,1 @@
+"""Free parameters, and which parts of a model must stay valid."""

@@ -1,0 +1,1 @@
+"""Banded matrices: their storage, and each method for their recurrences."""

@@ -1,0 +1,43 @@
+"""Gaussian elimination with pivoting, for a symmetric band that need not be definite."""
+
+from math import isqrt
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels.bands import banded
+
+
+@jax.jit  # so that an eager call does not compile its loops again
+def eliminate(bands: Array, b: Array) -> tuple[Array, Array]:
+    """Reduce the system to an upper triangular one.
+
+    Returns the bands of that triangle's transpose, twice as many, and the new right-hand side.
+    """
+    p, n = len(bands) - 1, len(b)
+    # Row i holds columns i − p to i + p, then b. A window of p + 1 rows moves down the matrix.
+    rows = jnp.concatenate([banded.by_rows(bands)[:, ::-1], bands[1:].T, b], axis=1)
+    length = isqrt(n)
+    rows = jnp.pad(rows, [(0, p + -n % length), (0, 0)])
+
+    def step(window: Array, row: Array) -> tuple[Array, Array]:
+        window = jnp.concatenate([window, row[None]])
+        best = jnp.argmax(jnp.abs(window[:, 0]))
+        pivot = window[best]
+        others = jnp.where((jnp.arange(p + 1) == best)[:, None], window[:1], window)[1:]
+        ratios = others[:, :1] / jnp.where(pivot[0] == 0, 1, pivot[0])
+        matrix, right = jnp.split(others - ratios * pivot[None], [2 * p + 1], axis=1)
+        return jnp.concatenate([banded.shift(matrix.T, -1).T, right], axis=1), pivot
+
+    # The first p rows start left of column 0, so each is moved until its entries begin there.
+    matrix, right = jnp.split(rows[:p], [2 * p + 1], axis=1)
+    matrix = banded.skewed(matrix) if p else matrix
+    matrix = jnp.pad(matrix[:, p:], [(0, 0), (0, 2 * p + 1 - matrix[:, p:].shape[1])])
+    # Runs of √n rows are recomputed in the backward pass, so it stores 2√n windows, and not n.
+    run = jax.checkpoint(lambda window, rows: lax.scan(step, window, rows))
+    runs = rows[p:].reshape(-1, length, rows.shape[1])
+    found = lax.scan(run, jnp.concatenate([matrix, right], axis=1), runs)[1]
+    upper, right = jnp.split(found.reshape(-1, rows.shape[1])[:n], [2 * p + 1], axis=1)
+    return upper.T, right

@@ -1,0 +1,226 @@
+"""KL divergence and log-density of dense Gaussians, with their gradients in closed form.
+
+Write L for a Cholesky factor, W = L⁻¹, and Δ = Wq Lp − I, which is lower triangular with
+diagonal e = r − 1. With z = Wq (μp − μq), each term of
+
+    KL = ½‖Δ‖² + Σ (e − log r) + ½‖z‖²
+
+is non-negative, and each gradient is a product with Δ as a factor:
+
+    ∂/∂Σp = ½ sym((Wq + Wp)ᵀ Δ Wp)    since Δ Wp = Wq − Wp
+    ∂/∂Σq = −½ Wqᵀ (M + z zᵀ) Wq      M = Δ + Δᵀ + Δ Δᵀ
+
+So everything is as accurate as Δ, and exactly zero when Δ is. Results that a caller does not
+use are removed as dead code.
+"""
+
+from functools import partial, reduce
+from math import log, pi
+from operator import add
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.kernels.arrays import nan_unless
+from tangents.kernels.dense.grid import Grid, Layout
+from tangents.kernels.dense.tiles import factorise, invert, with_layout
+from tangents.kernels.scalar import excess_over_log
+from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
+
+
+class Divergence(NamedTuple):
+    value: Array
+    excess: Array  # tr(Σq⁻¹ Σp) − n
+    whitened: Array  # z
+    solved: Array  # Σq⁻¹ (μp − μq)
+    # For a covariance that is stored as a matrix, the caller takes the symmetric part of these two.
+    p_gradient: Array
+    # The caller adds the term of the means, so a batch that differs only in its means computes
+    # this once. For a matrix, it then multiplies the rows and columns by `q_scale`. Doing that
+    # first could make one of the two terms underflow.
+    q_gradient: Array
+    q_scale: Array
+
+
+class Density(NamedTuple):
+    value: Array
+    solved: Array  # Σ⁻¹ (x − μ)
+    precision: Array
+
+
+class _Root(NamedTuple):
+    """The factor of Σ, and its inverse, after each coordinate is multiplied by `scale`.
+
+    `scale` is 2 ** −`unit`, and brings the variances near 1. Both are lists, with a piece for each
+    row of tiles. The pivots are read from the inverse's diagonal, so that XLA need not assemble a
+    factor that has no other use.
+    """
+
+    unit: list[Array]
+    scale: list[Array]
+    factor: Grid
+    inverse: Grid
+
+
+def _sum_of_entries(parts: Any) -> Array:
+    return reduce(add, map(jnp.sum, parts))
+
+
+def _stored_tiles(layout: Layout, stored: Array) -> Grid:
+    return Grid.lower_tiles(layout, lambda i, j: stored[i, j])
+
+
+def _symmetric_tiles(layout: Layout, stored: Array, scale: list[Array]) -> tuple[Grid, Grid]:
+    """Half of each lower tile and half of its mirror image, with both sides scaled."""
+    halves = [s / 2 for s in scale]
+    lower, mirror = (_stored_tiles(layout, x).scaled(scale, halves) for x in (stored, stored.T))
+    return lower, mirror
+
+
+def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
+    tiles = _stored_tiles(layout, stored)
+    unit = list(map(unit_of_deviation if is_factor else unit_of_variance, tiles.diagonal()))
+    scale = [power_of_two(-e, stored.dtype) for e in unit]
+    if is_factor:
+        factor = tiles.scaled(scale)
+        return _Root(unit, scale, factor, invert(factor))
+    return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, stored, scale))))
+
+
+def _nan_unless_definite(*roots: _Root) -> Array:
+    """1 if every pivot d is positive and finite, and otherwise NaN.
+
+    A negative pivot is already NaN, and d + 1 / d is infinite at zero and at infinity. A bad entry
+    elsewhere in the matrix spoils the pivot of its row, so no other check is needed.
+    """
+    pivots = zip(*(root.inverse.diagonal() for root in roots), strict=True)
+    total = _sum_of_entries(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
+    return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
+
+
+def _entrywise_products(xs: Any, ys: Any) -> list[Array]:
+    return [x * y for x, y in zip(xs, ys, strict=True)]
+
+
+def _solve(root: _Root, x: Array) -> tuple[list[Array], Array]:
+    """L⁻¹ x, cut as the layout is, and Σ⁻¹ x."""
+    whitened = root.inverse.apply(
+        _entrywise_products((x[rows] for rows in root.factor.layout), root.scale)
+    )
+    return whitened, jnp.hstack(_entrywise_products(root.inverse.T.apply(whitened), root.scale))
+
+
+def _deviation_of_matrices(
+    p: Array, q: Array, p_root: _Root, q_root: _Root, ratios: list[Array], to_p_units: list[Array]
+) -> tuple[Grid, list[Array]]:
+    """The lower tiles of Δ, and its diagonal e, for covariances that are stored as matrices.
+
+    Near p = q, the rounding of the two factors is larger than Δ itself, so Δ must come from the
+    difference of the matrices. Wq (Σp − Σq) Wpᵀ equals Δ below the diagonal, and r − 1/r on it.
+
+    That form cancels where a ratio r is small. There Σq is left out, since Wq Σp Wpᵀ = Δ + I. The
+    two forms differ only in the factor of Σq, −1 or 0, so choosing needs no branch.
+    """
+    near = _sum_of_entries(1 / (r * r) for r in ratios) < 4 * len(p)
+    of_p, of_q = (_symmetric_tiles(p_root.factor.layout, x, q_root.scale) for x in (p, q))
+    # The symmetric part of each matrix would be rounded, which could hide their difference. So the
+    # lower tiles are subtracted, and the mirrored tiles, and only then are the two results added.
+    sign = jnp.where(near, -1, 0).astype(p.dtype)
+    middle = add(*(ours + theirs * sign for ours, theirs in zip(of_p, of_q, strict=True)))
+    half = q_root.inverse.product(middle.mirrored(), lower=True).scaled(columns=to_p_units)
+    both = half.divided_by(p_root.factor, p_root.inverse, transposed=True)
+    parts = zip(both.diagonal(), ratios, strict=True)
+    return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
+
+
+def _gradient_in_p(deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool) -> Grid:
+    if not is_factor:
+        difference = deviation.divided_by(p_root.factor, p_root.inverse)  # Wq − Wp
+        mean = q_root.inverse.scaled(columns=_conversion(p_root, q_root)) + difference * -0.5
+        return mean.T.product(difference).scaled(p_root.scale, p_root.scale)
+    product = q_root.inverse.T.product(deviation, lower=True)
+    product = product.scaled(q_root.scale)
+    reciprocals = _entrywise_products(p_root.inverse.diagonal(), p_root.scale)
+    parts = zip(product.diagonal(), deviation.diagonal(), reciprocals, strict=True)
+    return product.with_diagonal([g + e * w for g, e, w in parts])
+
+
+def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool) -> Grid:
+    # M = half_m + half_mᵀ, and half_m has only lower tiles, which makes its products cheaper.
+    half_m = deviation + deviation.product(deviation.T, lower=True).with_diagonal_tiles_halved()
+    if is_factor:
+        product = q_root.inverse.T.product(half_m.plus_transpose(), lower=True)
+        product = product.scaled([-s for s in q_root.scale])
+        return product.with_diagonal(product.diagonal())
+    return q_root.inverse.T.product((half_m * -1).product(q_root.inverse))
+
+
+def _conversion(source: _Root, target: _Root) -> list[Array]:
+    """What multiplies each coordinate in the units of `source`, to give it in those of `target`."""
+    pairs = zip(source.unit, target.unit, strict=True)
+    return [power_of_two(ours - theirs, source.scale[0].dtype) for ours, theirs in pairs]
+
+
+def _divergence(
+    layout: Layout, offset: Array, p: Array, q: Array, *, factors: tuple[bool, bool]
+) -> Divergence:
+    p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
+    to_q_units = _conversion(p_root, q_root)
+    reciprocals = zip(p_root.inverse.diagonal(), q_root.inverse.diagonal(), strict=True)
+    ratios = _entrywise_products((wq / wp for wp, wq in reciprocals), to_q_units)
+    if any(factors):
+        below = q_root.inverse.product(p_root.factor.scaled(to_q_units) + q_root.factor * -1)
+        excess = below.diagonal()
+    else:
+        to_p_units = _conversion(q_root, p_root)
+        below, excess = _deviation_of_matrices(p, q, p_root, q_root, ratios, to_p_units)
+    valid = _nan_unless_definite(p_root, q_root)
+    # The value and every gradient are made of Δ, so a NaN in Δ marks them all as invalid. It is put
+    # there by a division, because XLA stores the result of one. After a product, XLA would compute
+    # Δ again for each entry of each gradient.
+    below, excess = below / valid, [e / valid for e in excess]
+    whitened, solved = _solve(q_root, offset)
+    off_diagonal = below.squares_below_diagonal()
+    value = off_diagonal / 2 + _sum_of_entries(
+        (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
+        for e, r, z in zip(excess, ratios, whitened, strict=True)
+    )
+    deviation = below.with_diagonal(excess)
+    return Divergence(
+        value,
+        off_diagonal + _sum_of_entries(e * (2 + e) for e in excess),
+        jnp.hstack(whitened),
+        solved * valid,
+        _gradient_in_p(deviation, p_root, q_root, factors[0]).dense(),
+        _gradient_in_q(deviation, q_root, factors[1]).dense(),
+        jnp.hstack(q_root.scale),
+    )
+
+
+def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) -> Divergence:
+    """KL(N(offset, Σp) ‖ N(0, Σq)), and its gradients in `p` and `q`.
+
+    Each is a matrix, of which the symmetric part is read, or, as `factors` says, a lower
+    triangular factor with a positive diagonal.
+    """
+    return with_layout(partial(_divergence, factors=factors), offset, p, q)
+
+
+def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
+    root = _root(layout, covariance, is_factor=False)
+    whitened, solved = _solve(root, offset)
+    half_logdet = log_of_power(_sum_of_entries(root.unit), offset.dtype)
+    half_logdet -= _sum_of_entries(map(jnp.log, root.inverse.diagonal()))
+    value = (
+        -_sum_of_entries(z * z for z in whitened) / 2 - half_logdet - len(offset) * log(2 * pi) / 2
+    )
+    valid = _nan_unless_definite(root)
+    precision = root.inverse.T.product(root.inverse, lower=True)
+    precision = precision.scaled(root.scale, [s * valid for s in root.scale])
+    return Density(value * valid, solved * valid, precision.mirrored().dense())
+
+
+def log_density(offset: Array, covariance: Array) -> Density:
+    """log N(offset; 0, Σ), with what its gradients are made of."""
+    return with_layout(_density, offset, covariance)

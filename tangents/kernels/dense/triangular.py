@@ -1,0 +1,135 @@
+"""Cholesky factorisation and triangular solves that neither hang nor gather.
+
+JAX's own have two faults on the CPU. A batch can deadlock (see `lapack.py`), and a
+solve gathers right-hand sides that are sharded over devices. The remedy depends on the
+platform and on the whole batch, so these are primitives. Each has the derivative of the operation
+it stands for.
+"""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+from jax.interpreters import ad
+from jaxtyping import Array
+
+from tangents.kernels.arrays import adjoint, align, diagonal, epsilon, matmul, nan_unless
+from tangents.kernels.dense.triangular_methods import choose, repays_unrolling, solve_by_blocks
+from tangents.kernels.units import in_units, unit_of_variance
+from tangents.kernels.xla.primitives import Target, define, define_batching
+
+
+def cholesky(a: Array, *, unrolled: bool = True) -> Array:
+    """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite.
+
+    A large batch of small matrices runs fastest if its loop over rows is `unrolled`. That is slow
+    to compile, so a program with many factorisations turns it off.
+    """
+    factor = _cholesky_p.bind(a, unrolled=unrolled)
+    # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
+    # matrix spoils the pivot of its row, so it is enough to check the pivots.
+    pivots = diagonal(factor).real
+    return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
+
+
+def rounding_allowance(a: Array, terms: int) -> float:
+    """How far below zero rounding can push an eigenvalue of a semidefinite matrix.
+
+    The matrix has a unit diagonal, and `terms` non-zero entries in a row.
+    """
+    return 64 * terms**0.5 * epsilon(a)
+
+
+def is_semidefinite(a: Array) -> Array:
+    """Whether one Hermitian matrix is finite, and has no negative eigenvalue beyond rounding."""
+    balanced = in_units(a, unit_of_variance(diagonal(a)))
+    lifted = balanced + rounding_allowance(a, len(a)) * jnp.eye(len(a), dtype=a.dtype)
+    return jnp.all(jnp.isfinite(diagonal(cholesky(lifted))))
+
+
+def solve_triangular(a: Array, b: Array, *, lower: bool = True, unrolled: bool = True) -> Array:
+    """`a⁻¹ b`, for `a` with zeros in its other triangle and `b` of shape `(..., n, k)`."""
+    a, b = align(a, b)
+    if a.shape[-1] == 0:
+        return b
+    b = b * jnp.ones_like(a[..., :1, :1])  # takes on the batch axes of `a`, and their sharding
+    a = jnp.broadcast_to(a, b.shape[:-2] + a.shape[-2:])
+    return _solve_p.bind(a, b, lower=lower, unrolled=unrolled)
+
+
+def invert_triangular(a: Array, *, lower: bool = True) -> Array:
+    return solve_triangular(a, jnp.eye(a.shape[-1], dtype=a.dtype), lower=lower)
+
+
+def solve_cholesky(factor: Array, b: Array) -> Array:
+    """`(L Lᴴ)⁻¹ b`."""
+    return solve_triangular(adjoint(factor), solve_triangular(factor, b), lower=False)
+
+
+def lower_half(a: Array) -> Array:
+    """The lower triangular matrix that gives a Hermitian `a` when added to its adjoint."""
+    return (jnp.tril(a) + jnp.tril(a, -1)) / 2
+
+
+def factor_tangent(factor: Array, whitened: Array) -> Array:
+    """dL, given L⁻¹ dA L⁻ᴴ. That is L⁻¹ dL plus its adjoint, and L⁻¹ dL is lower triangular."""
+    return matmul(factor, lower_half(whitened))
+
+
+def _cholesky_jvp(da: Array, factor: Array, a: Array, *, unrolled: bool) -> Array:
+    solve = partial(solve_triangular, factor, unrolled=unrolled)
+    return factor_tangent(factor, solve(adjoint(solve(da))))
+
+
+def _solve_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Any, Any], **options: bool
+) -> tuple[Array, Array]:
+    (a, b), (da, db) = primals, tangents
+    x = _solve_p.bind(a, b, **options)
+    if not isinstance(da, ad.Zero):
+        shift = matmul(jnp.tril(da) if options["lower"] else jnp.triu(da), x)
+        db = -shift if isinstance(db, ad.Zero) else db - shift
+    return x, solve_triangular(a, ad.instantiate_zeros(db), **options)
+
+
+def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool, unrolled: bool) -> list[Any]:
+    if isinstance(ct, ad.Zero):
+        return [None, ct]
+    return [None, solve_triangular(a.mT, ct, lower=not lower, unrolled=unrolled)]
+
+
+def _cholesky_batch(args: tuple[Array], axes: tuple[int], **options: bool) -> tuple[Array, int]:
+    return _cholesky_p.bind(jnp.moveaxis(args[0], axes[0], 0), **options), 0
+
+
+def _solve_batch(
+    args: tuple[Array, Array], axes: tuple[Any, Any], **options: bool
+) -> tuple[Array, int]:
+    (a, b), (a_axis, b_axis) = args, axes
+    if a_axis is None:
+        # The batch shares one matrix, so its right-hand sides become the columns of one solve.
+        b = jnp.moveaxis(b, b_axis, -2)
+        x = solve_triangular(a, b.reshape(*b.shape[:-2], prod(b.shape[-2:])), **options)
+        return x.reshape(b.shape), b.ndim - 2
+    b = b if b_axis is None else jnp.moveaxis(b, b_axis, 0)
+    return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, **options), 0
+
+
+def _lower_cholesky(target: Target, a: Array, *, unrolled: bool) -> Array:
+    return choose(target, a, unrolled and repays_unrolling(a)).cholesky(a)
+
+
+def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool, unrolled: bool) -> Array:
+    if target.partitioned and a.ndim == 2 and b.shape[-1] != 1 and a.size:
+        return solve_by_blocks(a, b, lower)  # the columns may be sharded
+    return choose(target, a, unrolled and repays_unrolling(a)).solve(a, b, lower)
+
+
+_cholesky_p = define("tangents_cholesky", _lower_cholesky)
+_solve_p = define("tangents_triangular_solve", _lower_solve)
+ad.defjvp2(_cholesky_p, _cholesky_jvp)
+ad.primitive_jvps[_solve_p] = _solve_jvp
+ad.primitive_transposes[_solve_p] = _solve_transpose
+define_batching(_cholesky_p, _cholesky_batch)
+define_batching(_solve_p, _solve_batch)

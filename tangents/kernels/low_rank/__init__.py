@@ -1,0 +1,1 @@
+"""A low-rank matrix plus a diagonal one, which may vanish."""

@@ -1,0 +1,224 @@
+"""KL divergence between two low-rank-plus-diagonal Gaussians, with its gradients in closed form.
+
+Write P = U Uᵀ + diag(p) and Q = V Vᵀ + diag(q). Everything is made from the differences of the
+fields, δ = U − V and e = p − q, in the weighted units of Q's factorisation (see `low_rank.py`,
+whose letters are used here). Then
+
+    P − Q = diag(e) + δ Vᵀ + U δᵀ
+    2 KL = tr(δᵀ Q⁻¹ δ) + 2 tr(δᵀ Q⁻¹ V) + Σ eᵢ Q⁻¹ᵢᵢ − log det P + log det Q
+    ∂/∂Q = −½ Q⁻¹ (P − Q) Q⁻¹
+    ∂/∂P = ½ (Q⁻¹ − P⁻¹)
+
+The value and ∂/∂P cancel when P is near Q. There, `_near_value` and its gradient replace them.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels.arrays import (
+    add_to_rows,
+    diagonal,
+    diagonal_matrix,
+    in_any_member,
+    matmul,
+    nan_unless,
+    take_rows,
+)
+from tangents.kernels.dense.triangular import cholesky, solve_triangular
+from tangents.kernels.low_rank.woodbury import Fit, Split, split
+from tangents.kernels.scalar import excess_over_log, log_of_ratio, relative_difference
+from tangents.kernels.xla.row_chunks import over_rows
+
+
+class Divergence(NamedTuple):
+    value: Array
+    excess: Array  # tr(Q⁻¹ P) − n
+    solved: Array  # a = Q⁻¹ (μp − μq)
+    coefficients: Array  # Vᵀ a
+    p_factor: Array
+    p_diag: Array
+    # The caller adds the terms of the means, so a batch that differs only there shares these.
+    q_factor: Array
+    q_diag: Array
+
+
+def _row_products(a: Array, b: Array) -> Array:
+    return jnp.sum(a * b, axis=1)
+
+
+def _inverse_diagonal_correction(parts: Split, factor: Array, gain: Array) -> Array:
+    """The diagonal of the weighted inverse, minus that of I_kept, which would hide its digits."""
+    correction = jnp.where(parts.kept, -parts.weights * _row_products(factor, gain), 0)
+    return add_to_rows(correction, parts.aside, _row_products(*[parts.aside_inverse] * 2))
+
+
+def _sandwich_middle(parts: Split, e_in_basis: Array, e_aside: Array) -> Array:
+    """M [B E]ᵀ diag(e) [B E] M, for the small M with Q⁻¹ = I_kept + [B E] M [B E]ᵀ."""
+    y, j = parts.aside_basis, parts.aside_inverse
+    across = -matmul(y, j.T)
+    of_kept = jnp.vstack([matmul(y, y.T) - jnp.eye(len(y), dtype=y.dtype), across.T])
+    of_aside = jnp.vstack([across, matmul(j, j.T)])
+    return matmul(matmul(of_kept, e_in_basis), of_kept.T) + matmul(
+        of_aside * e_aside[None], of_aside.T
+    )
+
+
+def _sandwich_diagonal(parts: Split, e: Array, correction: Array, middle: Array) -> Array:
+    """The diagonal of Q⁻¹ diag(e) Q⁻¹."""
+    rank = parts.basis.shape[1]
+    thin = _row_products(matmul(parts.basis, middle[:rank, :rank]), parts.basis)
+    in_kept = jnp.where(parts.kept, e * (1 + 2 * correction) + thin, 0)
+    return add_to_rows(in_kept, parts.aside, diagonal(middle)[rank:])
+
+
+def _trace_over_logdet(x: Array) -> tuple[Array, Array]:
+    """tr x − log det(I + x) for a small symmetric x, as a sum of squares, and I + x's factor."""
+    factor = cholesky(jnp.eye(len(x), dtype=x.dtype) + (x + x.T) / 2)
+    below = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1)
+    pivots = diagonal(x) - below  # the squares of the factor's diagonal, minus 1
+    return jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots))), factor
+
+
+def _near_value(delta: Array, e: Array, parts: Split) -> tuple[Array, Array]:
+    """KL from terms of second order in δ and e, and whether they are small enough for that.
+
+    The determinant of Q is that of its kept diagonal times, up to its sign, that of the small
+    matrix [[I + W_keptᵀ W_kept, W_asideᵀ], [W_aside, −d_aside]]. Whitened by K and J, that matrix
+    is [[I, 0], [0, −I]] for Q, and [[I + a, bᵀ], [b, −I − c]] for P. The first-order parts of a and
+    c are the linear terms of the trace, so those drop out, and a's `remainder` is left.
+    """
+    y, j = parts.aside_basis, parts.aside_inverse
+    e_kept = jnp.where(parts.kept, e, 0)
+    moved = matmul(delta, parts.latent_root)
+    scaled_basis = e_kept[:, None] * parts.basis
+    half_linear = matmul(parts.basis.T, moved - scaled_basis / 2)
+    bent = jnp.where(parts.kept, lax.rsqrt(1 + e_kept), 0)[:, None] * (moved - scaled_basis)
+    remainder = matmul(bent.T, bent)
+    a = half_linear + half_linear.T + remainder
+    moved_aside = matmul(j.T, take_rows(moved, parts.aside))
+    b = moved_aside - matmul(y.T, a)
+    c = matmul(matmul(j.T, diagonal_matrix(take_rows(e, parts.aside))), j)
+    c += matmul(moved_aside, y) + matmul(y.T, b.T)
+    small = jnp.sum(a * a) + jnp.sum(c * c) < 1 / 4
+    a, b, c = (jnp.where(small, x, 0) for x in (a, b, c))
+
+    from_kept, factor = _trace_over_logdet(a)
+    coupling = solve_triangular(factor, b.T)
+    from_aside, _ = _trace_over_logdet(c + matmul(coupling.T, coupling))
+    unseen = jnp.trace(remainder) - jnp.sum(y * matmul(remainder, y))
+    twice = (
+        jnp.sum(parts.regress(delta).squares)
+        + jnp.sum(excess_over_log(e_kept, jnp.log1p(e_kept)))
+        + (from_kept + from_aside - unseen - jnp.sum(coupling * coupling))
+    )
+    return twice / 2, small
+
+
+def _refined_if_near(
+    far: Divergence, near: Array, u: Array, v: Array, e: Array, of_q: Split
+) -> Divergence:
+    """The value and the gradients in U and p, replaced by forms that do not cancel."""
+
+    def refined(*far: Array) -> tuple[Array, ...]:
+        (value, small), (in_delta, in_e) = jax.value_and_grad(_near_value, (0, 1), has_aux=True)(
+            jnp.where(near, of_q.weighted(u - v), 0), jnp.where(near, e, 0), of_q
+        )
+        results = value, of_q.weighted(in_delta), in_e * of_q.weights**2
+        return tuple(jnp.where(near & small, *pair) for pair in zip(results, far, strict=True))
+
+    value, in_u, in_p = lax.cond(
+        in_any_member(near), refined, lambda *far: far, far.value, far.p_factor, far.p_diag
+    )
+    return far._replace(value=value, p_factor=in_u, p_diag=in_p)
+
+
+class _Summary(NamedTuple):
+    """The k × k results that sum over all rows. Given these, each row's gradients stand alone."""
+
+    of_delta: Fit
+    of_scaled_gain: Fit  # of diag(e) Q⁻¹ V
+    explained: Array  # Vᵀ Q⁻¹ V
+    middle: Array
+
+
+def _summarise(u: Array, v: Array, e: Array, of_q: Split) -> _Summary:
+    def sums(start: Array, new: Array, chunk: Any) -> tuple[None, list[Array]]:
+        u, v, e, rows = chunk
+        parts = of_q.within(start, rows)
+        basis = jnp.where(new[:, None], parts.basis, 0).T
+        operands = parts.weighted(u - v), parts.weighted(v), e[:, None] * parts.basis
+        return None, [matmul(basis, x) for x in operands]
+
+    delta_in_basis, v_in_basis, e_in_basis = over_rows(sums, (u, v, e, of_q.by_rows()))[1]
+    u, v, e, weights = (take_rows(x, of_q.aside) for x in (u, v, e, of_q.weights))
+    gain_in_basis, gain_aside = of_q.gain_terms()
+    return _Summary(
+        of_q.fit(delta_in_basis, weights[:, None] * (u - v)),
+        of_q.fit(matmul(e_in_basis, gain_in_basis), e[:, None] * gain_aside),
+        matmul(v_in_basis.T, gain_in_basis) + matmul((weights[:, None] * v).T, gain_aside),
+        _sandwich_middle(of_q, e_in_basis, e),
+    )
+
+
+def _by_rows(
+    u: Array, v: Array, e: Array, of_p: Split, of_q: Split, summary: _Summary
+) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+    """The four gradients, and each row's share of tr(δᵀ Q⁻¹ δ) and of Σ eᵢ (Q⁻¹ᵢᵢ − kept)."""
+    p_gain, q_gain = of_p.gain(), of_q.gain()
+    p_correction = _inverse_diagonal_correction(of_p, u, p_gain)
+    q_correction = _inverse_diagonal_correction(of_q, v, q_gain)
+    solved = of_q.solved(of_q.weighted(u - v), summary.of_delta)
+    solved_u = solved + q_gain
+    p_weights, q_weights = of_p.weights**2, of_q.weights**2
+    # The gradient in p begins with 1 / q − 1 / p, which cancels when p is near q. In a row that
+    # both factorisations keep, it is computed as (p − q) / (p q) instead.
+    leading = jnp.where(of_q.kept, q_weights, 0) - jnp.where(of_p.kept, p_weights, 0)
+    leading = jnp.where(of_p.kept & of_q.kept, e * p_weights, leading)
+    in_v = of_q.solved(e[:, None] * q_gain, summary.of_scaled_gain)
+    in_v += matmul(solved, summary.explained) + matmul(solved_u, summary.of_delta.latent.T)
+    in_q = _sandwich_diagonal(of_q, e, q_correction, summary.middle)
+    in_q += _row_products(solved, q_gain + solved_u)
+    gradients = (
+        of_q.weighted(solved_u) - of_p.weighted(p_gain),
+        (leading + q_correction * q_weights - p_correction * p_weights) / 2,
+        -of_q.weighted(in_v),
+        -in_q * q_weights / 2,
+    )
+    return gradients, (jnp.where(of_q.kept, _row_products(solved, solved), 0), e * q_correction)
+
+
+@jax.jit  # so that it is traced once for each shape
+def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Divergence:
+    """KL(N(offset, P) ‖ N(0, Q)), for factors of one rank."""
+    of_p, of_q = split(u, p), split(v, q)
+    small_logdets = of_q.weighted_logdet - of_p.weighted_logdet
+    # Every result is multiplied by these weights, and so is NaN if either matrix is invalid.
+    of_q = of_q._replace(weights=nan_unless(jnp.isfinite(small_logdets), of_q.weights))
+    e = relative_difference(p, q, of_q.pivots)
+    summary = _summarise(u, v, e, of_q)
+
+    def rows(start: Array, new: Array, chunk: Any) -> tuple[Any, list[Array]]:
+        u, v, e, p_rows, q_rows = chunk
+        parts = of_p.within(start, p_rows), of_q.within(start, q_rows)
+        gradients, shares = _by_rows(u, v, e, *parts, summary)
+        return gradients, [jnp.sum(jnp.where(new, share, 0)) for share in shares]
+
+    gradients, (squares, corrections) = over_rows(rows, (u, v, e, of_p.by_rows(), of_q.by_rows()))
+    squares += jnp.sum(summary.of_delta.squares)
+    of_factors = squares + corrections + 2 * jnp.trace(summary.of_delta.latent)
+    e_kept, log_ratio = jnp.where(of_q.kept, e, 0), log_of_ratio(of_p.pivots, of_q.pivots)
+    by_row = jnp.where(of_p.kept & of_q.kept, excess_over_log(e, log_ratio), e_kept - log_ratio)
+    means = of_q.regress(of_q.weighted(offset[:, None]))
+    far = Divergence(
+        (jnp.sum(by_row) + of_factors + small_logdets) / 2,
+        jnp.sum(e_kept) + of_factors,
+        of_q.weighted(means.solved)[:, 0],
+        means.latent[:, 0],
+        *gradients,
+    )
+    result = _refined_if_near(far, (squares < 1) & jnp.all(jnp.abs(e_kept) < 0.5), u, v, e, of_q)
+    return result._replace(value=result.value + means.squares[0] / 2)

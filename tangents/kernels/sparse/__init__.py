@@ -1,0 +1,1 @@
+"""Sparse Cholesky factorisation: its order, its symbolic part and its numeric part."""

@@ -1,0 +1,114 @@
+"""Steering XLA's CPU backend. Nothing here changes a result."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import add
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import ad
+from jaxtyping import Array
+
+from tangents.kernels.arrays import is_at_most, matmul, promote, times
+from tangents.kernels.xla.primitives import define, define_batching
+
+UNROLLED_PRODUCT_UP_TO = 7
+# In a batch with many entries, products of these sizes are written out and then stored.
+STORED_PRODUCTS = range(5, 17)
+MANY_ENTRIES = 2**14
+
+T = TypeVar("T")
+
+
+def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
+    """`function(like, *args)`, whose result has the type of `like`, computed once and stored.
+
+    XLA copies a cheap step into each later step that uses it, even past an optimisation barrier. In
+    a recurrence, that repeats the early steps many times. It does not copy out of a branch, so the
+    function is put in one that is always taken, behind a condition that XLA cannot read.
+    """
+    always = lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, function, lambda like, *_: like, like, *args)
+
+
+@jax.jit  # so that it is traced once for each shape
+def stored(x: Array) -> Array:
+    """`x`, on any platform. It is computed once and stored, and so is its cotangent.
+
+    Otherwise XLA compiles the last steps that make `x` again for each piece that is cut from it.
+    """
+
+    def on_cpu(x: Array) -> Array:
+        return unfused(lambda _, x: x, jnp.zeros_like(x), x)
+
+    return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
+
+
+def as_one_kernel(function: Callable[..., Array], *arrays: Array) -> Array:
+    """`function(*arrays)`, compiled as a whole, loops included. It is for use at lowering.
+
+    XLA runs each operation of a loop's body as a task of its own, which costs more than the work of
+    a small step. It compiles the very smallest loops whole, and marks them as here. The function
+    must hold no LAPACK call, matrix product or large reduction, which go to other libraries.
+
+    It must also read every argument, or XLA aborts. XLA would itself copy a constant argument
+    inside, and leave it unread, so a barrier hides the constants.
+    """
+    result = jax.jit(function)(*lax.optimization_barrier(arrays))
+    return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+
+
+def _sum_of_outer_products(a: Array, b: Array) -> Array:
+    return reduce(add, (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1])))
+
+
+def _may_be_stored(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and a.shape[-1] in STORED_PRODUCTS
+
+
+def fastest_product(a: Array, b: Array) -> Array:
+    """`a @ b`, by the fastest route on the CPU.
+
+    XLA sends a small product, or one whose left operand is a transpose, to a slow library. So small
+    ones are written out, and barriers stop XLA from folding a transpose into the others.
+    """
+    if _may_be_stored(a, b) and not is_at_most(a.size, MANY_ENTRIES):
+        return unfused(_sum_of_outer_products, a, b)
+    if a.shape == b.shape and max(a.shape[-2:]) <= UNROLLED_PRODUCT_UP_TO:
+        return _sum_of_outer_products(a, b)
+    return lax.optimization_barrier(matmul(lax.optimization_barrier(a), b))
+
+
+@jax.jit  # so that it is traced once for each shape
+def _on_any_platform(a: Array, b: Array) -> Array:
+    return lax.platform_dependent(a, b, cpu=fastest_product, default=matmul)
+
+
+def tile_product(a: Array, b: Array) -> Array:
+    """`a @ b` on any platform."""
+    if _may_be_stored(a, b):  # that depends on the whole batch, which only a primitive sees
+        # The result has the type of `b`, so `b` takes on the dtype and the devices of `a`.
+        return _small_product.bind(*promote(a, times(b, jnp.ones_like(a[..., :1, :1]))))
+    return _on_any_platform(a, b)
+
+
+def _batch(args: tuple[Array, Array], axes: tuple[Any, Any]) -> tuple[Array, int]:
+    if None in axes:  # a shared operand makes this one large product
+        return jax.vmap(_on_any_platform, axes)(*args), 0
+    a, b = (jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True))
+    return _small_product.bind(a, b), 0
+
+
+def _transpose(ct: Array, a: Any, b: Any) -> tuple[Any, Any]:
+    return (matmul(ct, b.mT), None) if ad.is_undefined_primal(a) else (None, matmul(a.mT, ct))
+
+
+_small_product = define(
+    "tangents_small_product", lambda target, a, b: (fastest_product if target.cpu else matmul)(a, b)
+)
+ad.defjvp(_small_product, lambda da, _, b: matmul(da, b), lambda db, a, _: matmul(a, db))
+ad.primitive_transposes[_small_product] = _transpose
+define_batching(_small_product, _batch)

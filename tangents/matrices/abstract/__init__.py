@@ -1,0 +1,1 @@
+"""The matrix protocol, and the bases that types share."""

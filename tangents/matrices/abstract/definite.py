@@ -1,0 +1,129 @@
+"""Any matrix read as a covariance, and the marginals of one."""
+
+from dataclasses import replace
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from tangents.core.errors import require_formable
+from tangents.core.trees import is_array
+from tangents.kernels import definiteness
+from tangents.kernels.arrays import nan_unless
+from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix
+from tangents.matrices.abstract.costs import PRICED, Cost
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.pdmat import PDMat
+from tangents.matrices.reading.inputs import as_indices
+from tangents.matrices.reading.operands import as_matrix
+
+# Up to this size, a type with no factor is formed to see whether it is definite, which is exact.
+FORMED_TO_CHECK_UP_TO = 1024
+
+
+@final
+class Definite(AbstractPDMatrix):
+    """A type with fast methods but no claim to be definite, with a `logdet` that checks it."""
+
+    matrix: AbstractMatrix
+
+    leaf_ranks = {"matrix": 2}
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.matrix.matrix_shape
+
+    @property
+    def matrix_traits(self) -> Traits:
+        return replace(self.matrix.matrix_traits, definite=True, linear=False)
+
+    def implements(self, *methods: str) -> bool:
+        return self.matrix.implements(*methods)
+
+    def cost_of(self, method: str) -> Cost:
+        own = self.matrix.cost_of(method) if self.implements(method) else None
+        return self._cost_of_default(method) if own is None else own
+
+    def to_dense(self) -> Array:
+        return self.matrix.to_dense()
+
+    def logdet(self) -> Array:
+        A = self.matrix
+        value = A.logdet() if A.implements("logdet") else super().logdet()
+        return nan_unless(self._is_valid(), value)
+
+    def _is_valid(self) -> Array:
+        A = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, self.matrix)
+        if A.matrix_traits.diagonal:
+            return jnp.all(A.diagonal().real > 0)
+        fast = A.implements("matmul_columns") and A.cost_of("diagonal") < Cost.CHUNKED
+        variances = A.diagonal().real if fast else jnp.ones(A.matrix_shape[0], A.dtype).real
+        valid = jnp.all(variances > 0)
+        if A.implements("matmul_columns"):
+            valid &= definiteness.is_hermitian(A.matmul_columns, variances, A.dtype)
+        if A.implements("root", "cholesky"):
+            return valid & jnp.isfinite(A.root().logdet())
+        return valid & definiteness.is_definite(A.matmul_columns, variances, A.dtype)
+
+
+def _delegate(name: str) -> None:
+    default = getattr(AbstractPDMatrix, name)
+
+    def method(self: Definite, *args: Any) -> Any:
+        return getattr(self.matrix, name)(*args) if self.implements(name) else default(self, *args)
+
+    setattr(Definite, name, whole_batch(*default.argument_ranks)(method))
+
+
+for _name in PRICED.keys() - {"logdet"}:
+    _delegate(_name)
+
+
+def definite(cov: PyTree) -> AbstractMatrix:
+    """A matrix read as a covariance: the form of it whose `logdet` is finite only if it is valid.
+
+    That is its own `covariance_form` if it has one. Otherwise its fast methods are kept where
+    they allow it to be checked, and it becomes a `PDMat` where they do not.
+
+    Examples:
+        >>> import tangents as tg
+        >>> from tangents.protocol import definite
+        >>> float(definite(tg.Diagonal([1, -1])).logdet())
+        nan
+    """
+    A = as_matrix(cov)
+    if (form := A.covariance_form()) is not None:
+        return form
+    has_fast_algebra = all(map(A.implements, ("matmul_columns", "solve_columns", "logdet")))
+    checkable = A.matrix_traits.diagonal or A.matrix_shape[0] > FORMED_TO_CHECK_UP_TO
+    has_factor = A.implements("root", "cholesky") and A.cost_of("root") is not Cost.DENSE
+    if has_factor or (has_fast_algebra and checkable):
+        return Definite(A)
+    return PDMat(A.checked_dense())
+
+
+def marginal_of(A: AbstractMatrix, indices: range | Array) -> AbstractMatrix:
+    """One covariance's block on `indices`: its `marginal_form` if it has one, or else a `PDMat`.
+
+    Examples:
+        >>> import tangents as tg
+        >>> from tangents.protocol import marginal_of
+        >>> marginal_of(tg.PDMat([[2, 1], [1, 3]]), range(1, 2)).matrix.tolist()
+        [[3.0]]
+    """
+    n, m = A.matrix_shape[0], len(indices)
+    if isinstance(indices, range) and m == n:
+        return A
+    if (form := A.marginal_form(indices)) is not None:
+        return form
+    require_formable((m, m), A)
+    A, indices = definite(A), as_indices(indices)
+    if A.cost_of("entries") is not Cost.CHUNKED:
+        return PDMat(A.entries(*jnp.meshgrid(indices, indices, indexing="ij")))
+    # One product with the chosen columns costs less than a pass over all of them.
+    require_formable((n, m), A)
+    chosen = (jnp.arange(n)[:, None] == indices[None]).astype(A.dtype)
+    return PDMat(A.matmul_columns(chosen)[indices])

@@ -1,0 +1,1 @@
+"""Operations on two matrices, and the table that chooses their rules."""

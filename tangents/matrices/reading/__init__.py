@@ -1,0 +1,1 @@
+"""Input as users bring it, read as arrays and matrices."""
