@@ -20,6 +20,7 @@ from tangents.core.trees import is_array, is_inexact, is_traced
 from tangents.distributions.validity import is_covariance, may_be_singular
 from tangents.kernels.arrays import align, diagonal, symmetric_part
 from tangents.kernels.dense.semidefinite import is_singular
+from tangents.kernels.singularity import least_definite_eigenvalue
 from tangents.kernels.units import inverse_root
 from tangents.matrices import (
     AbstractMatrix,
@@ -29,8 +30,6 @@ from tangents.matrices import (
 from tangents.matrices.abstract.base import has_dense_logdet
 from tangents.matrices.reading.inputs import ASYMMETRY_TOLERANCE
 from tangents.matrices.reading.operands import as_matrix
-
-WARN_BELOW = 4  # machine epsilons, for the least eigenvalue of the correlation matrix
 
 _FAULTS = (
     "is not finite. Look for NaN or infinity in what it was computed from.",
@@ -52,7 +51,7 @@ def _findings_of_array(a: Array) -> Array:
     difference = jnp.abs(a - a.T) * scale[:, None] * scale[None]
     asymmetric = jnp.any(difference > ASYMMETRY_TOLERANCE)
     one_sided = ~jnp.any(jnp.triu(a, 1)) | ~jnp.any(jnp.tril(a, -1))
-    singular = is_singular(symmetric_part(a), WARN_BELOW)
+    singular = is_singular(symmetric_part(a), least_definite_eigenvalue(a))
     return jnp.stack([asymmetric & one_sided, asymmetric, singular])
 
 

@@ -14,9 +14,9 @@ from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import register
 from tangents.kernels import packing
-from tangents.kernels.arrays import cast, plus, squared_magnitude, times, varying_like
+from tangents.kernels.arrays import cast, nan_unless, plus, squared_magnitude, times, varying_like
 from tangents.kernels.bands import band_factor, band_pivoting, banded
-from tangents.kernels.dense.triangular import rounding_allowance
+from tangents.kernels.singularity import most_negative_eigenvalue
 from tangents.kernels.units import (
     power_of_two,
     reciprocal,
@@ -27,6 +27,7 @@ from tangents.kernels.units import (
 )
 from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.factorised import AbstractFactorised
 from tangents.matrices.abstract.linear import AbstractLinearMatrix, is_real
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.traits import Traits
@@ -133,44 +134,8 @@ class TriangularBanded(AbstractBanded):
         refuse_factor(self)
 
 
-class AbstractSymmetricBanded(AbstractBanded):
-    def _sides(self) -> tuple[Array, Array]:
-        bands = banded.masked(self.bands)
-        return bands, bands
-
-    def cholesky(self) -> AbstractMatrix:
-        unit = unit_of_variance(self.bands[0])
-        factor = cast(band_factor.cholesky(self._in_units(unit).real), self.dtype)
-        return TriangularBanded(banded.scaled_rows(factor, power_of_two(unit, self.dtype)))
-
-    @property
-    def matrix_traits(self) -> Traits:
-        real = is_real(self)
-        return replace(
-            super().matrix_traits, symmetric=True, hermitian=real, taken_as_definite=real
-        )
-
-    def _in_units(self, unit: Array) -> Array:
-        return banded.scaled_on_both_sides(self.bands, power_of_two(-unit, self.dtype))
-
-    def semidefiniteness(self) -> Array:
-        bands = self._in_units(unit_of_variance(self.bands[0])).real
-        lifted = bands.at[0].add(rounding_allowance(bands, 2 * len(bands) - 1))
-        return jnp.all(jnp.isfinite(band_factor.cholesky(lifted)))
-
-    @whole_batch()
-    def balanced_form(self) -> Balanced:
-        unit = unit_of_variance(self.bands[0])
-        unit = unit_if_harmless(unit, self._in_units(unit))
-        return Balanced.of(jax.tree.map(lambda _: self._in_units(unit), self), unit)
-
-    def per_entry(self) -> Self:
-        counts = jnp.minimum(jnp.arange(self.bands.shape[-2]) + 1, 2).astype(self.dtype)
-        return jax.tree.map(lambda bands: times(1 / counts[:, None], bands), self)
-
-
 @final
-class SymmetricBanded(AbstractSymmetricBanded):
+class SymmetricBanded(AbstractBanded):
     """The symmetric matrix in which `bands[k, i]` is entry (i + k, i) and its mirror.
 
     This is SciPy's lower form: `bands` has shape `(..., p + 1, n)`, and the last k entries of
@@ -184,6 +149,47 @@ class SymmetricBanded(AbstractSymmetricBanded):
 
     def __init__(self, bands: ArrayInput):
         self.bands = _as_bands(bands)
+
+    def _sides(self) -> tuple[Array, Array]:
+        bands = banded.masked(self.bands)
+        return bands, bands
+
+    def cholesky(self) -> AbstractMatrix:
+        return self.covariance_form().cholesky()
+
+    @property
+    def matrix_traits(self) -> Traits:
+        real = is_real(self)
+        return replace(
+            super().matrix_traits, symmetric=True, hermitian=real, taken_as_definite=real
+        )
+
+    def _in_units(self, unit: Array) -> Array:
+        return banded.scaled_on_both_sides(self.bands, power_of_two(-unit, self.dtype))
+
+    def semidefiniteness(self) -> Array:
+        bands = self._in_units(unit_of_variance(self.bands[0])).real
+        lifted = bands.at[0].add(most_negative_eigenvalue(bands, 2 * len(bands) - 1))
+        return jnp.all(jnp.isfinite(band_factor.cholesky(lifted)))
+
+    @whole_batch()
+    def balanced_form(self) -> Balanced:
+        unit = unit_of_variance(self.bands[0])
+        unit = unit_if_harmless(unit, self._in_units(unit))
+        return Balanced.of(jax.tree.map(lambda _: self._in_units(unit), self), unit)
+
+    def per_entry(self) -> Self:
+        counts = jnp.minimum(jnp.arange(self.bands.shape[-2]) + 1, 2).astype(self.dtype)
+        return jax.tree.map(lambda bands: times(1 / counts[:, None], bands), self)
+
+    def matmul_columns(self, x: Array) -> Array:
+        # `quad_columns` makes the same product, so XLA computes it once for a value and a gradient.
+        return banded.symmetric_product(banded.masked(self.bands), x)
+
+    def quad_columns(self, x: Array) -> Array:
+        if jnp.iscomplexobj(x):
+            return super().quad_columns(x)
+        return banded.quadratic_forms(banded.masked(self.bands), x)
 
     def solve_columns(self, x: Array) -> Array:
         # Pivoting picks the largest entry, which is right only if all have the same units.
@@ -215,9 +221,8 @@ class SymmetricBanded(AbstractSymmetricBanded):
             return None
         return SymmetricBanded(self.bands[: len(indices), indices.start : indices.stop])
 
-    @whole_batch()
     def covariance_form(self) -> AbstractMatrix:
-        return DefiniteBanded(cast(self.bands.real, self.dtype))
+        return FactorisedBand.of(SymmetricBanded(cast(self.bands.real, self.dtype)))
 
     def _factor_masks(self) -> tuple[np.ndarray, np.ndarray]:
         return self._read(), np.indices(self.bands.shape)[0] == 0
@@ -235,57 +240,42 @@ class SymmetricBanded(AbstractSymmetricBanded):
 
 
 @final
-class DefiniteBanded(AbstractSymmetricBanded, AbstractPDMatrix):
-    """A `SymmetricBanded` as a covariance reads it: by Cholesky, which needs no pivoting.
+class FactorisedBand(AbstractFactorised):
+    """A `SymmetricBanded` as a covariance reads it: by Cholesky, which needs no pivoting."""
 
-    Every method factorises the bands in the units that bring the diagonal near 1. A matrix that
-    `is_balanced` is not rescaled again, so XLA sees that all of them repeat one factorisation.
-    """
+    leaf_ranks = {"matrix": 2, "valid": 0, "factor": 2, "unit": 1}
 
-    is_balanced: bool = eqx.field(static=True, default=False)
+    @staticmethod
+    def on_both_sides(matrix: SymmetricBanded, scale: Array) -> SymmetricBanded:
+        return SymmetricBanded(banded.scaled_on_both_sides(matrix.bands, scale))
 
-    @property
-    def matrix_traits(self) -> Traits:
-        return replace(super().matrix_traits, definite=True)
+    @staticmethod
+    def checked_factor(matrix: SymmetricBanded) -> tuple[Array, Array]:
+        return band_factor.checked_factor(matrix.bands)
 
-    @whole_batch()
-    def balanced_form(self) -> Balanced:
-        if self.is_balanced:
-            return AbstractMatrix.balanced_form(self)
-        unit = unit_of_variance(self.bands[0])
-        return Balanced.of(DefiniteBanded(self._in_units(unit), is_balanced=True), unit)
+    def logdet_in_units(self, matrix: SymmetricBanded) -> Array:
+        return band_factor.logdet(matrix.bands, self.factor)
+
+    def substitute(self, b: Array) -> Array:
+        return band_factor.substitute(self.factor, b)
+
+    def _moving_factor(self) -> tuple[Array, Array]:
+        matrix, unit = self.in_units()
+        return nan_unless(self.valid, band_factor.moving_factor(matrix.bands, self.factor)), unit
 
     def cholesky(self) -> AbstractMatrix:
-        if not self.is_balanced:
-            return super().cholesky()
-        return TriangularBanded(cast(band_factor.cholesky(self.bands.real), self.dtype))
-
-    def logdet(self) -> Array:
-        balanced: Any = self.balanced_form()
-        return band_factor.logdet(balanced.matrix.bands.real) + balanced.logdet_of_units()
-
-    def solve_columns(self, x: Array) -> Array:
-        balanced: Any = self.balanced_form()
-        scale = power_of_two(-balanced.unit, x.dtype)[:, None]
-        return scale * band_factor.solve(balanced.matrix.bands, scale * x)
-
-    def matmul_columns(self, x: Array) -> Array:
-        # `quad_columns` makes the same product, so XLA computes it once for a value and a gradient.
-        return banded.symmetric_product(banded.masked(self.bands), x)
-
-    def quad_columns(self, x: Array) -> Array:
-        if jnp.iscomplexobj(x):
-            return super().quad_columns(x)
-        return banded.quadratic_forms(banded.masked(self.bands), x)
+        factor, unit = self._moving_factor()
+        factor = banded.scaled_rows(factor, power_of_two(unit, factor.dtype))
+        return TriangularBanded(cast(factor, self.dtype))
 
     def invquad_columns(self, x: Array) -> Array:
         return jnp.sum(squared_magnitude(self.cholesky().solve_columns(x)), axis=0)
 
     def inverse_bands(self, width: int) -> Array:
-        balanced: Any = self.balanced_form()
-        factor = band_factor.cholesky(balanced.matrix.bands.real)
+        factor, unit = self._moving_factor()
         inverse = band_factor.inverse_in_units(banded.widened(factor, width))[: width + 1]
-        return banded.scaled_on_both_sides(inverse, power_of_two(-balanced.unit, self.dtype))
+        inverse = banded.scaled_on_both_sides(inverse, power_of_two(-unit, factor.dtype))
+        return cast(inverse, self.dtype)
 
 
 @final

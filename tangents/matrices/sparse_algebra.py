@@ -12,6 +12,7 @@ from tangents.kernels.units import power_of_two
 from tangents.matrices import patterns
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.factorised import AbstractChecked
 from tangents.matrices.abstract.linear import is_real, is_symmetric
 from tangents.matrices.abstract.operators import innermost_parts
 from tangents.matrices.dispatch.rescaled import paired
@@ -19,12 +20,14 @@ from tangents.matrices.dispatch.table import BY_CLASS, BY_ENTRIES, PairOperation
 from tangents.matrices.inverse import Inverse, inverted, opened
 from tangents.matrices.patterns import SparsePattern
 from tangents.matrices.sparse_matrix import AbstractSparse, SparseMatrix, as_sparse, traced_places
-from tangents.matrices.sparse_symmetric import SparseSymmetric, on_both_sides
+from tangents.matrices.sparse_symmetric import FactorisedSparse, SparseSymmetric, on_both_sides
 
 
 def holds_sparse(A: Any) -> bool:
-    """Whether it is of a sparse type, or is built from one."""
-    return any(isinstance(part, AbstractSparse) for part in innermost_parts(A))
+    """Whether some innermost part of it gives its own sparse form, as the sparse types do."""
+    parts = (part for part in innermost_parts(A) if isinstance(part, AbstractMatrix))
+    parts = (part.matrix if isinstance(part, AbstractChecked) else part for part in parts)
+    return any(part.implements("sparse_form") for part in parts)
 
 
 def lower_triangle(A: AbstractSparse) -> SparseSymmetric:
@@ -76,8 +79,11 @@ def entries_on(A: AbstractMatrix) -> tuple[Cost, Callable[[SparsePattern], Array
     """
     A = opened(A)
     cost = A.cost_of("entries")
-    if (cost >= Cost.CHUNKED or isinstance(A, AbstractSparse)) and (form := as_sparse(A)):
+    is_stored = holds_sparse(A) and not A.stored_parts
+    if (cost >= Cost.CHUNKED or is_stored) and (form := as_sparse(A)):
         return Cost.LINEAR, form.values_on
+    if isinstance(A, Inverse) and isinstance(A.operand, FactorisedSparse):
+        return Cost.SPARSE, A.operand.inverse_on
     traits = A.matrix_traits
     has_factor = traits.definite or (traits.taken_as_definite and holds_sparse(A))
     if cost is Cost.CHUNKED and has_factor and (precision := as_sparse(inverted(A))):
@@ -86,10 +92,10 @@ def entries_on(A: AbstractMatrix) -> tuple[Cost, Callable[[SparsePattern], Array
 
 
 # Below the rule for JAX's sparse types, whose traced places a sparse type can search for.
-@built_in("trace_product", AbstractSparse, AbstractMatrix, BY_ENTRIES - 1)
-def _by_entries(A: AbstractSparse, B: AbstractMatrix) -> Plan:
+@built_in("trace_product", AbstractSparse | FactorisedSparse, AbstractMatrix, BY_ENTRIES - 1)
+def _by_entries(A: Any, B: AbstractMatrix) -> Plan:
     cost, read = entries_on(B)
-    flipped: Any = A.as_general().transpose()
+    flipped: Any = A.sparse_form().as_general().transpose()
 
     def in_units(unit: Array) -> Array:
         entries, scale = read(flipped.pattern), power_of_two(unit, B.dtype)
@@ -102,6 +108,7 @@ def _by_entries(A: AbstractSparse, B: AbstractMatrix) -> Plan:
 
 
 @built_in("trace_product", AbstractMatrix, Inverse.of_class(AbstractSparse), BY_ENTRIES - 2)
+@built_in("trace_product", AbstractMatrix, Inverse.of_class(FactorisedSparse), BY_ENTRIES - 2)
 def _by_sparse_form(A: AbstractMatrix, B: Inverse) -> Any:
     form = as_sparse(A)
     return NotImplemented if form is None else _by_entries(form, B)

@@ -1,7 +1,5 @@
 """A sparse symmetric matrix, and its Cholesky factorisation."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from math import log
 from typing import Any, Self, final
 
@@ -16,13 +14,14 @@ from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.kernels.arrays import cast, nan_unless, times
 from tangents.kernels.bands import band_factor
-from tangents.kernels.dense.triangular import rounding_allowance
 from tangents.kernels.indexing import take
+from tangents.kernels.singularity import most_negative_eigenvalue
 from tangents.kernels.sparse import completion, fronts, multifrontal, ordering
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
 from tangents.matrices import patterns
-from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.factorised import AbstractFactorised, on_real_columns
 from tangents.matrices.abstract.linear import is_real
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.traits import Traits
@@ -84,53 +83,8 @@ def on_both_sides(values: Array, pattern: SparsePattern, scale: Array) -> Array:
     return take(scale, pattern.rows) * values * take(scale, pattern.columns)
 
 
-def _on_real_columns(function: Callable[[Array], Array], x: Array) -> Array:
-    if not jnp.iscomplexobj(x):
-        return function(x)
-    return jax.lax.complex(*jnp.split(function(jnp.hstack([x.real, x.imag])), 2, axis=1))
-
-
-class AbstractSparseSymmetric(AbstractSparse):
-    method_costs = {"*": Cost.LINEAR} | dict.fromkeys(_BY_FACTOR, Cost.SPARSE)
-
-    @property
-    def matrix_traits(self) -> Traits:
-        real = is_real(self)
-        return Traits(
-            linear=True,
-            symmetric=True,
-            hermitian=real,
-            taken_as_definite=real,
-            solved_as_definite=real,
-        )
-
-    def as_general(self) -> SparseMatrix:
-        pattern = patterns.union(self.pattern, patterns.transposed(self.pattern)[0])
-        return SparseMatrix(self.values_on(pattern), pattern)
-
-    def per_entry(self) -> Self:
-        return jax.tree.map(lambda x: times(x, 1 / _counts(self.pattern, self.dtype)), self)
-
-    @whole_batch()
-    def covariance_form(self) -> "DefiniteSparse":
-        return DefiniteSparse(cast(self.values.real, self.dtype), self.pattern)
-
-    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
-        return self.block_on(np.asarray(indices)) if isinstance(indices, range) else None
-
-    def block_on(self, indices: np.ndarray) -> "SparseSymmetric":
-        """The rows and columns at concrete `indices`, which increase."""
-        position = np.full(self.matrix_shape[0], -1)
-        position[indices] = np.arange(len(indices))
-        order = patterns.by_rows(self.pattern)[0]
-        rows, columns = position[self.pattern.rows[order]], position[self.pattern.columns[order]]
-        kept = (rows >= 0) & (columns >= 0)
-        pattern = SparsePattern(rows[kept], columns[kept], (len(indices), len(indices)))
-        return SparseSymmetric(take(self.values, order[kept]), pattern)
-
-
 @final
-class SparseSymmetric(AbstractSparseSymmetric):
+class SparseSymmetric(AbstractSparse):
     """The symmetric matrix whose lower triangle has `values` at the places of `pattern`.
 
     It need not be definite, but its solves and `logdet` go through a sparse Cholesky factorisation.
@@ -144,6 +98,8 @@ class SparseSymmetric(AbstractSparseSymmetric):
         >>> round(float(tg.logdet(G + tg.ScaledIdentity(1, 2))), 4)  # log 3
         1.0986
     """
+
+    method_costs = {"*": Cost.LINEAR} | dict.fromkeys(_BY_FACTOR, Cost.SPARSE)
 
     def __init__(self, values: ArrayInput, pattern: SparsePattern):
         self.values, self.pattern = read_values(values, pattern, "SparseSymmetric"), pattern
@@ -189,6 +145,46 @@ class SparseSymmetric(AbstractSparseSymmetric):
             symmetric = ~jnp.any(faults, axis=-1, keepdims=True)
             return cls(nan_unless(symmetric, lower / 2 + upper / 2), pattern)
 
+    @property
+    def matrix_traits(self) -> Traits:
+        real = is_real(self)
+        return Traits(
+            linear=True,
+            symmetric=True,
+            hermitian=real,
+            taken_as_definite=real,
+            solved_as_definite=real,
+        )
+
+    def as_general(self) -> SparseMatrix:
+        pattern = patterns.union(self.pattern, patterns.transposed(self.pattern)[0])
+        return SparseMatrix(self.values_on(pattern), pattern)
+
+    def per_entry(self) -> Self:
+        return jax.tree.map(lambda x: times(x, 1 / _counts(self.pattern, self.dtype)), self)
+
+    def covariance_form(self) -> "FactorisedSparse":
+        return FactorisedSparse.of(
+            SparseSymmetric(cast(self.values.real, self.dtype), self.pattern)
+        )
+
+    def _in_units(self) -> tuple["SparseSymmetric", Array]:
+        unit, real = unit_of_variance(self.diagonal()), jax.tree.map(jnp.real, self)
+        return FactorisedSparse.on_both_sides(real, power_of_two(-unit, real.dtype)), unit
+
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+        return self.block_on(np.asarray(indices)) if isinstance(indices, range) else None
+
+    def block_on(self, indices: np.ndarray) -> "SparseSymmetric":
+        """The rows and columns at concrete `indices`, which increase."""
+        position = np.full(self.matrix_shape[0], -1)
+        position[indices] = np.arange(len(indices))
+        order = patterns.by_rows(self.pattern)[0]
+        rows, columns = position[self.pattern.rows[order]], position[self.pattern.columns[order]]
+        kept = (rows >= 0) & (columns >= 0)
+        pattern = SparsePattern(rows[kept], columns[kept], (len(indices), len(indices)))
+        return SparseSymmetric(take(self.values, order[kept]), pattern)
+
     def cost_of(self, method: str) -> Cost:
         dense = method in _BY_FACTOR[:3] and not is_real(self)
         return Cost.DENSE if dense else super().cost_of(method)
@@ -216,17 +212,19 @@ class SparseSymmetric(AbstractSparseSymmetric):
 
     def semidefiniteness(self) -> Array:
         pattern = patterns.union(self.pattern, patterns.band(self.matrix_shape[0], 0, 0))
-        values = self.covariance_form().in_units()[0].values_on(pattern)
+        values = self._in_units()[0].values_on(pattern)
         terms = np.bincount(np.append(pattern.rows, pattern.columns)).max()
-        lift = rounding_allowance(values, terms) * (2 - _counts(pattern, values.dtype))
-        return multifrontal.is_definite(analysis_of(pattern), values + lift.astype(values.dtype))
+        lift = most_negative_eigenvalue(values, terms) * (2 - _counts(pattern, values.dtype))
+        return multifrontal.checked_factor(
+            analysis_of(pattern), values + lift.astype(values.dtype)
+        )[1]
 
     def to_free(self) -> Array:
         """The values off the diagonal as they are, and on it the logarithms of the factor's pivots.
 
         The factor itself cannot serve, since its fill gives it more entries than the matrix has.
         """
-        (A, unit), rows = self.covariance_form().in_units(), self.pattern.rows
+        (A, unit), rows = self._in_units(), self.pattern.rows
         logs = multifrontal.log_pivots(analysis_of(A.pattern), A.values) + log_of_power(
             unit, A.dtype
         )
@@ -245,7 +243,7 @@ class SparseSymmetric(AbstractSparseSymmetric):
 
     @whole_batch()
     def balanced_form(self) -> Balanced:
-        return self.covariance_form().balanced_form() if is_real(self) else super().balanced_form()
+        return Balanced.of(*self._in_units()) if is_real(self) else super().balanced_form()
 
 
 def with_pinned_order(A: SparseSymmetric) -> SparseSymmetric:
@@ -269,65 +267,56 @@ def _(A: SparseMatrix) -> SparseSymmetric:
 
 
 @final
-class DefiniteSparse(AbstractSparseSymmetric, AbstractPDMatrix):
-    """A `SparseSymmetric` as a covariance reads it: real, and valid only if it has a factor.
+class FactorisedSparse(AbstractFactorised):
+    """A `SparseSymmetric` as a covariance reads it: real, and valid only if it has a factor."""
 
-    Every method factorises the values in the units that bring the diagonal near 1. A matrix that
-    `is_balanced` is not rescaled again, so XLA sees that all of them repeat one factorisation, and
-    runs it once.
-    """
+    leaf_ranks = {"matrix": 2, "valid": 0, "factor": 3, "unit": 1}
 
-    is_balanced: bool = eqx.field(static=True, default=False)
+    @staticmethod
+    def on_both_sides(matrix: SparseSymmetric, scale: Array) -> SparseSymmetric:
+        return jax.tree.map(lambda values: on_both_sides(values, matrix.pattern, scale), matrix)
+
+    @staticmethod
+    def checked_factor(matrix: SparseSymmetric) -> tuple[list[Any], Array]:
+        panels, valid = multifrontal.checked_factor(analysis_of(matrix.pattern), matrix.values)
+        return list(map(tuple, panels)), valid
 
     @property
-    def matrix_traits(self) -> Traits:
-        return replace(super().matrix_traits, definite=True)
+    def analysis(self) -> fronts.Analysis:
+        return analysis_of(self.matrix.pattern)
 
-    @whole_batch()
-    def covariance_form(self) -> "DefiniteSparse":
-        return self
+    @property
+    def _panels(self) -> list[multifrontal.Panel]:
+        return list(map(multifrontal.Panel._make, self.factor))
 
-    def in_units(self) -> tuple["DefiniteSparse", Array]:
-        """One matrix, with real values and a diagonal near 1, and its units."""
-        if self.is_balanced:
-            unit = jnp.zeros(self.matrix_shape[0], jnp.int32)
-            return DefiniteSparse(self.values.real, self.pattern, True), unit
-        unit = unit_of_variance(self.diagonal())
-        scale = power_of_two(-unit, self.values.real.dtype)
-        values = on_both_sides(self.values.real, self.pattern, scale)
-        return DefiniteSparse(values, self.pattern, True), unit
+    def moving_panels(self) -> list[multifrontal.Panel]:
+        """The factor, with derivatives."""
+        return multifrontal.moving_factor(self.analysis, self.in_units()[0].values, self._panels)
 
-    @whole_batch()
-    def balanced_form(self) -> Balanced:
-        matrix, unit = self.in_units()
-        return Balanced.of(jax.tree.map(lambda x: cast(x, self.dtype), matrix), unit)
+    def logdet_in_units(self, matrix: SparseSymmetric) -> Array:
+        counts = _counts(matrix.pattern, matrix.dtype)
+        return multifrontal.logdet(self.analysis, matrix.values, self._panels, counts)
 
-    def logdet(self) -> Array:
-        A, unit = self.in_units()
-        value = multifrontal.logdet(analysis_of(A.pattern), A.values, _counts(A.pattern, A.dtype))
-        return value + Balanced.of(A, unit).logdet_of_units()
+    def substitute(self, b: Array) -> Array:
+        return multifrontal.substitute(self.analysis, self._panels, b)
 
-    def solve_columns(self, x: Array) -> Array:
-        A, unit = self.in_units()
-        scale = power_of_two(-unit, A.dtype)[:, None]
-
-        def solve(b: Array) -> Array:
-            analysis = analysis_of(A.pattern)
-            return scale * multifrontal.solve(analysis, A.values, A.matmul_columns, scale * b)
-
-        return _on_real_columns(solve, x)
+    def widened(self, pattern: SparsePattern) -> "FactorisedSparse":
+        """The same on a pattern that holds its own, with stored zeros. That needs a new factor."""
+        if pattern == self.matrix.pattern:
+            return self
+        return FactorisedSparse.of(SparseSymmetric(self.matrix.values_on(pattern), pattern))
 
     def inverse_on(self, pattern: SparsePattern) -> Array:
         """The inverse's entries at the places of a pattern, for one matrix.
 
         Takahashi's recursion gives those of the matrix's own. Any others join it as stored zeros.
         """
-        A, unit = self.in_units()
-        both = patterns.union(A.pattern, patterns.folded(pattern))
-        both = A.pattern if len(both) == len(A.pattern) else both
-        inverse = multifrontal.selected_inverse(analysis_of(both), A.values_on(both))
-        values = SparseSymmetric(inverse, both).values_on(pattern)
-        return cast(on_both_sides(values, pattern, power_of_two(-unit, A.dtype)), self.dtype)
+        both = patterns.union(self.matrix.pattern, patterns.folded(pattern))
+        A = self if len(both) == len(self.matrix.pattern) else self.widened(both)
+        inverse = multifrontal.selected_inverse(A.analysis, A.moving_panels())
+        values = SparseSymmetric(nan_unless(A.valid, inverse), A.matrix.pattern).values_on(pattern)
+        scale = power_of_two(-A.in_units()[1], values.dtype)
+        return cast(on_both_sides(values, pattern, scale), self.dtype)
 
     def inverse_bands(self, width: int) -> Array:
         pattern = patterns.band(self.matrix_shape[0], width, 0)
@@ -338,7 +327,7 @@ class DefiniteSparse(AbstractSparseSymmetric, AbstractPDMatrix):
 
     def cholesky(self) -> AbstractMatrix:
         """In the natural order, a long narrow factor has a tall tree. It is taken as a band."""
-        (A, unit), pattern, n = self.in_units(), _filled(self.pattern), self.matrix_shape[0]
+        (A, unit), pattern, n = self.in_units(), _filled(self.matrix.pattern), self.matrix_shape[0]
         offsets = pattern.rows - pattern.columns
         width = int(offsets.max(initial=0))
         if (width + 1) * n <= min(fronts.FILL_LIMIT, 32 * len(pattern)):
@@ -347,14 +336,14 @@ class DefiniteSparse(AbstractSparseSymmetric, AbstractPDMatrix):
         else:
             values = multifrontal.factor_entries(analysis_of(pattern, True), A.values_on(pattern))
         values *= take(power_of_two(unit, A.dtype), pattern.rows)
-        return SparseMatrix(cast(nan_unless(jnp.isfinite(A.logdet()), values), self.dtype), pattern)
+        return SparseMatrix(cast(nan_unless(self.valid, values), self.dtype), pattern)
 
 
 @final
 class PermutedRoot(AbstractMatrix):
     """The Cholesky factor in the order of elimination, or its transpose."""
 
-    square: DefiniteSparse
+    square: FactorisedSparse
     transposed: bool = eqx.field(static=True)
 
     leaf_ranks = {"square": 2}
@@ -367,16 +356,16 @@ class PermutedRoot(AbstractMatrix):
 
     def _apply(self, x: Array, inverse: bool) -> Array:
         A, unit = self.square.in_units()
-        analysis, scale = analysis_of(A.pattern), power_of_two(-unit if inverse else unit, A.dtype)
-        panels = multifrontal.factorise(analysis, A.values)
-        scale = nan_unless(multifrontal.is_definite(analysis, A.values), scale[:, None])
+        analysis, panels = self.square.analysis, self.square.moving_panels()
+        scale = power_of_two(-unit if inverse else unit, A.dtype)
+        scale = nan_unless(self.square.valid, scale[:, None])
 
         def apply(x: Array) -> Array:
             if inverse != self.transposed:
                 return multifrontal.apply_factor(analysis, panels, scale * x, inverse, not inverse)
             return scale * multifrontal.apply_factor(analysis, panels, x, inverse, inverse)
 
-        return _on_real_columns(apply, x)
+        return on_real_columns(apply, x)
 
     def to_dense(self) -> Array:
         return self.matmul_columns(jnp.eye(self.matrix_shape[0], dtype=self.dtype))

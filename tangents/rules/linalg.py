@@ -293,7 +293,7 @@ def cholesky(A: MatrixLike) -> AbstractMatrix:
 
 @operation
 def _with_root(A: Any, x: Array, inverse: bool) -> Array:
-    A = definite(_square(A, "Whitening"))
+    A = definite(in_common_dtype(_square(A, "Whitening"), x)[0])
     column = as_vectors(x, "x", A.matrix_shape[1], "the matrix")[..., None]
     root = in_common_dtype(A, x)[0].root()
     return (root.solve_columns(column) if inverse else root.matmul_columns(column))[..., 0]

@@ -20,10 +20,11 @@ from jaxtyping import Array
 
 from tangents.core.errors import require_formable
 from tangents.distributions.density import log_density
-from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless
+from tangents.kernels.arrays import diagonal, matmul, nan_unless
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import lower_half, solve_triangular
 from tangents.kernels.low_rank import woodbury
+from tangents.kernels.singularity import rounding_of_root
 from tangents.kernels.units import power_of_two, sum_of_logs
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices import (
@@ -318,7 +319,7 @@ def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
     """The posterior's factor F = L K, then H F and K, where K Kᵀ = (I + (H L)ᵀ H L)⁻¹."""
     # H L cancels in a vague direction that H does not see. The rounding that is left must be small
     # beside the deviation of the observation, or it would pass for a measurement of that direction.
-    mapped, rounding = matmul(H, prior), 4 * epsilon(H) * matmul(jnp.abs(H), jnp.abs(prior))
+    mapped, rounding = matmul(H, prior), rounding_of_root(H) * matmul(jnp.abs(H), jnp.abs(prior))
     is_clear = jnp.all(rounding <= jnp.max(jnp.abs(mapped), axis=1, keepdims=True, initial=1))
     # Taking the columns in reverse makes K lower triangular, and so L K too.
     mapped = jnp.flip(nan_unless(is_clear, mapped), 1)

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -23,7 +22,7 @@ from tangents.matrices.abstract.base import Balanced
 from tangents.matrices.banded import BandedCholesky
 from tangents.matrices.dispatch.coupling import plan_trace
 from tangents.matrices.dispatch.table import Plan
-from tangents.matrices.sparse_symmetric import DefiniteSparse, analysis_of, on_both_sides
+from tangents.matrices.sparse_symmetric import FactorisedSparse
 from tangents.rules.linalg import invquad_rule, logdet_rule
 
 
@@ -137,7 +136,7 @@ def banded_kl(offset: Array, P: Any, Q: Any, triangles: Any = None) -> Divergenc
     triangles are passed too, as pairs of bands, and are subtracted first.
     """
     p, q = P.balanced_form(), Q.balanced_form()
-    width = max(len(jax.tree.leaves(A)[0]) for A in (P, Q)) - 1
+    width = max(len(A.factor) for A in (P, Q)) - 1
     own_factor, q_factor = (A.matrix.cholesky().lower_bands(width) for A in (p, q))
     to_q_units = power_of_two(p.unit - q.unit, offset.dtype)
     p_factor = banded.scaled_rows(own_factor, to_q_units)
@@ -158,14 +157,19 @@ def banded_kl(offset: Array, P: Any, Q: Any, triangles: Any = None) -> Divergenc
     return Divergence(nan_unless(jnp.all(jnp.isfinite(log_ratios)), value), excess)
 
 
-def sparse_kl(offset: Array, P: DefiniteSparse, Q: DefiniteSparse) -> Divergence:
+def sparse_kl(offset: Array, P: FactorisedSparse, Q: FactorisedSparse) -> Divergence:
     """Both are factorised on the union of their patterns."""
-    pattern = P.pattern if P.pattern == Q.pattern else patterns.union(P.pattern, Q.pattern)
+    first, second = P.matrix.pattern, Q.matrix.pattern
+    pattern = first if first == second else patterns.union(first, second)
+    P, Q = P.widened(pattern), Q.widened(pattern)
     (p, p_unit), (q, q_unit) = P.in_units(), Q.in_units()
-    ours, theirs, unit = p.values_on(pattern), q.values_on(pattern), p_unit - q_unit
-    difference = on_both_sides(ours, pattern, power_of_two(unit, offset.dtype)) - theirs
+    scale = power_of_two(p_unit - q_unit, offset.dtype)
     value, excess = sparse_divergence.divergence(
-        analysis_of(pattern), ours, theirs, unit, difference
+        P.analysis,
+        P.moving_panels(),
+        Q.moving_panels(),
+        p_unit - q_unit,
+        P.on_both_sides(p, scale).values - q.values,
     )
-    total = value + mean_term(offset, Balanced.of(DefiniteSparse(theirs, pattern, True), q_unit))
-    return Divergence(nan_unless(~jnp.isnan(total), total), excess)
+    total = value + mean_term(offset, Q.balanced_form())
+    return Divergence(nan_unless(P.valid & ~jnp.isnan(total), total), excess)

@@ -20,11 +20,11 @@ from tangents.matrices.abstract.base import has_dense_logdet
 from tangents.matrices.abstract.composite import AbstractComposite
 from tangents.matrices.abstract.costs import trace_member
 from tangents.matrices.abstract.definite import definite
-from tangents.matrices.banded import BandedCholesky, DefiniteBanded
+from tangents.matrices.banded import BandedCholesky, FactorisedBand
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.inverse import opened
 from tangents.matrices.reading.operands import as_matrix
-from tangents.matrices.sparse_symmetric import DefiniteSparse
+from tangents.matrices.sparse_symmetric import FactorisedSparse
 
 # Up to this size, two matrices of other types are formed even if their types could avoid it.
 FORMED_UP_TO = 32
@@ -32,9 +32,9 @@ FORMED_UP_TO = 32
 DENSE = (PDMat, Cholesky)
 _FAMILIES = {
     "dense": DENSE,
-    "banded": (DefiniteBanded, BandedCholesky),
+    "banded": (FactorisedBand, BandedCholesky),
     "low-rank": (LowRankPlusDiagonal,),
-    "sparse": (DefiniteSparse,),
+    "sparse": (FactorisedSparse,),
 }
 
 Pair = tuple[Any, Any]

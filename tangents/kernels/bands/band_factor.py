@@ -73,26 +73,29 @@ def _recurrence(name: str, *arrays: Array, **options: Any) -> Array:
     return _primitive.bind(*arrays[:-1], varying_like(arrays[-1], arrays[0]), name=name, **options)
 
 
-@lasting_jvp
-def _factor(bands: Array) -> Array:
-    return _recurrence("cholesky", banded.masked(bands))
-
-
-@_factor.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = _factor(*primals)
-    return factor, _solve_for_change(factor, banded.masked(*tangents), transposed=False)
-
-
-def _if_definite(factor: Array, x: Array) -> Array:
+def checked_factor(bands: Array) -> tuple[Array, Array]:
+    """The bands of the lower factor, with no derivative, and whether the matrix is definite."""
+    factor = _recurrence("cholesky", banded.masked(lax.stop_gradient(bands)))
     # A bad entry anywhere spoils the pivot of its row, so it is enough to check the pivots.
-    return nan_unless(jnp.all(jnp.isfinite(factor[0]) & (factor[0] > 0)), x)
+    return factor, jnp.all(jnp.isfinite(factor[0]) & (factor[0] > 0))
+
+
+@lasting_jvp
+def moving_factor(bands: Array, factor: Array) -> Array:
+    """The known factor of these bands, with derivatives in them."""
+    return factor
+
+
+@moving_factor.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    factor = moving_factor(*primals)
+    return factor, _solve_for_change(factor, banded.masked(tangents[0]), transposed=False)
 
 
 def cholesky(bands: Array) -> Array:
     """The bands of the lower factor: all NaN, unless the real matrix is positive definite."""
-    factor = _factor(bands)
-    return _if_definite(factor, factor)
+    factor, valid = checked_factor(bands)
+    return nan_unless(valid, moving_factor(bands, factor))
 
 
 def _counts(bands: Array) -> Array:
@@ -160,17 +163,15 @@ def inverse_bands(factor: Array) -> Array:
 
 
 @lasting_jvp
-def logdet(bands: Array) -> Array:
-    """log det A, for a real A whose diagonal is near 1. It is NaN unless A is positive definite."""
-    factor = _factor(bands)
-    return _if_definite(factor, 2 * jnp.sum(jnp.log(factor[0])))
+def logdet(bands: Array, factor: Array) -> Array:
+    """log det A, for a real A whose diagonal is near 1, and its known factor."""
+    return 2 * jnp.sum(jnp.log(factor[0]))
 
 
 @logdet.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = _factor(*primals)
-    slope = jnp.sum(_counts(factor) * inverse_in_units(factor) * banded.masked(*tangents))
-    return logdet(*primals), _if_definite(factor, slope)
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    inverse = inverse_in_units(moving_factor(*primals))
+    return logdet(*primals), jnp.sum(_counts(inverse) * inverse * banded.masked(tangents[0]))
 
 
 def solve_triangular(bands: Array, b: Array, lower: bool) -> Array:
@@ -184,13 +185,7 @@ def solve_triangular(bands: Array, b: Array, lower: bool) -> Array:
     )
 
 
-def solve(bands: Array, b: Array) -> Array:
-    """A⁻¹ b, for a positive definite A with real, masked bands."""
-    factor = cast(cholesky(lax.stop_gradient(bands.real)), b.dtype)
-
-    def substitute(_: Any, b: Array) -> Array:
-        half = _recurrence("substitute", factor, b, lower=True)
-        return _recurrence("substitute", factor, half, lower=False)
-
-    product = partial(banded.multiply, bands, bands)
-    return lax.custom_linear_solve(product, varying_like(b, bands), substitute, symmetric=True)
+def substitute(factor: Array, b: Array) -> Array:
+    """A⁻¹ b, from the factor of A. It has no derivative."""
+    half = _recurrence("substitute", factor, b, lower=True)
+    return _recurrence("substitute", factor, half, lower=False)

@@ -31,6 +31,7 @@ from tangents.kernels.arrays import (
 )
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import cholesky, solve_cholesky, solve_triangular
+from tangents.kernels.singularity import faint_share, least_nonzero_eigenvalue, rounding_of_root
 from tangents.kernels.units import (
     in_units,
     power_of_two,
@@ -39,9 +40,6 @@ from tangents.kernels.units import (
     unit_of_variance,
 )
 from tangents.kernels.xla.lasting import lasting_jvp
-
-# An eigenvalue of a correlation matrix below this many machine epsilons has no correct digit.
-SINGULAR_BELOW = 32
 
 
 class Rooted(NamedTuple):
@@ -58,11 +56,6 @@ class Rooted(NamedTuple):
         return cls(matrix, root, jnp.abs(root) if is_definite else beside_row)
 
 
-def faint(a: Array) -> float:
-    """A stored covariance holds no more than a few digits of a share of variance below this."""
-    return max(epsilon(a) ** 0.8, 2 * SINGULAR_BELOW * len(a) ** 0.5 * epsilon(a))
-
-
 def _correlations(a: Array) -> tuple[Array, Array]:
     """`a` with a unit diagonal, and its deviations. A row with no variance is zero."""
     a = lax.stop_gradient(a)
@@ -71,8 +64,8 @@ def _correlations(a: Array) -> tuple[Array, Array]:
     return a * scale[:, None] * scale[None], jnp.sqrt(jnp.maximum(variances, 0))
 
 
-def is_singular(a: Array, below: int = SINGULAR_BELOW) -> Array:
-    """Whether the correlation matrix has an eigenvalue `below` epsilons, by inverse iteration."""
+def is_singular(a: Array, below: float | None = None) -> Array:
+    """Whether the correlation matrix has an eigenvalue `below` a limit, by inverse iteration."""
     # Any fixed start will do, as long as no structure makes it orthogonal to a null vector.
     x = cast(jnp.sin(jnp.arange(1, len(a) + 1, dtype=a.real.dtype) ** 1.5)[:, None], a.dtype)
     with jax.debug_nans(False):
@@ -80,7 +73,7 @@ def is_singular(a: Array, below: int = SINGULAR_BELOW) -> Array:
         for _ in range(2):
             x = solve_cholesky(factor, x / cast(jnp.linalg.norm(x), a.dtype))
         # A factorisation that failed has left NaN, for which this comparison is false.
-        return ~(jnp.linalg.norm(x) * (below * epsilon(a)) <= 1)
+        return ~(jnp.linalg.norm(x) * (below or least_nonzero_eigenvalue(a)) <= 1)
 
 
 def pivoted_root(a: Array, least: float | None = None) -> tuple[Array, Array]:
@@ -92,7 +85,7 @@ def pivoted_root(a: Array, least: float | None = None) -> tuple[Array, Array]:
     """
     correlations, deviations = _correlations(a)
     places = jnp.arange(len(a))
-    least = least or SINGULAR_BELOW * len(a) ** 0.5 * epsilon(a)
+    least = least or len(a) ** 0.5 * least_nonzero_eigenvalue(a)
 
     def eliminate(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         root, shares = state
@@ -141,7 +134,8 @@ def _row_norms(x: Array) -> Array:
 
 
 def _root_rounding(root: Array) -> float:
-    return 8 * max(root.shape[1], 1) ** 0.5 * epsilon(root)
+    """For a root that has been through a factorisation and a product."""
+    return 2 * rounding_of_root(root, root.shape[1])
 
 
 def without_rounding(rows: Array, sizes: Array) -> Array:
@@ -235,7 +229,7 @@ def holds_image(x: Rooted, A: Array, noise: Rooted, found: Rooted) -> Array:
     def by_ranks(is_vague: Array) -> Array:
         root, sizes = (y[:, : x.root.shape[1]] for y in (found.root, found.sizes))
         real = jnp.sum(independent_rows(jnp.where(is_vague[:, None], root, 0), sizes)[0])
-        held = rank(jnp.where(is_vague[:, None] & is_vague[None], found.matrix, 0), faint(A))
+        held = rank(jnp.where(is_vague[:, None] & is_vague[None], found.matrix, 0), faint_share(A))
         return real - held <= rank(x.matrix) - rank(x.matrix, root_u)
 
     def if_vague(added: Array, check: Any) -> Array:
@@ -325,7 +319,9 @@ def factor_of_image(factor: Array, A: Array, noise: Rooted, is_definite: Array) 
     whitened = _valued(total.basis[: factor.shape[1]].T, matmul(total.whitener, mapped))
     moving = _near_identity(matmul(whitened, whitened.T) + total.apply(noise.matrix))
     sizes = jnp.hstack([matmul(jnp.abs(A), jnp.abs(factor)), noise.sizes])
-    valid = is_definite | (total.sensitivity(lax.stop_gradient(sizes)) * 8 * epsilon(A) < 1)
+    valid = is_definite | (
+        total.sensitivity(lax.stop_gradient(sizes)) * 2 * rounding_of_root(A) < 1
+    )
     return nan_unless(
         valid,
         _valued(total.fixed_factor, matmul(total.fixed_factor, _factor_near_identity(moving))),
@@ -345,7 +341,7 @@ class Regression(NamedTuple):
     def has_independent_entries(self) -> Array:
         """Whether S is definite, as the roots show it. That needs the root of a definite x."""
         return (
-            self.z.sensitivity(self.predicted.sizes) ** 2 * SINGULAR_BELOW * epsilon(self.cov) < 1
+            self.z.sensitivity(self.predicted.sizes) ** 2 * least_nonzero_eigenvalue(self.cov) < 1
         )
 
     def shift(self, surprise: Array) -> Array:
@@ -387,7 +383,7 @@ def regress(x: Rooted, H: Array, noise: Rooted, kept: Array | None = None) -> Re
     # Rounding the prior's entries moves the variance of any aᵀx by up to u (|a|ᵀ deviations)². That
     # must be small beside S, and beside each posterior variance that the noise keeps above zero.
     deviations = _row_norms(x.root)[:, None]
-    in_z, in_x = (faint(left) * matmul(jnp.abs(a), deviations)[:, 0] ** 2 for a in (H, left))
+    in_z, in_x = (faint_share(left) * matmul(jnp.abs(a), deviations)[:, 0] ** 2 for a in (H, left))
     noisy = _row_norms(of_noise) ** 2 > epsilon(H) ** 0.5 * diagonal(cov)
     noisy &= (
         _row_norms(of_noise)

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint, align, diagonal, epsilon, matmul, nan_unless
+from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
 from tangents.kernels.dense.triangular_methods import choose, repays_unrolling, solve_by_blocks
+from tangents.kernels.singularity import most_negative_eigenvalue
 from tangents.kernels.units import in_units, unit_of_variance
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
@@ -33,18 +34,10 @@ def cholesky(a: Array, *, unrolled: bool = True) -> Array:
     return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
 
 
-def rounding_allowance(a: Array, terms: int) -> float:
-    """How far below zero rounding can push an eigenvalue of a semidefinite matrix.
-
-    The matrix has a unit diagonal, and `terms` non-zero entries in a row.
-    """
-    return 64 * terms**0.5 * epsilon(a)
-
-
 def is_semidefinite(a: Array) -> Array:
     """Whether one Hermitian matrix is finite, and has no negative eigenvalue beyond rounding."""
     balanced = in_units(a, unit_of_variance(diagonal(a)))
-    lifted = balanced + rounding_allowance(a, len(a)) * jnp.eye(len(a), dtype=a.dtype)
+    lifted = balanced + most_negative_eigenvalue(a, len(a)) * jnp.eye(len(a), dtype=a.dtype)
     return jnp.all(jnp.isfinite(diagonal(cholesky(lifted))))
 
 

@@ -28,7 +28,6 @@ from tangents.kernels.arrays import (
     adjoint,
     cast,
     diagonal,
-    epsilon,
     matmul,
     nan_unless,
     squared_magnitude,
@@ -36,6 +35,7 @@ from tangents.kernels.arrays import (
     times,
 )
 from tangents.kernels.dense.orthonormal import orthonormalise
+from tangents.kernels.singularity import rounding_of_root
 from tangents.kernels.units import inverse_root, sum_of_logs
 
 
@@ -168,7 +168,7 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
     # A row with d = 0 owes its pivot to U alone. If that pivot is no larger than its rounding
     # error, the row depends on the others, and Σ is singular.
     first_pivots, second_pivots = (diagonal(step.factor).real for step in (first, second))
-    rounding = 4 * epsilon(diag) * jnp.sqrt(jnp.sum(squared_magnitude(aside_rows), 1))
+    rounding = rounding_of_root(diag) * jnp.sqrt(jnp.sum(squared_magnitude(aside_rows), 1))
     logdet = 2 * (jnp.sum(jnp.log(first_pivots)) + jnp.sum(jnp.log(second_pivots)))
     valid = jnp.all((aside_diag > 0) | (second_pivots > rounding)) & jnp.isfinite(logdet)
     valid &= jnp.all((diag >= 0) & (pivots > 0) & jnp.isfinite(variances))

@@ -24,15 +24,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless, varying_like
+from tangents.kernels.arrays import diagonal, matmul, varying_like
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.indexing import MOST_TERMS, add_at, sum_into, take
+from tangents.kernels.singularity import least_definite_eigenvalue
 from tangents.kernels.sparse.fronts import Analysis, Group, Link
 from tangents.kernels.xla.cpu import tile_product
 from tangents.kernels.xla.lasting import lasting_jvp
 
-# A matrix is singular if it has an eigenvalue below about this many machine epsilons.
-SINGULAR_BELOW = 8
 PROBES = 4
 
 staged = partial(jax.jit, static_argnums=0)  # so that each step is traced once for a pattern
@@ -153,19 +152,33 @@ def apply_factor(
 
 
 @staged
-def is_definite(analysis: Analysis, values: Array) -> Array:
-    """Whether the matrix is positive definite by more than rounding.
+def checked_factor(analysis: Analysis, values: Array) -> tuple[list[Panel], Array]:
+    """The factor, with no derivative, and whether the matrix is definite by more than rounding.
 
     A singular matrix often has a factor, with a pivot that is made of rounding. The pivot alone
     does not show that, since its error grows with n. But no row of L⁻¹ has a squared norm above 1 /
     λ, for the least eigenvalue λ, and that pivot's row has about this much. Products with a few
     fixed vectors of variance 1 measure all the rows at once.
     """
-    values = lax.stop_gradient(values)
+    panels = factorise(analysis, lax.stop_gradient(values))
     bytes_ = np.random.default_rng(0).integers(-127, 128, (analysis.n, PROBES), np.int8)
     probes = lax.optimization_barrier(bytes_).astype(values.dtype) * (3**0.5 / 127)
-    images = apply_factor(analysis, factorise(analysis, values), probes, True, False)
-    return jnp.all(jnp.mean(images * images, axis=1) < 1 / (SINGULAR_BELOW * epsilon(values)))
+    images = apply_factor(analysis, panels, probes, True, False)
+    return panels, jnp.all(
+        jnp.mean(images * images, axis=1) < 1 / least_definite_eigenvalue(values)
+    )
+
+
+@partial(lasting_jvp, static=1)
+def moving_factor(analysis: Analysis, values: Array, panels: list[Panel]) -> list[Panel]:
+    """The known factor of these values, with derivatives in them."""
+    return panels
+
+
+@moving_factor.defjvp
+def _moving_factor_jvp(analysis: Analysis, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    change = jax.jvp(partial(factorise, analysis), primals[:1], tangents[:1])[1]
+    return moving_factor(analysis, *primals), change
 
 
 def _at_entries(analysis: Analysis, storage: list[Array]) -> Array:
@@ -174,10 +187,9 @@ def _at_entries(analysis: Analysis, storage: list[Array]) -> Array:
 
 
 @staged
-def selected_inverse(analysis: Analysis, values: Array) -> Array:
+def selected_inverse(analysis: Analysis, panels: list[Panel]) -> Array:
     """The inverse, at the places of the values."""
-    _, storage = inverse_fronts(analysis, factorise(analysis, values))
-    return nan_unless(is_definite(analysis, values), _at_entries(analysis, storage))
+    return _at_entries(analysis, inverse_fronts(analysis, panels)[1])
 
 
 @staged
@@ -208,26 +220,20 @@ def log_pivots(analysis: Analysis, values: Array) -> Array:
 
 
 @partial(lasting_jvp, static=1)
-def logdet(analysis: Analysis, values: Array, counts: Array) -> Array:
+def logdet(analysis: Analysis, values: Array, panels: list[Panel], counts: Array) -> Array:
     """`counts` has the number of entries that each value fills: 1 on the diagonal, and else 2."""
-    joined = jnp.concatenate([diagonal(x.corner).ravel() for x in factorise(analysis, values)])
-    return nan_unless(is_definite(analysis, values), 2 * jnp.sum(jnp.log(joined)))
+    return 2 * jnp.sum(jnp.log(jnp.concatenate([diagonal(x.corner).ravel() for x in panels])))
 
 
 @logdet.defjvp
 def _logdet_jvp(analysis: Analysis, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    values, counts = primals
-    slope = jnp.sum(counts * selected_inverse(analysis, values) * tangents[0])
-    return logdet(analysis, values, counts), slope
+    values, panels, counts = primals
+    inverse = selected_inverse(analysis, moving_factor(analysis, values, panels))
+    return logdet(analysis, *primals), jnp.sum(counts * inverse * tangents[0])
 
 
-def solve(analysis: Analysis, values: Array, multiply: Callable[[Array], Array], b: Array) -> Array:
-    """A⁻¹ b, differentiated implicitly through `multiply`, which gives A x."""
-    panels = factorise(analysis, lax.stop_gradient(values))
-
-    def substitute(_: Any, b: Array) -> Array:
-        half = apply_factor(analysis, panels, b, True, False)
-        return apply_factor(analysis, panels, half, True, True)
-
-    x = lax.custom_linear_solve(multiply, varying_like(b, values), substitute, symmetric=True)
-    return nan_unless(is_definite(analysis, values), x)
+def substitute(analysis: Analysis, panels: list[Panel], b: Array) -> Array:
+    """A⁻¹ b."""
+    return apply_factor(
+        analysis, panels, apply_factor(analysis, panels, b, True, False), True, True
+    )

@@ -4,16 +4,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul, nan_unless, with_value
+from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul, with_value
 from tangents.kernels.indexing import take_or_zero
 from tangents.kernels.scalar import excess_over_log
 from tangents.kernels.sparse.fronts import Analysis, Group
 from tangents.kernels.sparse.multifrontal import (
     Panel,
     eliminate,
-    factorise,
     inverse_fronts,
-    is_definite,
     staged,
 )
 from tangents.kernels.units import log_of_power, power_of_two
@@ -44,16 +42,15 @@ def _factor_change(
 
 @staged
 def divergence(
-    analysis: Analysis, p_values: Array, q_values: Array, unit: Array, difference: Array
+    analysis: Analysis, own: list[Panel], q: list[Panel], unit: Array, difference: Array
 ) -> tuple[Array, Array]:
     """KL(N(0, P) ‖ N(0, Q)) and tr(Q⁻¹ P) − n, from terms that do not cancel.
 
-    In Q's units, each coordinate of P is 2 ** `unit` times as large as `p_values` say, and P − Q
-    has the values `difference`. As for dense factors, KL is ½‖Lq⁻¹ ΔL‖² + Σ (e − log(1 + e)), where
-    e is each pivot's relative change. The first term is ½ tr(ΔLᵀ Z ΔL), which stays within the
-    fronts.
+    In Q's units, each coordinate of P is 2 ** `unit` times as large as its `own` factor says, and
+    P − Q has the values `difference`. As for dense factors, KL is ½‖Lq⁻¹ ΔL‖² + Σ (e − log(1 + e)),
+    where e is each pivot's relative change. The first term is ½ tr(ΔLᵀ Z ΔL), which stays within
+    the fronts.
     """
-    own, q = factorise(analysis, p_values), factorise(analysis, q_values)
     units = [[take_or_zero(unit, x) for x in (g.pivots, g.boundary)] for g in analysis.groups]
 
     def in_q_units(panel: Panel, units: list[Array]) -> Panel:
@@ -72,5 +69,4 @@ def divergence(
         logs = jnp.log(diagonal(own[k].corner) / pivot) + log_of_power(units[k][0], e.dtype)
         value += squares / 2 + jnp.sum(excess_over_log(e, logs))
         excess += squares + 2 * jnp.sum(e)
-    valid = is_definite(analysis, p_values) & is_definite(analysis, q_values)
-    return nan_unless(valid, value), lax.stop_gradient(excess)
+    return value, lax.stop_gradient(excess)

@@ -1,6 +1,5 @@
 """Any matrix read as a covariance, and the marginals of one."""
 
-from dataclasses import replace
 from typing import Any, final
 
 import jax
@@ -8,14 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
+from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import require_formable
 from tangents.core.trees import is_array
 from tangents.kernels import definiteness
 from tangents.kernels.arrays import nan_unless
 from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.abstract.costs import PRICED, Cost
+from tangents.matrices.abstract.factorised import AbstractChecked
 from tangents.matrices.abstract.overrides import whole_batch
-from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.pdmat import PDMat
 from tangents.matrices.reading.inputs import as_indices
 from tangents.matrices.reading.operands import as_matrix
@@ -25,20 +25,10 @@ FORMED_TO_CHECK_UP_TO = 1024
 
 
 @final
-class Definite(AbstractPDMatrix):
-    """A type with fast methods but no claim to be definite, with a `logdet` that checks it."""
+class Checked(AbstractChecked):
+    """A type with fast methods but no claim to be definite, with a `logdet` that shows if it is."""
 
-    matrix: AbstractMatrix
-
-    leaf_ranks = {"matrix": 2}
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return self.matrix.matrix_shape
-
-    @property
-    def matrix_traits(self) -> Traits:
-        return replace(self.matrix.matrix_traits, definite=True, linear=False)
+    leaf_ranks = {"matrix": 2, "valid": 0}
 
     def implements(self, *methods: str) -> bool:
         return self.matrix.implements(*methods)
@@ -47,35 +37,32 @@ class Definite(AbstractPDMatrix):
         own = self.matrix.cost_of(method) if self.implements(method) else None
         return self._cost_of_default(method) if own is None else own
 
-    def to_dense(self) -> Array:
-        return self.matrix.to_dense()
-
     def logdet(self) -> Array:
         A = self.matrix
-        value = A.logdet() if A.implements("logdet") else super().logdet()
-        return nan_unless(self._is_valid(), value)
+        return nan_unless(self.valid, A.logdet() if A.implements("logdet") else super().logdet())
 
-    def _is_valid(self) -> Array:
-        A = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, self.matrix)
-        if A.matrix_traits.diagonal:
-            return jnp.all(A.diagonal().real > 0)
-        fast = A.implements("matmul_columns") and A.cost_of("diagonal") < Cost.CHUNKED
-        variances = A.diagonal().real if fast else jnp.ones(A.matrix_shape[0], A.dtype).real
-        valid = jnp.all(variances > 0)
-        if A.implements("matmul_columns"):
-            valid &= definiteness.is_hermitian(A.matmul_columns, variances, A.dtype)
-        if A.implements("root", "cholesky"):
-            return valid & jnp.isfinite(A.root().logdet())
-        return valid & definiteness.is_definite(A.matmul_columns, variances, A.dtype)
+
+def _is_definite(A: AbstractMatrix) -> Array:
+    A = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, A)
+    if A.matrix_traits.diagonal:
+        return jnp.all(A.diagonal().real > 0)
+    fast = A.implements("matmul_columns") and A.cost_of("diagonal") < Cost.CHUNKED
+    variances = A.diagonal().real if fast else jnp.ones(A.matrix_shape[0], A.dtype).real
+    valid = jnp.all(variances > 0)
+    if A.implements("matmul_columns"):
+        valid &= definiteness.is_hermitian(A.matmul_columns, variances, A.dtype)
+    if A.implements("root", "cholesky"):
+        return valid & jnp.isfinite(A.root().logdet())
+    return valid & definiteness.is_definite(A.matmul_columns, variances, A.dtype)
 
 
 def _delegate(name: str) -> None:
     default = getattr(AbstractPDMatrix, name)
 
-    def method(self: Definite, *args: Any) -> Any:
+    def method(self: Checked, *args: Any) -> Any:
         return getattr(self.matrix, name)(*args) if self.implements(name) else default(self, *args)
 
-    setattr(Definite, name, whole_batch(*default.argument_ranks)(method))
+    setattr(Checked, name, whole_batch(*default.argument_ranks)(method))
 
 
 for _name in PRICED.keys() - {"logdet"}:
@@ -101,7 +88,7 @@ def definite(cov: PyTree) -> AbstractMatrix:
     checkable = A.matrix_traits.diagonal or A.matrix_shape[0] > FORMED_TO_CHECK_UP_TO
     has_factor = A.implements("root", "cholesky") and A.cost_of("root") is not Cost.DENSE
     if has_factor or (has_fast_algebra and checkable):
-        return Definite(A)
+        return Checked(A, vectorize(_is_definite, MATRIX)(A))
     return PDMat(A.checked_dense())
 
 
