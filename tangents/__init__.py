@@ -22,6 +22,7 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
 from tangents.distributions.base import AbstractDistribution
+from tangents.distributions.conditioning.conditioned import Conditioned
 from tangents.distributions.conditioning.product import product
 from tangents.distributions.divergences.kl import (
     cross_entropy,
@@ -132,6 +133,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "Semidefinite",
     "Kronecker",
     "SumOfKroneckers",
+    "Conditioned",
     "BlockDiagonal",
     "SymmetricBanded",
     "TriangularBanded",

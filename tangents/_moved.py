@@ -19,7 +19,7 @@ MOVED = {
 } | {
     "matrices.gram": "matrices.low_rank",
     "matrices.sparse": "matrices.jax_sparse",
-    "distributions.conditioning": "distributions.conditioning.rules",
+    "distributions.conditioning": "distributions.conditioning.posterior",
     "distributions.free": "distributions.free.parameters",
 }
 

@@ -5,7 +5,7 @@
 
 from tangents.core.batching import align_batches
 from tangents.core.errors import is_formable
-from tangents.distributions.conditioning.rules import Posterior
+from tangents.distributions.conditioning.posterior import Posterior
 from tangents.kernels.arrays import nan_unless
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices.abstract.base import Balanced

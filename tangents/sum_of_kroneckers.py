@@ -43,6 +43,7 @@ Factors = list[Array]
 NEAR_BITS = 4
 # The rules below come after the library's for diagonal, thin, banded and sparse operands.
 PRIORITY = -65
+DENSE_PRIORITY = -69  # from here down, a rule is asked only if a dense result will do
 
 
 @final
@@ -271,7 +272,7 @@ def _add_noise(A: SumOfKroneckers, B: tg.ScaledIdentity) -> Any:
     return SumOfKroneckers(A.first, A.second + B)
 
 
-@tg.register_pair("add", tg.Kronecker, tg.Kronecker | tg.ScaledIdentity, priority=PRIORITY)
+@tg.register_pair("add", tg.Kronecker, tg.Kronecker | tg.ScaledIdentity, priority=DENSE_PRIORITY)
 def _suggest_this_type(A: tg.Kronecker, B: tg.AbstractMatrix) -> Any:
     if is_formable(A.matrix_shape):
         return NotImplemented
@@ -280,6 +281,31 @@ def _suggest_this_type(A: tg.Kronecker, B: tg.AbstractMatrix) -> Any:
         f"{A.matrix_shape} is over the limit of 2**30 entries. For a covariance, keep the terms "
         "apart in SumOfKroneckers(first, second). Call `to_dense` first to insist."
     )
+
+
+@tg.register_pair(
+    "add_noise",
+    tg.Kronecker | SumOfKroneckers,
+    tg.ScaledIdentity | tg.Kronecker,
+    priority=PRIORITY,
+    batched=True,
+)
+def _observe(cov: Any, noise: Any) -> Any:
+    """S = Σ + R, and the diagonal of S⁻¹ Σ, which as 1 − diag(S⁻¹ R) would cancel."""
+    kernel, own = (cov, None) if isinstance(cov, tg.Kronecker) else (cov.first, cov.second)
+    if isinstance(noise, tg.Kronecker):
+        fits = own is None and _shapes(noise) == _shapes(kernel)
+        return (SumOfKroneckers(kernel, noise), None) if fits else NotImplemented
+    if isinstance(own, tg.Kronecker):
+        return NotImplemented
+    total = SumOfKroneckers(kernel, noise if own is None else own + noise)
+
+    def shares() -> Array:
+        core = total._in_units()[0]._whitened()[0]
+        found = _inverse_diagonal(core, core.factors, _identities(core))
+        return found if own is None else found + own.scale * total.inverse_diagonal()
+
+    return total, shares
 
 
 @tg.register_pair("congruence", SumOfKroneckers, tg.Kronecker, priority=PRIORITY)

@@ -104,6 +104,12 @@ class Maker:
     def two_grids(self, n):
         return tg.SumOfKroneckers(self.kronecker(n), self.kronecker(n))
 
+    def seen_in_part(self, n):
+        return tg.Conditioned(self.low_rank(n), self.normal(2, n), self.diagonal(2))
+
+    def seen_whole(self, n):
+        return tg.Conditioned(self.noisy_grid(n), None, self.scaled(n))
+
     def blocks(self, n, m=2):
         return tg.BlockDiagonal(self.within(*self.batch, n // m).dense(m))
 
@@ -211,6 +217,10 @@ def twin(A):
             return jnp.kron(*_alike(twin(A.a), twin(A.b)))
         case tg.SumOfKroneckers():
             return jnp.add(*_alike(_hermitian_twin(A.first), _hermitian_twin(A.second)))
+        case tg.Conditioned():
+            prior, noise = twin(A.prior), twin(A.noise)
+            H = jnp.eye(len(prior), dtype=prior.dtype) if A.design is None else twin(A.design)
+            return prior - prior @ H.T @ jnp.linalg.solve(H @ prior @ H.T + noise, H @ prior)
         case tg.BlockDiagonal():
             blocks = A.blocks
             if not isinstance(blocks, list):  # a leaf of length 1 is shared by all the blocks

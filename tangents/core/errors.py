@@ -121,12 +121,15 @@ def is_formable(shape: tuple[int, ...]) -> bool:
     return prod(shape[-2:]) <= DENSE_LIMIT
 
 
-def require_formable(shape: tuple[int, ...], *sources: object) -> None:
+def require_formable(
+    shape: tuple[int, ...],
+    *sources: object,
+    remedy: str = "Use an operation that keeps the structure",
+) -> None:
     """Refuse, while tracing, to form a dense matrix that is unlikely to fit in memory."""
     if not is_formable(shape):
         names = " and ".join(type(source).__name__ for source in sources)
         raise TangentError(
             f"This would form a dense matrix of shape {shape[-2:]} from {names}, which is over the "
-            "limit of 2**30 entries. Use an operation that keeps the structure, or call "
-            "`to_dense` first to insist."
+            f"limit of 2**30 entries. {remedy}, or call `to_dense` first to insist."
         )

@@ -26,10 +26,9 @@ from tangents.matrices import (
     SparseSymmetric,
     Symmetric,
 )
-from tangents.matrices.abstract.definite import definite
 from tangents.matrices.dispatch.guards import require_invertible_map
-from tangents.matrices.dispatch.pairs import congruent
-from tangents.matrices.dispatch.table import ADD, BY_DENSE_CLASS, CONGRUENCE, LAST_RESORT
+from tangents.matrices.dispatch.pairs import congruent, structured_congruence, structured_sum
+from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
 from tangents.matrices.reading.inputs import in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
@@ -123,7 +122,7 @@ def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) 
 
         def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
             with jax.debug_nans(False):  # singular noise is valid here
-                lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(definite(noise).logdet())
+                lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(factorised(noise).logdet())
             return semidefinite.factor_of_image(
                 lower, A.checked_dense(), rooted(noise), is_definite
             )
@@ -135,12 +134,11 @@ def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) 
     # An inverse cannot hold a map with a zero on its diagonal, although the sum may be definite.
     # And with singular noise, the parts of a composite could be left singular in definite classes.
     unsafe = holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))
-    mapped = None if unsafe else CONGRUENCE(cov, A, above=LAST_RESORT)
+    mapped = None if unsafe else structured_congruence(cov, A)
     if mapped is None and m > n and noise.matrix_traits.diagonal and not may_be_singular(cov):
-        mapped = LowRank(A.matmul_columns(definite(cov).smooth_root().checked_dense()))
-    total = None if mapped is None else ADD(as_matrix(mapped), noise, above=BY_DENSE_CLASS + 1)
-    if total is not None:
-        return as_matrix(total)
+        mapped = LowRank(A.matmul_columns(factorised(cov).smooth_root().checked_dense()))
+    if (total := structured_sum(mapped, noise)) is not None:
+        return total
     if may_be_singular(noise) or may_be_singular(cov):
         dense = _dense_image(cov, A, noise)
         return Semidefinite(dense) if may_be_singular(noise) else PDMat(dense)

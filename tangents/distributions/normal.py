@@ -18,18 +18,20 @@ from tangents.distributions.affine import affine
 from tangents.distributions.arguments import as_covariance, as_linear_map
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.conditioning import coordinates, updating
+from tangents.distributions.conditioning.conditioned import Conditioned
 from tangents.distributions.conditioning.laplace import laplace
 from tangents.distributions.conditioning.masks import as_mask, masked_log_density, seen_entries
 from tangents.distributions.density import log_density
-from tangents.distributions.singular import with_density
+from tangents.distributions.singular import refuse_nan, with_density
 from tangents.distributions.validation import validated
 from tangents.distributions.validity import is_covariance, may_be_singular
 from tangents.distributions.variances import variances
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import AbstractMatrix, Inverse
 from tangents.matrices.abstract.base import MatrixLike
-from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.dispatch.algebra import inv
+from tangents.matrices.equivalents import equivalent, factorised, without_factors
 from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_array,
@@ -114,7 +116,9 @@ class MvNormal(AbstractDistribution):
         """The natural parameters: the information Σ⁻¹ μ, and the precision `tg.inv(cov)`."""
         information = _applied(self.cov, self.mean, True)
         with_density(information, "natural parameters", self.cov, points=self.mean)
-        return information, inv(definite(self.cov) if may_be_singular(self.cov) else self.cov)  # type: ignore[return-value]
+        return information, inv(
+            without_factors(factorised(self.cov)) if may_be_singular(self.cov) else self.cov
+        )  # type: ignore[return-value]
 
     @property
     def event_size(self) -> int:
@@ -149,8 +153,9 @@ class MvNormal(AbstractDistribution):
         Given `A`, `(..., m, n)`, it is the m variances of A x. Their covariance is never formed.
         """
         if A is None:
-            return _variance(self)
-        found = variances(self.cov, as_linear_map(A, "A", self.event_size))
+            return _with_digits(_variance(self), self.cov)
+        A = as_linear_map(A, "A", self.event_size)
+        found = _with_digits(variances(self.cov, A), self.cov, A)
         batch = batch_shape([self, found[..., None]])
         return jnp.broadcast_to(found, (*batch, found.shape[-1]))
 
@@ -179,6 +184,7 @@ class MvNormal(AbstractDistribution):
         noise: MatrixLike | None,
         *,
         observed: ArrayInput | None = None,
+        dense: bool = True,
     ) -> "MvNormal":
         """The posterior of x, given y = H x + ε.
 
@@ -189,11 +195,13 @@ class MvNormal(AbstractDistribution):
                 observations are exact, and the posterior is singular.
             observed: A boolean mask `(..., m)` of the entries of y that were seen. It may be
                 traced. The others may hold NaN, and get gradient zero.
+            dense: With `False`, a posterior that would be dense takes a better structure if it has
+                one, and otherwise stays implicit, as a `Conditioned`.
 
         Raises:
             NotPositiveDefiniteError: If exact observations are redundant. Traced, they give NaN.
         """
-        mean, cov, _ = updating.update(self.mean, self.cov, H, y, noise, observed, False)
+        mean, cov, _ = updating.update(self.mean, self.cov, H, y, noise, observed, False, dense)
         return MvNormal(mean, cov, validate=False)
 
     def update(
@@ -203,13 +211,16 @@ class MvNormal(AbstractDistribution):
         noise: MatrixLike | None,
         *,
         observed: ArrayInput | None = None,
+        dense: bool = True,
     ) -> tuple["MvNormal", Array]:
         """`condition`'s posterior, and the log evidence log p(y), which share their work."""
-        mean, cov, evidence = updating.update(self.mean, self.cov, H, y, noise, observed, True)
+        mean, cov, evidence = updating.update(
+            self.mean, self.cov, H, y, noise, observed, True, dense
+        )
         return MvNormal(mean, cov, validate=False), evidence
 
     def laplace(
-        self, H: MatrixLike | None, log_likelihood: Callable[[Array], Array]
+        self, H: MatrixLike | None, log_likelihood: Callable[[Array], Array], *, dense: bool = True
     ) -> tuple["MvNormal", Array]:
         """`update` for a likelihood that is not Gaussian, by Laplace's approximation.
 
@@ -220,12 +231,13 @@ class MvNormal(AbstractDistribution):
             H: An array or matrix `(..., m, n)`. `None` is the identity.
             log_likelihood: From H x, of shape `(m,)`, to the m terms of the log-likelihood. Each
                 must be smooth and concave, and depend on its own entry alone.
+            dense: As for `condition`.
 
         Raises:
             TangentError: If the search for the mode does not converge, or the function is found not
                 to be as above. Traced, the result is NaN.
         """
-        mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood)
+        mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood, dense)
         return MvNormal(mean, cov, validate=False), evidence
 
     def reverse(
@@ -241,6 +253,17 @@ class MvNormal(AbstractDistribution):
         return updating.reverse(self.mean, self.cov, A, b, noise)
 
 
+def _with_digits(found: Array, cov: Any, A: Any = None) -> Array:
+    if isinstance(cov, Conditioned):
+        message = (
+            "Rounding would decide these variances: the observations leave too small a share of "
+            "the prior's. Ask for a few at a time with `variance(A)`, which keeps twice the "
+            "digits, or use float64, or pass dense=True."
+        )
+        refuse_nan(found, (cov, A), message)
+    return found
+
+
 def as_sample_shape(shape: int | Sequence[int]) -> tuple[Any, ...]:
     """Each size is an integer, or a symbolic size from `jax.export`."""
     sizes = np.atleast_1d(np.asarray(shape, object))
@@ -251,7 +274,7 @@ def as_sample_shape(shape: int | Sequence[int]) -> tuple[Any, ...]:
 def _log_prob(p: MvNormal, x: Array) -> Array:
     p, x = in_common_precision(p, x)
     batch_shape([p, x[..., None]])
-    return vectorize(log_density, 1, MATRIX)(plus(x, -p.mean), definite(p.cov))
+    return vectorize(log_density, 1, MATRIX)(plus(x, -p.mean), factorised(p.cov))
 
 
 @operation
@@ -266,14 +289,14 @@ def _masked_log_prob(p: MvNormal, x: Array, observed: Array) -> tuple[Array, Arr
 @operation
 def _applied(cov: Any, x: Array, inverse: bool) -> Array:
     """Σ x or Σ⁻¹ x, and NaN if Σ is not a valid covariance."""
-    A = definite(cov)
+    A = factorised(cov)
     image = (solve(A, x[..., None]) if inverse else A @ x[..., None])[..., 0]  # type: ignore[index]
     return nan_unless(jnp.isfinite(A.logdet())[..., None], image)
 
 
 @operation
 def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    root = (p.cov if may_be_singular(p.cov) else definite(p.cov)).root()
+    root = (p.cov if may_be_singular(p.cov) else factorised(p.cov)).sampling_root()
     noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
     draws = root.matmul_columns(noise)[..., 0]
     return plus(p.mean, nan_unless(is_covariance(as_matrix(p.cov))[..., None], draws))
@@ -281,7 +304,7 @@ def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
 
 @operation
 def _entropy(p: MvNormal) -> Array:
-    logdet = vectorize(balanced_logdet, MATRIX)(definite(p.cov))
+    logdet = vectorize(balanced_logdet, MATRIX)(factorised(p.cov))
     entropy = (logdet + p.event_size * (1 + log(2 * pi))) / 2
     return jnp.broadcast_to(nan_unless(jnp.isfinite(logdet), entropy), p.batch_shape)
 
@@ -290,7 +313,7 @@ def _entropy(p: MvNormal) -> Array:
 def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
     if cov.stored_parts and not may_be_singular(cov):  # an inverse in it needs a valid operand
-        cov = definite(cov)
+        cov = factorised(equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov)
     variances = cov.diagonal()
     valid = jnp.all(jnp.isfinite(variances) & (variances >= 0), axis=-1, keepdims=True)
     return jnp.broadcast_to(nan_unless(valid, variances), (*p.batch_shape, p.event_size))

@@ -23,7 +23,7 @@ from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio
 from tangents.kernels.units import log_of_power, power_of_two, quotient, unit_of_deviation
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.abstract.base import MatrixLike
-from tangents.matrices.abstract.definite import definite
+from tangents.matrices.equivalents import factorised
 from tangents.matrices.reading.inputs import ArrayInput, as_array, as_indices, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, as_result, operation
@@ -156,7 +156,7 @@ def _log_density(df: Array, offset: Array, scale: AbstractMatrix) -> Array:
 def _log_prob(p: MvStudentT, x: Array) -> Array:
     p, x = in_common_precision(p, x)
     batch_shape([p, x[..., None]])
-    return vectorize(_log_density, 0, 1, MATRIX)(p.df, plus(x, -p.loc), definite(p.scale))
+    return vectorize(_log_density, 0, 1, MATRIX)(p.df, plus(x, -p.loc), factorised(p.scale))
 
 
 @operation
@@ -200,7 +200,7 @@ def _widened(p: MvStudentT, indices: Any, values: Array, rest: MvNormal) -> tupl
         places = jnp.concatenate([fixed, as_indices(coordinates.other_indices(indices, n))])
         whole = vectorize(lambda *parts: jnp.concatenate(parts), 1, 1)(values, rest.mean)
         offset, scale = plus(whole[..., jnp.argsort(places)], -p.loc), p.scale
-    squares, unit = vectorize(_squares, 1, MATRIX)(offset, definite(scale))
+    squares, unit = vectorize(_squares, 1, MATRIX)(offset, factorised(scale))
     df, squares = align(_finite(p.df), squares * power_of_two(2 * unit, p.df.dtype))
     factor = quotient(df + squares, df + len(fixed))
     widened = as_matrix(rest.cov).positive_multiple(factor, jnp.sqrt(factor))

@@ -28,6 +28,7 @@ from tangents.matrices import (
     PDMat,
 )
 from tangents.matrices.abstract.base import has_dense_logdet
+from tangents.matrices.equivalents import with_equivalents
 from tangents.matrices.reading.inputs import ASYMMETRY_TOLERANCE
 from tangents.matrices.reading.operands import as_matrix
 
@@ -79,7 +80,7 @@ def _findings(cov: Any) -> Array:
     """Which of the last three `_FAULTS` each member has, and whether it is singular."""
     cov = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, cov)
     invalid = ~is_covariance(as_matrix(cov))[..., None]
-    found = _dense_findings(as_matrix(cov))
+    found = _dense_findings(with_equivalents(as_matrix(cov)))
     return jnp.concatenate([found[..., :2], invalid, found[..., 2:]], axis=-1)
 
 

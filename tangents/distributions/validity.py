@@ -12,7 +12,7 @@ from tangents.kernels.arrays import nan_unless
 from tangents.matrices import (
     AbstractMatrix,
 )
-from tangents.matrices.abstract.definite import definite
+from tangents.matrices.equivalents import factorised, with_equivalents
 from tangents.matrices.reading.operands import (
     as_matrix,
 )
@@ -42,7 +42,7 @@ def if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
 
     A singular `source`, such as a projection leaves, has no density but does have an image.
     """
-    valid = as_matrix(source).semidefiniteness()
+    valid = has_image(source)
     return spoiled_unless(valid, mean, 1), spoiled_unless(valid, cov)
 
 
@@ -52,4 +52,11 @@ def may_be_singular(cov: Any) -> bool:
 
 def is_covariance(cov: AbstractMatrix) -> Array:
     """Whether its values are valid for its type: semidefinite if that is allowed, else definite."""
-    return cov.semidefiniteness() if may_be_singular(cov) else jnp.isfinite(definite(cov).logdet())
+    return (
+        cov.semidefiniteness() if may_be_singular(cov) else jnp.isfinite(factorised(cov).logdet())
+    )
+
+
+def has_image(cov: Any) -> Array:
+    """Whether it is semidefinite. A definite type that a projection left singular can be mapped."""
+    return with_equivalents(as_matrix(cov)).semidefiniteness()

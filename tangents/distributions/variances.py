@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
-from tangents.distributions.validity import may_be_singular
+from tangents.distributions.validity import has_image, may_be_singular
 from tangents.kernels.arrays import at_least, matmul, nan_unless, times
 from tangents.kernels.bands import banded
 from tangents.kernels.chunks import sum_over_columns
@@ -20,16 +20,16 @@ from tangents.matrices import (
     patterns,
 )
 from tangents.matrices.abstract.costs import Cost
-from tangents.matrices.abstract.definite import definite
-from tangents.matrices.dispatch.table import CONGRUENCE, LAST_RESORT
+from tangents.matrices.dispatch.pairs import structured_congruence
+from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
 from tangents.matrices.reading.inputs import in_common_precision
 from tangents.matrices.reading.operands import (
     as_matrix,
     operation,
 )
-from tangents.matrices.sparse_algebra import entries_on
-from tangents.matrices.sparse_matrix import AbstractSparse, sparse_or_full
+from tangents.matrices.sparse_algebra import entries_on, holds_sparse
+from tangents.matrices.sparse_matrix import sparse_or_full
 
 
 @operation
@@ -37,13 +37,13 @@ def variances(cov: Any, A: Any) -> Array:
     """The diagonal of A Σ Aᵀ."""
     cov, A = map(as_matrix, in_common_precision(cov, A))
     found = at_least(0.0, vectorize(_variances, MATRIX, MATRIX)(cov, A))
-    return nan_unless(cov.semidefiniteness()[..., None], found)
+    return nan_unless(has_image(cov)[..., None], found)
 
 
 def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     traits, (m, _) = A.matrix_traits, A.matrix_shape
     if holds_inverse(cov) and not may_be_singular(cov):
-        cov = opened(definite(cov))  # its solves then use the operand's Cholesky factor
+        cov = opened(factorised(cov))  # its solves then use the operand's Cholesky factor
     if traits.stores_dense:
         return cov.quad_columns(A.to_dense().T)
     if traits.diagonal:
@@ -57,10 +57,10 @@ def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
         bands = cov.lower_bands(2 * width)
         blocks = banded.entries(bands, bands, *jnp.broadcast_arrays(near[..., None], near[:, None]))
         return jnp.sum(weights[..., None] * blocks * weights[:, None], axis=(1, 2))
-    if isinstance(A, AbstractSparse):
-        return _by_pairs(cov, A.as_general())
-    if (mapped := CONGRUENCE(cov, A, above=LAST_RESORT)) is not None:
-        return as_matrix(mapped).diagonal()
+    if holds_sparse(A) and not A.stored_parts:
+        return _by_pairs(cov, sparse_or_full(A))
+    if (mapped := structured_congruence(cov, A)) is not None:
+        return mapped.diagonal()
     if isinstance(A, BlockDiagonal) and A.cost_of("entries") is Cost.LINEAR:  # small, dense blocks
         return _by_pairs(cov, sparse_or_full(A))
     return _by_chunks(cov, A)

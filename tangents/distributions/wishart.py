@@ -37,9 +37,9 @@ from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio, remainder
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse
 from tangents.matrices.abstract.base import MatrixLike
 from tangents.matrices.abstract.costs import Cost
-from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.operators import innermost_parts
 from tangents.matrices.dispatch.table import KL
+from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import inverted
 from tangents.matrices.reading.inputs import ArrayInput, in_common_precision
 from tangents.matrices.reading.operands import as_matrix, as_result, operation
@@ -199,7 +199,7 @@ def _spread(weight: Array, size: Array | float, P: Any, Q: Any) -> Array:
     """
     A, n, fixed = as_matrix(P), as_matrix(P).matrix_shape[0], lax.stop_gradient(weight)
     zero, factor = jnp.zeros(n, A.dtype), size / fixed
-    log_ratio = balanced_logdet(definite(P)) - balanced_logdet(definite(Q))
+    log_ratio = balanced_logdet(factorised(P)) - balanced_logdet(factorised(Q))
     parts = map(as_matrix, innermost_parts(A))
     if A.cost_of("logdet") is Cost.DENSE or all(x.implements("positive_multiple") for x in parts):
         D = KL(as_result(A.positive_multiple(factor, jnp.sqrt(factor))), Q, zero, zero).run()
@@ -216,12 +216,12 @@ def _spread(weight: Array, size: Array | float, P: Any, Q: Any) -> Array:
 def _log_prob(p: AbstractWishart, x: Any) -> Array:
     pair = (x, p.scale) if isinstance(p, Wishart) else (p.scale, x)
     spread = _spread(p.df, 1.0, *pair)
-    return _constant(p) - spread - (p.n + 1) / 2 * balanced_logdet(definite(x))
+    return _constant(p) - spread - (p.n + 1) / 2 * balanced_logdet(factorised(x))
 
 
 def _expected_logdet(p: AbstractWishart) -> Array:
     of_df = p.n * jnp.log(p.df) + _log_excess(p)
-    logdet = balanced_logdet(definite(p.scale))
+    logdet = balanced_logdet(factorised(p.scale))
     return nan_unless(jnp.isfinite(logdet), logdet + (of_df if isinstance(p, Wishart) else -of_df))
 
 
@@ -239,7 +239,7 @@ def _kl_divergence(p: AbstractWishart, q: AbstractWishart) -> Array:
 def _bartlett(p: AbstractWishart, key: PRNGKeyArray, shape: tuple[int, ...]) -> Cholesky:
     """A draw of Wishart's W, which is X or X⁻¹. Its factor is the scale's times a random one."""
     require_formable((p.n, p.n), p.scale)
-    scale = definite(p.scale)
+    scale = factorised(p.scale)
     root = (scale if isinstance(p, Wishart) else inverted(scale)).cholesky().to_dense()
     for_normal, for_gamma = jax.random.split(key)
     below = jax.random.normal(for_normal, (*shape, *p.batch_shape, p.n, p.n), p.df.dtype)

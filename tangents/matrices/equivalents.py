@@ -40,7 +40,12 @@ def _equivalent(A: AbstractMatrix) -> AbstractMatrix:
     read = A.covariance_form() if A.implements("covariance_form") else None
     if read is None or type(read) is type(A) or read.matrix_traits.stores_dense:
         return A
-    return _map_innermost(lambda x: x.matrix if isinstance(x, AbstractChecked) else x, read)
+    return without_factors(read)
+
+
+def without_factors(A: AbstractMatrix) -> AbstractMatrix:
+    """The same matrix with no factorisation in it, as users may hold it."""
+    return _map_innermost(lambda x: x.matrix if isinstance(x, AbstractChecked) else x, A)
 
 
 def equivalent(cov: Any) -> Any:
@@ -48,8 +53,11 @@ def equivalent(cov: Any) -> Any:
     return _map_innermost(_equivalent, cov)
 
 
+def with_equivalents(cov: AbstractMatrix) -> AbstractMatrix:
+    """The same, but only for each part whose own `logdet` would be dense."""
+    return _map_innermost(lambda A: _equivalent(A) if has_dense_logdet(A) else A, cov)
+
+
 def factorised(cov: Any) -> AbstractMatrix:
-    """`definite`, with the `equivalent` of each part whose own `logdet` would be dense."""
-    return definite(
-        _map_innermost(lambda A: _equivalent(A) if has_dense_logdet(A) else A, as_matrix(cov))
-    )
+    """`definite`, as Gaussians use it. Whitening does not, since it promises a type's own root."""
+    return definite(with_equivalents(as_matrix(cov)))

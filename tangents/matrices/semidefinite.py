@@ -15,7 +15,7 @@ from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.linear import is_real
 from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.dispatch.pairs import congruent
-from tangents.matrices.dispatch.table import BY_DENSE_CLASS, LAST_RESORT, built_in
+from tangents.matrices.dispatch.table import BY_FORMING, LAST_RESORT, built_in
 from tangents.matrices.pdmat import PDMat
 from tangents.matrices.reading.inputs import ArrayInput, as_field, as_indices
 from tangents.matrices.reading.operands import as_matrix, formed
@@ -73,7 +73,7 @@ def _negative_part(x: Array) -> Array:
     return jnp.where(x < 0, x, 0)
 
 
-@built_in("add", AbstractMatrix, AbstractMatrix, BY_DENSE_CLASS + 1)
+@built_in("add", AbstractMatrix, AbstractMatrix, BY_FORMING)
 def _add_semidefinite(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
     both = A.matrix_traits.may_be_singular and B.matrix_traits.may_be_singular
     return Semidefinite(plus(*formed(A, B))) if both else NotImplemented

@@ -147,6 +147,16 @@ ALGEBRA = {
             x[:4], mixing(x, 4) @ a @ mixing(x, 4).T + jnp.diag(1 + x[:4] ** 2)
         ),
     ),
+    "update, implicit: evidence": Operation(
+        lambda A, x, s: N(A).update(design(x) / s, x[:4], noise_of(x[:4]), dense=False)[1],
+        lambda a, x, _: log_normal(x[:4], design(x) @ a @ design(x).T + jnp.diag(1 + x[:4] ** 2)),
+    ),
+    "update, implicit: covariance": Operation(
+        lambda A, x, s: without(
+            s, N(A).condition(design(x) / s, x[:4], noise_of(x[:4]), dense=False).cov
+        ),
+        lambda a, x, _: regression(a, design(x), jnp.diag(1 + x[:4] ** 2), "rest"),
+    ),
     "update, masked: covariance": Operation(
         lambda A, x, s: without(
             s, N(A).update(None, hidden(x * s), noise_of(x, s), observed=SEEN)[0].cov

@@ -82,6 +82,9 @@ class Draw:
         matrix = basis * self.rng.choice([0, 1, 1, self.rng.random()], n) @ basis.T
         return (matrix + matrix.T) / 2
 
+    def design(self, m, n):
+        return self.rng.normal(size=(m, n)) / n**0.5
+
     def noise(self):
         return self._spectrum(2).min()
 
@@ -170,6 +173,13 @@ def two_grids(draw, units):
     return tg.SumOfKroneckers(first, second)
 
 
+def seen_in_part(draw, units):
+    """Two observations, with noise as large as what they see."""
+    return tg.Conditioned(
+        cholesky(draw, units), draw.design(2, SIZE) / units, diagonal(draw, np.ones(2))
+    )
+
+
 def inverse(build):
     return lambda draw, units: tg.Inverse(build(draw, 1 / units))
 
@@ -195,6 +205,7 @@ TYPES |= {
     "noisy_grid": noisy_grid,
     "two_grids": two_grids,
     "inverse_noisy_grid": inverse(noisy_grid),
+    "seen_in_part": seen_in_part,
     "sparse": sparse,
     "inverse_sparse": inverse(sparse),
     "inverse_chain": inverse(chain),
@@ -205,4 +216,4 @@ TYPES |= {
 
 def are_alike(first, second):
     """These few have no form of KL that avoids cancelling."""
-    return first == second and "grid" not in first and first != "wide_factor"
+    return first == second and "grid" not in first and first not in ("wide_factor", "seen_in_part")

@@ -23,6 +23,8 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *
     "sparse_triangle": lambda make: tg.SparseMatrix.from_matrix(np.triu(make.array(4))),
     "indefinite_sparse": lambda make: make.sparse(4) - tg.Diagonal([9, 0, 0, 0]),
     "complex_sparse": lambda make: make.sparse(4) + tg.Diagonal(make.normal(4) / 4),
+    "seen_in_part": lambda make: make.seen_in_part(4),
+    "seen_whole": lambda make: make.seen_whole(4),
     "chain": lambda make: make.chain(6),
     "one_block": lambda make: make.chain(2),
     "inverse_array": lambda make: tg.Inverse(make.array(3)),
@@ -77,7 +79,8 @@ def test_type_passes_the_checkers(name, dtype, batch):
 @pytest.mark.whole
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_embeddings_match_their_definitions(dtype):
-    examples = [build(Maker(2, dtype)) for build in TYPES.values()]
+    real = "seen" if dtype == "complex128" else "none"  # a posterior is always real
+    examples = [build(Maker(2, dtype)) for name, build in TYPES.items() if real not in name]
     actual, expected = jax.jit(lambda As: ([*map(tg.to_dense, As)], [*map(twin, As)]))(examples)
     assert_close(actual, expected, 1e-5 if dtype == "float32" else 1e-12)
     assert [x.dtype for x in actual] == [x.dtype for x in expected] == [A.dtype for A in examples]

@@ -28,6 +28,10 @@ FORMAT = [
         tg.SumOfKroneckers(tg.Kronecker(S, 2 * S), tg.ScaledIdentity(3.0, 4)),
         {".first.a": S, ".first.b": 2 * S, ".second.scale": 3.0},
     ),
+    (
+        tg.Conditioned(tg.Diagonal(v), S, 2 * S),
+        {".prior.diag": v, ".design": S, ".noise.matrix": 2 * S},
+    ),
     (tg.BlockDiagonal(S[None]), {".blocks": S[None]}),
     (tg.BlockDiagonal([tg.Diagonal(v), S]), {".blocks[0].diag": v, ".blocks[1]": S}),
     (tg.SymmetricBanded(S), {".bands": S}),

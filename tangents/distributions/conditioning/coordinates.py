@@ -10,7 +10,7 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.trees import is_traced, to_numpy
-from tangents.distributions.conditioning.posterior import find_posterior
+from tangents.distributions.conditioning.posterior import Request, find_posterior
 from tangents.distributions.singular import refuse_nan
 from tangents.distributions.validity import if_valid, is_covariance, may_be_singular, spoiled_unless
 from tangents.kernels.arrays import matmul, nan_unless, plus
@@ -26,10 +26,12 @@ from tangents.matrices import (
     SymmetricBanded,
 )
 from tangents.matrices.abstract.costs import Cost
-from tangents.matrices.abstract.definite import definite, marginal_of
+from tangents.matrices.abstract.definite import marginal_of
+from tangents.matrices.equivalents import equivalent, factorised
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.reading.inputs import as_indices, in_common_dtype
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
+from tangents.matrices.sparse_algebra import holds_sparse
 
 Indices = range | Array
 
@@ -112,7 +114,7 @@ def given(mean: Array, cov: Any, indices: Any, values: Any) -> tuple[Array, Any]
 
 def _sparse_block(cov: Any, indices: Any, n: int) -> AbstractMatrix | None:
     """A sparse precision's block on the other coordinates. Its pattern needs concrete indices."""
-    precision = cov.operand if isinstance(cov, Inverse) else None
+    precision = equivalent(cov.operand) if isinstance(cov, Inverse) and holds_sparse(cov) else None
     if is_traced(indices) or not isinstance(precision, SparseSymmetric):
         return None
     return precision.block_on(np.setdiff1d(np.arange(n), indices))
@@ -151,7 +153,9 @@ def _given_singular(
     n, m = cov.matrix_shape[0], len(fixed)
     require_formable((m, n), cov)
     H = as_matrix((fixed[:, None] == jnp.arange(n)[None]).astype(cov.dtype))
-    posterior = find_posterior(cov, H, LowRank(jnp.zeros((m, 0), cov.dtype)), exact=True)
+    posterior = find_posterior(
+        cov, H, LowRank(jnp.zeros((m, 0), cov.dtype)), Request.of(cov, exact=True)
+    )
     return posterior.shift(surprise)[as_indices(rest)], marginal_of(posterior.cov, rest)
 
 
@@ -178,16 +182,18 @@ def _given_definite(
     """The precision of the rest is a block of the whole precision. Failing that, use a root."""
     precision, m = opened(inverted(cov)), len(fixed)
     block = block or _structured_block(precision, rest)
+    if block is None and (form := equivalent(cov)) is not cov:
+        return _given_definite(None, form, fixed, rest, surprise)
     if block is None and isinstance(cov, Inverse):
         block = marginal_of(precision, rest)
     if block is not None:
         scattered = jnp.zeros((cov.matrix_shape[0], 1), surprise.dtype).at[fixed].set(surprise)
-        pull = definite(precision).matmul_columns(scattered)[as_indices(rest)]
+        pull = factorised(precision).matmul_columns(scattered)[as_indices(rest)]
         part = opened(inverted(block))
-        return -definite(part).matmul_columns(pull), part
+        return -factorised(part).matmul_columns(pull), part
     # With the fixed coordinates first, the corner of the Cholesky factor is that of the rest.
     require_formable(cov.matrix_shape, cov)
-    root = definite(cov).smooth_root().to_dense()[jnp.concatenate([fixed, as_indices(rest)])]
+    root = factorised(cov).smooth_root().to_dense()[jnp.concatenate([fixed, as_indices(rest)])]
     factor = orthonormalise(root.T, jnp.zeros_like(root[:, 0])).factor
     shift = matmul(factor[m:, :m], solve_triangular(factor[:m, :m], surprise))
     return shift, Cholesky(factor[m:, m:], lower=True)

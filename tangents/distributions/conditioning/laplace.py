@@ -21,15 +21,18 @@ from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
 from tangents.distributions.arguments import as_linear_map
-from tangents.distributions.conditioning.posterior import find_posterior
-from tangents.distributions.conditioning.rules import Posterior, normalising_constant
+from tangents.distributions.conditioning.masks import scaled_rows
+from tangents.distributions.conditioning.posterior import (
+    Posterior,
+    Request,
+    find_posterior,
+    normalising_constant,
+)
 from tangents.distributions.conditioning.updating import unchanged
 from tangents.distributions.validity import may_be_singular, spoiled_unless
 from tangents.kernels.arrays import at_least, epsilon, nan_unless
 from tangents.kernels.xla.lasting import lasting_jvp
-from tangents.matrices import AbstractMatrix, Diagonal, ScaledIdentity
-from tangents.matrices.abstract.definite import definite
-from tangents.matrices.dispatch.pairs import product_of
+from tangents.matrices import AbstractMatrix, ScaledIdentity
 from tangents.matrices.reading.inputs import in_common_dtype
 from tangents.matrices.reading.operands import as_matrix, operation
 from tangents.rules.linalg import invquad_rule
@@ -63,7 +66,7 @@ class _Model(NamedTuple):
     cov: AbstractMatrix
     H: AbstractMatrix
     terms: Likelihood
-    direct: bool  # whether the user gave no H
+    request: Request
 
     def image(self, x: Array) -> Array:
         return self.H.matmul_columns(x[:, None])[:, 0]
@@ -77,9 +80,7 @@ class _Model(NamedTuple):
     def posterior(self, root: Array) -> Posterior:
         """Given unit noise on `root` times each entry of η."""
         noise = ScaledIdentity(jnp.ones((), root.dtype), len(root))
-        return find_posterior(
-            self.cov, product_of(Diagonal(root), self.H), noise, direct=self.direct
-        )
+        return find_posterior(self.cov, scaled_rows(self.H, root), noise, self.request)
 
     def newton(self, root: Array, shift: Array, weight: Array | float = 1.0) -> Array:
         """The shift after one step, with `root`² for the curvature. The mode is a fixed point."""
@@ -252,7 +253,7 @@ def _approximate(model: _Model) -> tuple[Array, Any, Array, Array]:
     if may_be_singular(model.cov):
         squares = jnp.sum(model.slope(eta) * model.image(shift))
     else:
-        balanced = definite(model.cov).balanced_form()
+        balanced = model.request.prior.balanced_form()
         squares = invquad_rule(balanced.matrix, balanced.divided(shift))
     # With no surprise, a Gaussian observation's evidence is what it takes from the prior's volume.
     assert found.log_evidence
@@ -275,7 +276,9 @@ def _approximate(model: _Model) -> tuple[Array, Any, Array, Array]:
     return mean, spoiled_unless(valid, found.cov), nan_unless(valid, evidence), faults
 
 
-def laplace(mean: Array, cov: Any, H: Any, log_likelihood: Likelihood) -> tuple[Array, Any, Array]:
+def laplace(
+    mean: Array, cov: Any, H: Any, log_likelihood: Likelihood, dense: bool
+) -> tuple[Array, Any, Array]:
     direct, n = H is None, mean.shape[-1]
     H = ScaledIdentity(jnp.ones((), mean.dtype), n) if direct else as_linear_map(H, "H", n)
     mean, cov, H = in_common_dtype(mean, as_matrix(cov), as_matrix(H))
@@ -296,7 +299,9 @@ def laplace(mean: Array, cov: Any, H: Any, log_likelihood: Likelihood) -> tuple[
         def terms(eta: Array) -> Array:
             return log_likelihood(eta).astype(eta.dtype)
 
-        return _approximate(_Model(mean, cov, H, terms, direct))
+        return _approximate(
+            _Model(mean, cov, H, terms, Request.of(cov, direct=direct, dense=dense))
+        )
 
     *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX))(mean, cov, H)
     if not is_traced(faults) and faults.any():

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced, to_numpy
 from tangents.distributions.density import log_density
+from tangents.distributions.validity import has_image
 from tangents.kernels.arrays import nan_unless
 from tangents.kernels.indexing import take
 from tangents.matrices import (
@@ -26,11 +27,12 @@ from tangents.matrices import (
     Semidefinite,
     SparseMatrix,
 )
-from tangents.matrices.abstract.definite import definite
-from tangents.matrices.dispatch.pairs import product_of
-from tangents.matrices.dispatch.table import ADD, CONGRUENCE, LAST_RESORT
+from tangents.matrices.dispatch.pairs import product_of, structured_congruence, structured_sum
+from tangents.matrices.equivalents import equivalent, factorised
 from tangents.matrices.inverse import opened
 from tangents.matrices.reading.operands import as_matrix
+from tangents.matrices.sparse_algebra import holds_sparse
+from tangents.matrices.sparse_matrix import as_sparse
 
 
 def as_mask(observed: Any, size: int, of: str) -> Array:
@@ -59,17 +61,22 @@ def hidden_constant(observed: Array, dtype: Any) -> Array:
     return jnp.sum(~observed).astype(dtype) * (log(2 * pi) / 2)
 
 
-def masked_map(H: AbstractMatrix, observed: Array) -> AbstractMatrix:
-    """One matrix, with zeros in its hidden rows."""
+def scaled_rows(H: AbstractMatrix, scale: Array) -> AbstractMatrix:
+    """diag(scale) H, in the structure of one matrix H. A row with a scale of 0 may hold NaN."""
+
+    def scaled(entries: Array, scale: Array) -> Array:
+        return jnp.where(scale == 0, 0, entries) * scale
+
     if H.matrix_traits.diagonal:
-        return Diagonal(seen_entries(H.diagonal(), observed))
+        return Diagonal(scaled(H.diagonal(), scale))
     if H.matrix_traits.stores_dense:
-        return as_matrix(jnp.where(observed[:, None], H.to_dense(), 0))
+        return as_matrix(scaled(H.to_dense(), scale[:, None]))
     if isinstance(H, BlockDiagonal) and not H.has_square_blocks:
-        return BlockDiagonal(H.map_blocks(masked_map, H.split_by_block(observed, side=0)))
-    if isinstance(H, SparseMatrix):
-        return SparseMatrix(jnp.where(take(observed, H.pattern.rows), H.values, 0), H.pattern)
-    return product_of(Diagonal(observed.astype(H.dtype)), H)
+        return BlockDiagonal(H.map_blocks(scaled_rows, H.split_by_block(scale, side=0)))
+    if holds_sparse(H) and not H.stored_parts and (form := as_sparse(H)) is not None:
+        A = form.as_general()
+        return SparseMatrix(scaled(A.values, take(scale, A.pattern.rows)), A.pattern)
+    return product_of(Diagonal(scale), H)
 
 
 def masked_covariance(A: AbstractMatrix, observed: Array) -> AbstractMatrix:
@@ -83,12 +90,10 @@ def masked_covariance(A: AbstractMatrix, observed: Array) -> AbstractMatrix:
     if not (A.stored_parts or traits.stores_dense or traits.may_be_singular):
         # Any type that can be rescaled, and can take a diagonal, keeps its class.
         seen, hidden = (Diagonal(x.astype(A.dtype)) for x in (observed, ~observed))
-        cut = CONGRUENCE(A, seen, above=LAST_RESORT)
-        if (
-            cut is not None
-            and (whole := ADD(as_matrix(cut), hidden, above=LAST_RESORT)) is not None
-        ):
-            return as_matrix(whole)
+        if (whole := structured_sum(structured_congruence(A, seen), hidden)) is not None:
+            return whole
+        if (form := equivalent(A)) is not A:
+            return masked_covariance(form, observed)
     identity = jnp.eye(len(observed), dtype=A.dtype)
     dense = jnp.where(observed[:, None] & observed[None], A.checked_dense(), identity)
     return Semidefinite(dense) if traits.may_be_singular else PDMat(dense)
@@ -96,10 +101,10 @@ def masked_covariance(A: AbstractMatrix, observed: Array) -> AbstractMatrix:
 
 def _from_precision(offset: Array, precision: AbstractMatrix, observed: Array) -> Array:
     """p(seen) = p(x) / p(hidden | seen), at the most likely x. Both have structured precisions."""
-    of_hidden = definite(masked_covariance(precision, ~observed))
+    of_hidden = factorised(masked_covariance(precision, ~observed))
     pull = precision.matmul_columns(jnp.where(jnp.isinf(offset), 0, offset)[:, None])
     filled = -of_hidden.solve_columns(jnp.where(observed[:, None], 0, pull))[:, 0]
-    whole = log_density(jnp.where(observed, offset, filled), Inverse(definite(precision)))
+    whole = log_density(jnp.where(observed, offset, filled), Inverse(factorised(precision)))
     rest = log_density(jnp.zeros_like(offset), Inverse(of_hidden))
     return whole - rest - hidden_constant(~observed, offset.dtype)
 
@@ -116,12 +121,12 @@ def _from_few_rows(offset: Array, cov: LowRank, observed: Array) -> Array:
 
 def masked_log_density(offset: Array, cov: AbstractMatrix, observed: Array) -> Array:
     """The log-density of the observed entries, for an `offset` that is zero in the others."""
-    cov, valid = opened(cov), cov.semidefiniteness()
+    cov, valid = opened(cov), has_image(cov)
     if isinstance(cov, Inverse):
         value = _from_precision(offset, as_matrix(cov.operand), observed)
     elif isinstance(cov, LowRank) and 0 < cov.factor.shape[1] < len(offset):
         value = _from_few_rows(offset, cov, observed)
     else:
-        value = log_density(offset, definite(masked_covariance(cov, observed)))
+        value = log_density(offset, factorised(masked_covariance(cov, observed)))
         value += hidden_constant(observed, offset.dtype)
     return nan_unless(valid, jnp.where(jnp.any(observed), value, 0))

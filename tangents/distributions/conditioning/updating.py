@@ -14,18 +14,29 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import UnstableSmootherWarning, require_formable
 from tangents.core.trees import is_traced
 from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
+from tangents.distributions.conditioning import by_precisions  # noqa: F401 (it registers its rules)
+from tangents.distributions.conditioning.by_joseph import reversed_map
+from tangents.distributions.conditioning.conditioned import Conditioned
 from tangents.distributions.conditioning.masks import (
     as_mask,
     hidden_constant,
     masked_covariance,
-    masked_map,
+    scaled_rows,
     seen_entries,
 )
-from tangents.distributions.conditioning.posterior import find_posterior, reversed_map
+from tangents.distributions.conditioning.posterior import Request, find_posterior
 from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan
 from tangents.distributions.validity import is_covariance, may_be_singular, spoiled_unless
 from tangents.kernels.arrays import matmul, nan_unless, plus
-from tangents.matrices import AbstractMatrix, Cholesky, LowRank, ScaledIdentity, Semidefinite
+from tangents.matrices import (
+    AbstractMatrix,
+    Cholesky,
+    Inverse,
+    LowRank,
+    LowRankPlusDiagonal,
+    ScaledIdentity,
+    Semidefinite,
+)
 from tangents.matrices.reading.inputs import in_common_dtype, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_operand, as_real_vectors, operation
@@ -48,6 +59,10 @@ _UNSEEN = (
     "Rounding would decide the posterior: the Gaussian is so vague in a direction that H does not "
     "see that its rounding outweighs the noise. Tighten the prior, or use float64."
 )
+_TOO_ALIKE = (
+    "The covariance of the observations is singular at this precision: the prior is so vague that "
+    "it hides their noise. Tighten the prior, use float64, or pass dense=True."
+)
 _RANK_IN_DOUBT = (
     "Rounding would decide the rank of the covariance of A x + ε, and so the gain: some of its "
     "coordinates follow from the others almost exactly. Add noise to them, drop them, or use "
@@ -68,8 +83,30 @@ def unchanged(mean: Array, cov: Any, others: list[Any]) -> tuple[Array, Any, Arr
     return mean, spoiled_unless(valid, cov), nan_unless(valid, jnp.zeros(shape, mean.dtype))
 
 
+def _warn_of_wide_factor(posterior: Any) -> None:
+    """Each observation of a thin precision adds a column to it, which is soon of no use."""
+    precision = posterior.operand if isinstance(posterior, Inverse) else None
+    if (
+        isinstance(precision, LowRankPlusDiagonal)
+        and precision.factor.shape[-1] > precision.factor.shape[-2]
+    ):
+        warnings.warn(
+            "This posterior's low-rank precision has more columns than rows. Each further update "
+            "adds more, and compiles a new program. For a series of updates, start from a "
+            "Cholesky, such as `Cholesky.from_matrix(cov)`, which keeps its shape.",
+            stacklevel=5,  # past `MvNormal.update`, to its caller
+        )
+
+
 def update(
-    mean: Array, cov: Any, H: Any, y: Any, noise: Any, observed: Any, with_evidence: bool
+    mean: Array,
+    cov: Any,
+    H: Any,
+    y: Any,
+    noise: Any,
+    observed: Any,
+    with_evidence: bool,
+    dense: bool,
 ) -> tuple[Array, Any, Any]:
     """The posterior's mean and covariance, and the log evidence if it is asked for."""
     labelled = {"H's rows": (H, 0), "y": (y, -1), "observed": (observed, -1)}
@@ -81,12 +118,15 @@ def update(
     observed = None if observed is None else as_mask(observed, m, "y")
     if m == 0:
         return unchanged(mean, cov, [H, y[..., None]])
-    result = _update(mean, cov, H, y, noise, observed, with_evidence)
+    result = _update(mean, cov, H, y, noise, observed, with_evidence, bool(dense))
+    _warn_of_wide_factor(result[1])
     if noise is None or may_be_singular(noise):
         no_factor = noise is not None and isinstance(cov, Cholesky)
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
     elif isinstance(cov, Semidefinite):
         refuse_nan(result[1], (cov, H, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
+    elif isinstance(result[1], Conditioned):
+        refuse_nan(result[1], (cov, H, noise), _TOO_ALIKE, valid=(cov, noise))
     elif isinstance(result[1], Cholesky):
         refuse_nan(result[1], (cov, H, noise), _UNSEEN, valid=(cov, noise))
     elif holds_sparse(result[1]):
@@ -96,7 +136,14 @@ def update(
 
 @operation
 def _update(
-    mean: Array, cov: Any, H: Any, y: Array, noise: Any, observed: Any, with_evidence: bool
+    mean: Array,
+    cov: Any,
+    H: Any,
+    y: Array,
+    noise: Any,
+    observed: Any,
+    with_evidence: bool,
+    dense: bool,
 ) -> tuple[Array, Any, Any]:
     direct, exact, m = H is None, noise is None, y.shape[-1]
     H = ScaledIdentity(jnp.ones((), mean.dtype), m) if direct else as_matrix(H)
@@ -107,9 +154,11 @@ def _update(
         mean: Array, y: Array, cov: AbstractMatrix, H: AbstractMatrix, noise: Any, observed: Any
     ) -> tuple[Array, Any, Any]:
         if observed is not None:
-            H, noise = masked_map(H, observed), masked_covariance(noise, observed)
+            H, noise = scaled_rows(H, observed.astype(y.dtype)), masked_covariance(noise, observed)
             y = seen_entries(y, observed)
-        posterior = find_posterior(cov, H, noise, direct=direct, exact=exact)
+        posterior = find_posterior(
+            cov, H, noise, Request.of(cov, direct=direct, exact=exact, dense=dense)
+        )
         surprise = y[:, None] - H.matmul_columns(mean[:, None])
         evidence: Any = posterior.log_evidence
         evidence = evidence(surprise[:, 0]) if with_evidence else None
@@ -142,7 +191,7 @@ def multiplied(p_mean: Array, P: Any, q_mean: Array, Q: Any) -> tuple[Array, Any
 
     if claim_to_be_prior(Q) > claim_to_be_prior(P):
         p_mean, P, q_mean, Q = q_mean, Q, p_mean, P
-    result = _update(p_mean, P, None, q_mean, Q, None, True)
+    result = _update(p_mean, P, None, q_mean, Q, None, True, True)
     if may_be_singular(P):
         message = (
             "Both Gaussians are singular along a common direction, so their product has no "

@@ -14,7 +14,6 @@ from tangents.distributions.divergences.like_pairs import alike, family
 from tangents.kernels.arrays import nan_unless, promote
 from tangents.matrices import BlockDiagonal, Inverse, Kronecker
 from tangents.matrices.abstract.costs import Cost, cost_of_parts, trace_member
-from tangents.matrices.abstract.definite import definite
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.block_tridiagonal import BlockTridiagonal, stored_triangles
 from tangents.matrices.dispatch.coupling import plan_trace
@@ -27,6 +26,7 @@ from tangents.matrices.dispatch.table import (
     Plan,
     built_in,
 )
+from tangents.matrices.equivalents import equivalent, factorised
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import quad_rule
@@ -119,7 +119,7 @@ def _by_blocks(
 
 def _by_precisions(swapped: _Route, precision: Any, offset: Array) -> Divergence:
     """The covariance terms of KL(A⁻¹ ‖ B⁻¹) are those of KL(B ‖ A)."""
-    balanced = Inverse(definite(precision)).balanced_form()
+    balanced = Inverse(factorised(precision)).balanced_form()
     value, excess = swapped.run(jnp.zeros_like(offset))
     total = value + quad_rule(inverted(balanced.matrix), balanced.divided(offset)) / 2
     return Divergence(nan_unless(~jnp.isnan(total), total), excess)
@@ -134,7 +134,7 @@ def _as_stored_parts(P: Any, Q: Any, *means: Array) -> Any:
 
 @built_in("kl", object, object, BY_CLASS)
 def _as_like_pair(P: Any, Q: Any, *means: Array) -> Any:
-    pair = alike(definite(P), definite(Q))
+    pair = alike(factorised(P), factorised(Q))
     return _route_for_alike(*pair).plan(*means) if pair else NotImplemented
 
 
@@ -145,19 +145,25 @@ def _as_chains(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
 
     def run() -> Array:
         triangles = list(zip(stored_triangles(P), stored_triangles(Q), strict=True))
-        return kl_forms.banded_kl(p_mean - q_mean, definite(P), definite(Q), triangles).value
+        return kl_forms.banded_kl(p_mean - q_mean, factorised(P), factorised(Q), triangles).value
 
     return Plan("banded closed form", Cost.LINEAR, run)
 
 
 @built_in("kl", object, object, BY_PARTS)
 def _as_opened_parts(P: Any, Q: Any, *means: Array) -> Any:
-    return _as_stored_parts(opened(definite(P)), opened(definite(Q)), *means)
+    return _as_stored_parts(opened(factorised(P)), opened(factorised(Q)), *means)
+
+
+@built_in("kl", object, object, LAST_RESORT + 1)
+def _as_equivalents(P: Any, Q: Any, *means: Array) -> Any:
+    p, q = equivalent(P), equivalent(Q)
+    return NotImplemented if p is P and q is Q else KL(p, q, *means)
 
 
 @built_in("kl", object, object, LAST_RESORT)
 def _by_trace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Plan:
-    P, Q = definite(P), definite(Q)
+    P, Q = factorised(P), factorised(Q)
     trace = plan_trace(Inverse(Q), P)
     costs = [P.cost_of("logdet"), *map(Q.cost_of, ("logdet", "solve_columns", "matmul_columns"))]
     return Plan(

@@ -361,6 +361,11 @@ class AbstractMatrix(Operators):
         """A root for results that do not reveal it, with derivatives wherever A is definite."""
         return self.root()
 
+    @per_matrix()
+    def sampling_root(self) -> "AbstractMatrix":
+        """The root that `sample` uses. It may have more columns than rows, and needs no solve."""
+        return self.root()
+
     def transpose(self) -> "AbstractMatrix":
         """Aᵀ, as a matrix type. An override of this method alone sees the whole batch."""
         traits = self.matrix_traits

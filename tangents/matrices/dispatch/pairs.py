@@ -10,8 +10,10 @@ from tangents.matrices.dispatch import table
 from tangents.matrices.reading.operands import as_matrix, as_operand, formed
 
 
-def _answer(rules: table.Rules, A: Any, B: Any, shape: tuple[int, int]) -> Any:
-    result = rules(A, B)
+def _answer(
+    rules: table.Rules, A: Any, B: Any, shape: tuple[int, int], structured: bool = False
+) -> Any:
+    result = rules(A, B, structured=structured)
     if result is None:
         return None
     result = as_matrix(as_operand(result, f"The result of a rule for {rules.name}"))
@@ -35,6 +37,16 @@ def sum_of(A: Any, B: Any) -> Any:
 def congruent(A: Any, B: Any) -> Any:
     """B A Bᴴ."""
     return _answer(table.CONGRUENCE, A, B, (B.matrix_shape[0],) * 2)
+
+
+def structured_sum(A: Any, B: Any) -> Any:
+    """A + B, or `None` if no rule knows it a structure, or if either is itself `None`."""
+    return None if A is None or B is None else _answer(table.ADD, A, B, A.matrix_shape, True)
+
+
+def structured_congruence(A: Any, B: Any) -> Any:
+    """B A Bᴴ, or `None` if no rule knows it a structure."""
+    return _answer(table.CONGRUENCE, A, B, (B.matrix_shape[0],) * 2, True)
 
 
 def structured_product(A: Any, B: Any) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
-from math import inf
 from types import GenericAlias, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
 
@@ -17,7 +16,9 @@ from tangents.matrices.abstract.costs import Cost
 
 F = TypeVar("F", bound=Callable[..., object])
 
-PairOperation = Literal["add", "matmul", "solve", "congruence", "trace_product", "kl", "condition"]
+PairOperation = Literal[
+    "add", "matmul", "solve", "congruence", "trace_product", "kl", "condition", "add_noise"
+]
 # A class, `Inverse.of_class(cls)`, or a union of those.
 Pattern = type | GenericAlias | UnionType
 
@@ -30,6 +31,7 @@ BY_THIN_FACTORS = -30
 BY_PARTS = -40
 BY_BANDS = -50
 BY_ENTRIES = -60
+BY_FORMING = -69  # the sums and products from here down are dense
 BY_DENSE_CLASS = -70
 LAST_RESORT = -100
 
@@ -83,7 +85,7 @@ def _name(pattern: Any) -> str:
 
 
 class _Match(NamedTuple):
-    priority: int
+    priority: float
     patterns: tuple[Any, ...]  # in the order of the operands
     swapped: bool
     rule: Callable[..., Any]
@@ -104,16 +106,19 @@ class Rules:
     extra_ranks: tuple[int, ...] = ()  # of the arguments that follow the two matrices
     # Each result passes through this, with the function that gave it.
     read: Callable[[Any, Callable[..., Any]], Any] = lambda result, _: result
-    _rules: dict[tuple[int, Any, Any], Callable[..., Any]] = field(default_factory=dict)
+    _rules: dict[tuple[float, Any, Any], Callable[..., Any]] = field(default_factory=dict)
 
-    def add(self, first: Any, second: Any, priority: int, rule: Any, batched: bool) -> None:
-        def single(*args: Any) -> Any:
-            result = rule(*args)
+    def add(self, first: Any, second: Any, priority: float, rule: Callable[..., Any]) -> None:
+        for pair in product(_alternatives(first), _alternatives(second)):
+            self._rules[priority, *pair] = rule
+        registry.invalidate()
+
+    def reading(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        def read(*args: Any, **request: Any) -> Any:
+            result = rule(*args, **request)
             return result if result is NotImplemented else self.read(result, rule)
 
-        mapped = single if batched else vectorize(single, MATRIX, MATRIX, *self.extra_ranks)
-        for pair in product(_alternatives(first), _alternatives(second)):
-            self._rules[priority, *pair] = mapped
+        return read
 
     def _matching(self, A: Any, B: Any) -> Iterator[_Match]:
         for (priority, first, second), rule in self._rules.items():
@@ -123,17 +128,20 @@ class Rules:
                 yield _Match(priority, (second, first), True, rule)
 
     def __call__(
-        self, A: Any, B: Any, *extra: Any, above: float = -inf, at_most: float = inf
+        self, A: Any, B: Any, *extra: Any, structured: bool = False, **request: Any
     ) -> Any:
         """The result of the best rule that does not decline, or `None` if all do.
 
-        `above` and `at_most` limit the priorities that are tried.
+        With `structured`, the rules that form a dense result are left out. Only the library's own
+        rules are given the `request`.
         """
-        waiting = [m for m in self._matching(A, B) if above < m.priority <= at_most]
+        waiting = [m for m in self._matching(A, B) if not structured or m.priority > BY_FORMING]
         while waiting:
             best = [m for m in waiting if not any(other.outranks(m) for other in waiting)]
             best = [m for m in best if not m.swapped] or best
-            results = [(m, m.rule(*((B, A) if m.swapped else (A, B)), *extra)) for m in best]
+            results = [
+                (m, m.rule(*((B, A) if m.swapped else (A, B)), *extra, **request)) for m in best
+            ]
             accepted = [(m, result) for m, result in results if result is not NotImplemented]
             if len(accepted) > 1:
                 tied = " and ".join(f"({', '.join(map(_name, m.patterns))})" for m, _ in accepted)
@@ -172,8 +180,11 @@ CONGRUENCE = Rules("congruence")
 TRACE_PRODUCT = Rules("trace_product", commutes=True, read=_as_plan)
 KL = Rules("kl", extra_ranks=(1, 1), read=_as_plan)
 CONDITION = Rules("condition", extra_ranks=(MATRIX,))
+ADD_NOISE = Rules("add_noise")
 
-_TABLE = {x.name: x for x in (ADD, MATMUL, SOLVE, CONGRUENCE, TRACE_PRODUCT, KL, CONDITION)}
+_TABLE = {
+    x.name: x for x in (ADD, MATMUL, SOLVE, CONGRUENCE, TRACE_PRODUCT, KL, CONDITION, ADD_NOISE)
+}
 
 
 def register_pair(
@@ -192,6 +203,9 @@ def register_pair(
     | `"trace_product"` | `(A, B)` | tr(A B), or a `Plan` for it |
     | `"kl"` | `(P, Q, p_mean, q_mean)` | the divergence, or a `Plan` for it |
     | `"condition"` | `(cov, H, noise)` | a `Posterior` |
+    | `"add_noise"` | `(cov, noise)` | S = cov + noise, and `None` or a function for diag(S⁻¹ cov) |
+
+    `"add_noise"` serves posteriors with `dense=False`. Without it, they use the rule for `"add"`.
 
     A rule declines by returning `NotImplemented`, and the next is tried. Rules of a higher
     priority go first. Among those of one priority the most specific goes first, and if two that
@@ -231,15 +245,22 @@ def register_pair(
             )
 
     def decorate(rule: F) -> F:
-        _TABLE[operation].add(first, second, priority, rule, batched)
-        registry.invalidate()
+        rules = _TABLE[operation]
+        single = rules.reading(rule)
+        mapped = single if batched else vectorize(single, MATRIX, MATRIX, *rules.extra_ranks)
+        rules.add(first, second, priority, lambda *args, **_: mapped(*args))
         return rule
 
     return decorate
 
 
 def built_in(
-    operation: PairOperation, first: Pattern, second: Pattern, priority: int = BUILT_IN
+    operation: PairOperation, first: Pattern, second: Pattern, priority: float = BUILT_IN
 ) -> Callable[[F], F]:
-    """`register_pair` with the arguments that the library's own rules have in common."""
-    return register_pair(operation, first, second, priority=priority, batched=True)
+    """`register_pair` for the library's own rules, which see the whole batch and the request."""
+
+    def decorate(rule: F) -> F:
+        _TABLE[operation].add(first, second, priority, _TABLE[operation].reading(rule))
+        return rule
+
+    return decorate

@@ -1,4 +1,4 @@
-"""The rules that condition a definite Gaussian on linear observations with definite noise.
+"""Conditioning a definite Gaussian, with definite noise, by QR factorisations of square roots.
 
 No covariance is ever subtracted from another, and none is formed from its root. So the result
 stays positive definite and accurate however vague the prior or precise the observations.
@@ -10,15 +10,21 @@ solution is refined once, from its residual, which is small.
 """
 
 from collections.abc import Callable
-from functools import partial
-from math import log, pi
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
+from tangents.distributions.conditioning.posterior import (
+    KEEP_IMPLICIT,
+    Posterior,
+    Request,
+    is_thin,
+    normalising_constant,
+    precision_of,
+)
 from tangents.distributions.density import log_density
 from tangents.kernels.arrays import diagonal, matmul, nan_unless
 from tangents.kernels.dense.orthonormal import orthonormalise
@@ -29,162 +35,19 @@ from tangents.kernels.units import power_of_two, sum_of_logs
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices import (
     AbstractMatrix,
-    BlockDiagonal,
     Cholesky,
     Inverse,
-    Kronecker,
     LowRank,
     LowRankPlusDiagonal,
-    ScaledIdentity,
 )
-from tangents.matrices.abstract.definite import definite
-from tangents.matrices.block_tridiagonal import BlockTridiagonal, as_stack
-from tangents.matrices.dispatch.pairs import congruent, product_of, sum_of
 from tangents.matrices.dispatch.table import (
-    BY_CLASS,
-    BY_DIAGONAL,
     BY_THIN_FACTORS,
     LAST_RESORT,
     built_in,
 )
-from tangents.matrices.inverse import holds_inverse, inverted, opened
+from tangents.matrices.inverse import inverted
 from tangents.matrices.reading.operands import as_matrix
-from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
-from tangents.matrices.sparse_matrix import as_sparse
 from tangents.rules.linalg import balanced_logdet
-
-
-class Posterior(NamedTuple):
-    """What a rule for `"condition"` returns, for one prior and observations y = H x + ε.
-
-    A rule is asked only if the noise is definite. Missing entries reach it as rows of zeros in H.
-
-    Attributes:
-        cov: The covariance of x given y.
-        shift: From columns `(m, k)` of the surprise y − H μ, to those `(n, k)` by which μ moves.
-        log_evidence: Optional. From one surprise `(m,)` to its log-density. By default that is
-            found from the densities of the prior, the noise and the posterior.
-
-    Examples:
-        >>> import jax, jax.numpy as jnp, tangents as tg
-        >>> from tangents.protocol import Posterior
-        >>> class Variance(tg.AbstractPDMatrix):
-        ...     value: jax.Array
-        ...     def to_dense(self):
-        ...         return self.value[None, None]
-        >>> @tg.register_pair("condition", Variance, tg.AbstractMatrix)
-        ... def _(cov, H, noise):
-        ...     gain = noise.solve_columns(H.to_dense())
-        ...     value = 1 / (1 / cov.value + jnp.sum(gain * H.to_dense()))
-        ...     return Posterior(Variance(value), lambda surprise: value * gain.T @ surprise)
-        >>> p = tg.MvNormal(0, Variance(jnp.ones(()))).condition([[1]], [4], [[1]])
-        >>> p.mean.tolist(), float(p.cov.value)
-        ([2.0], 0.5)
-    """
-
-    cov: AbstractMatrix
-    shift: Callable[[Array], Array]
-    log_evidence: Callable[[Array], Array] | None = None
-
-
-def normalising_constant(surprise: Array) -> float:
-    return len(surprise) * log(2 * pi) / 2
-
-
-def precision_of(cov: AbstractMatrix) -> AbstractMatrix:
-    return opened(inverted(cov))
-
-
-def _is_thin(precision: AbstractMatrix) -> bool:
-    return precision.matrix_traits.diagonal or isinstance(precision, LowRankPlusDiagonal)
-
-
-@built_in("condition", AbstractMatrix, AbstractMatrix, BY_DIAGONAL)
-def _entry_by_entry(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
-    """Each observation is of one coordinate, so a diagonal is added to the precision."""
-    precision, H = precision_of(cov), opened(H)
-    keeps_structure = _is_thin(precision) or precision.matrix_traits.half_bandwidth is not None
-    if not (keeps_structure and all(A.matrix_traits.diagonal for A in (H, opened(noise)))):
-        return NotImplemented
-    posterior = precision_of(sum_of(precision, congruent(precision_of(noise), H)))
-    found = with_shift_by_solve(posterior, H, noise)
-    if not precision.matrix_traits.diagonal:
-        return found
-    predicted = definite(sum_of(congruent(opened(cov), H), opened(noise)))
-    return found._replace(log_evidence=partial(log_density, cov=predicted))
-
-
-@built_in("condition", AbstractMatrix, AbstractMatrix, BY_CLASS)
-def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
-    """The precision gains Hᵀ R⁻¹ H. Only the factorisation of that sum is sparse, not a root's."""
-    if not (holds_sparse(H) or holds_sparse(cov)):
-        return NotImplemented
-    forms: Any = [as_sparse(A) for A in (inverted(cov), H, inverted(noise))]
-    if any(form is None for form in forms):
-        return NotImplemented
-    prior, design, weights = forms
-    gained = congruent(lower_triangle(weights), design.transpose())
-    posterior = Inverse(sum_of(lower_triangle(prior), gained))
-    if not (parts := _root_and_precision(cov)):
-        return with_shift_by_solve(posterior, H, noise)
-    # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
-    # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
-    root, inner, inner_lower = parts
-    mapped = product_of(design, root)
-    gained = congruent(lower_triangle(weights), mapped.transpose())
-    latent = with_shift_by_solve(Inverse(sum_of(inner_lower, gained)), mapped, noise)
-    evidence = partial(evidence_by_densities, precision_of(inner), mapped, noise, latent)
-    return Posterior(posterior, lambda x: root.matmul_columns(latent.shift(x)), evidence)
-
-
-def _root_and_precision(cov: AbstractMatrix) -> tuple[Any, Any, Any] | None:
-    """R, Q and Q's sparse form, with Σ = R Q⁻¹ Rᵀ. R takes each part that is not a precision."""
-
-    def split(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatrix]:
-        identity = ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[0])
-        if not holds_inverse(A):
-            return definite(A).cholesky(), identity
-        if isinstance(A, BlockDiagonal | Kronecker) and not getattr(A, "is_stacked", False):
-            roots, precisions = zip(*map(split, A.matrix_parts), strict=True)
-            return A.with_parts(list(roots)), A.with_parts(list(precisions))
-        return identity, inverted(A)
-
-    if isinstance(cov, Inverse):
-        return None
-    root, precision = split(cov)
-    sparse_root, sparse_precision = as_sparse(root), as_sparse(precision)
-    if sparse_root is None or sparse_precision is None:
-        return None
-    return sparse_root, precision, lower_triangle(sparse_precision)
-
-
-@built_in("condition", Inverse.of_class(BlockTridiagonal), AbstractMatrix, BY_DIAGONAL + 1)
-def _state_by_state(cov: Inverse, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
-    """Each state of a chain has observations of its own, so only the diagonal blocks change."""
-    chain = cov.operand
-    design, weights = (as_stack(A, len(chain.blocks)) for A in (opened(H), precision_of(noise)))
-    if design is None or weights is None:
-        return NotImplemented
-    gained = matmul(design.mT, matmul(weights, design))
-    return with_shift_by_solve(
-        Inverse(BlockTridiagonal(chain.blocks + gained, chain.below)), H, noise
-    )
-
-
-def with_shift_by_solve(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise."""
-    solve, back = definite(cov).matmul_columns, H.transpose().matmul_columns
-    return Posterior(cov, lambda x: solve(back(noise.solve_columns(x))))
-
-
-def evidence_by_densities(
-    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, found: Posterior, surprise: Array
-) -> Array:
-    """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
-    shift = found.shift(surprise[:, None])
-    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
-    peak = log_density(jnp.zeros_like(shift[:, 0]), definite(found.cov))
-    return likelihood + (log_density(shift[:, 0], definite(cov)) - peak)
 
 
 def with_any_noise(
@@ -205,14 +68,16 @@ def with_any_noise(
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_THIN_FACTORS)
-def _on_few_rows(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
+def _on_few_rows(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
+) -> Any:
     precision, (m, n) = precision_of(cov), H.matrix_shape
-    if m > n or not _is_thin(precision):
+    if m > n or not is_thin(precision):
         return NotImplemented
 
     def log_evidence(surprise: Array) -> Array:
         """From a root of y's covariance, so that no gradient cancels as a variance vanishes."""
-        root = definite(cov).smooth_root().transpose().matmul_columns(H.checked_dense().T)
+        root = request.prior.smooth_root().transpose().matmul_columns(H.checked_dense().T)
         if noise.matrix_traits.diagonal:
             factor = orthonormalise(root, noise.diagonal()).factor
         else:
@@ -225,16 +90,17 @@ def _on_few_rows(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) 
     )
 
 
-@built_in("condition", Inverse, AbstractMatrix, LAST_RESORT)
-def _in_precision_form(cov: Inverse, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    require_formable(cov.matrix_shape, cov)
-    return with_any_noise(_from_precision_root, definite(cov.operand), H, noise)
-
-
 @built_in("condition", AbstractMatrix, AbstractMatrix, LAST_RESORT)
-def _in_covariance_form(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
-    require_formable(cov.matrix_shape, cov)
-    return with_any_noise(from_covariance_root, definite(cov), H, noise)
+def _densely(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
+) -> Any:
+    remedy = KEEP_IMPLICIT
+    if not request.dense:
+        remedy = "The covariance of the observations has no structure either. Use fewer of them"
+    require_formable(cov.matrix_shape, cov, remedy=remedy)
+    if isinstance(cov, Inverse):
+        return with_any_noise(_from_precision_root, inverted(request.prior), H, noise)
+    return with_any_noise(from_covariance_root, request.prior, H, noise)
 
 
 def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
@@ -276,7 +142,9 @@ def from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
 
 
 @built_in("condition", LowRank, AbstractMatrix)
-def _from_thin_root(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Posterior:
+def _from_thin_root(
+    cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: Request
+) -> Posterior:
     """For x = μ + U z, it is enough to condition the k standard normal numbers z."""
     whiten = noise.smooth_root().solve_columns
 

@@ -1,0 +1,142 @@
+"""Conditioning by adding Hᵀ R⁻¹ H to the precision, wherever that sum has a structure."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from tangents.distributions.conditioning.posterior import (
+    Posterior,
+    Request,
+    by_solves,
+    is_thin,
+    precision_of,
+)
+from tangents.distributions.density import log_density
+from tangents.distributions.validity import may_be_singular
+from tangents.kernels.arrays import matmul
+from tangents.kernels.dense.orthonormal import orthonormalise
+from tangents.kernels.units import inverse_root, quotient
+from tangents.matrices import (
+    AbstractMatrix,
+    BlockDiagonal,
+    BlockTridiagonal,
+    Inverse,
+    Kronecker,
+    LowRankPlusDiagonal,
+    ScaledIdentity,
+    Symmetric,
+)
+from tangents.matrices.block_tridiagonal import as_stack
+from tangents.matrices.dispatch.pairs import (
+    congruent,
+    product_of,
+    structured_congruence,
+    structured_sum,
+    sum_of,
+)
+from tangents.matrices.dispatch.table import (
+    BY_DIAGONAL,
+    built_in,
+)
+from tangents.matrices.equivalents import factorised
+from tangents.matrices.inverse import holds_inverse, inverted, opened
+from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
+from tangents.matrices.sparse_matrix import as_sparse, sparse_or_full
+
+
+@built_in("condition", AbstractMatrix, AbstractMatrix, BY_DIAGONAL)
+def _by_adding(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
+) -> Any:
+    precision, H, weights = precision_of(cov), opened(H), precision_of(request.noise)
+    if may_be_singular(request.noise):  # which has been read as definite
+        weights = precision_of(noise)
+    total = structured_sum(precision, _gained(precision, H, weights, request))
+    if total is not None:
+        return _with_best_evidence(cov, H, noise, request, precision_of(total))
+    if not (holds_sparse(H) or holds_sparse(cov)):
+        return NotImplemented
+    forms: Any = [as_sparse(A) for A in (inverted(cov), H, weights)]
+    if any(form is None for form in forms):
+        return NotImplemented
+    return _in_sparse_form(cov, H, noise, request, *forms)
+
+
+def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request: Request) -> Any:
+    """Hᵀ R⁻¹ H, or `None` if the posterior is not to keep the structure that adding it leaves.
+
+    With a matrix H, the manual promises a structure only to thin and banded precisions.
+    """
+    traits = precision.matrix_traits
+    keeps_any = (request.direct or not request.dense) and not traits.stores_dense
+    if keeps_any and isinstance(H, ScaledIdentity) and not weights.matrix_traits.stores_dense:
+        return weights if request.direct else structured_congruence(weights, H)
+    if H.matrix_traits.diagonal and weights.matrix_traits.diagonal:
+        keeps_own = is_thin(precision) or traits.half_bandwidth is not None
+        return congruent(weights, H) if keeps_any or keeps_own else None
+    if not isinstance(precision, BlockTridiagonal):
+        return None
+    design, weights = (as_stack(A, len(precision.blocks)) for A in (H, weights))
+    if design is None or weights is None:
+        return None
+    return BlockDiagonal(Symmetric(matmul(design.mT, matmul(weights, design))))
+
+
+def _with_best_evidence(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request, posterior: Any
+) -> Posterior:
+    """Where the covariance of y has a structure, its own density is cheaper, and cancels less."""
+    found, cov = by_solves(request.prior, H, noise, posterior), opened(cov)
+    mapped = None if holds_inverse(cov) else structured_congruence(cov, H)
+    if (total := structured_sum(mapped, opened(request.noise))) is None:
+        return found
+    return found._replace(log_evidence=lambda surprise: log_density(surprise, factorised(total)))
+
+
+@built_in("condition", LowRankPlusDiagonal, AbstractMatrix)
+def _by_shrinking(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: Request) -> Any:
+    """Given z, the coordinates of x = U z + √d ε are independent, and each is shrunk by itself."""
+    is_entrywise = H.matrix_traits.diagonal and opened(noise).matrix_traits.diagonal
+    if not is_entrywise or (request.dense and not request.direct):
+        return NotImplemented
+    h, r = H.diagonal(), opened(noise).diagonal()
+    spread = r + h * h * cov.diag
+    seen, kept = (h * inverse_root(spread))[:, None] * cov.factor, quotient(r, spread)
+    latent = orthonormalise(seen, jnp.ones_like(cov.factor[0]))
+    factor = kept[:, None] * matmul(cov.factor, latent.inverse)
+    return _with_best_evidence(cov, H, noise, request, LowRankPlusDiagonal(factor, kept * cov.diag))
+
+
+def _in_sparse_form(
+    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request, *forms: Any
+) -> Posterior:
+    """Only the factorisation of the sum is sparse, and not that of a root of it."""
+    precision, design, weights = forms
+
+    def updated(precision: Any, design: Any) -> Inverse:
+        gained = congruent(lower_triangle(weights), design.transpose())
+        return Inverse(sum_of(lower_triangle(precision), gained))
+
+    root, inner = _root_and_precision(cov)
+    if isinstance(cov, Inverse) or (sparse_root := as_sparse(root)) is None:
+        return by_solves(request.prior, H, noise, updated(precision, design))
+    # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
+    # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
+    mapped = product_of(design, sparse_root)
+    latent = by_solves(precision_of(inner), mapped, noise, updated(sparse_or_full(inner), mapped))
+    return Posterior(
+        updated(precision, design),
+        lambda surprise: sparse_root.matmul_columns(latent.shift(surprise)),
+        latent.log_evidence,
+    )
+
+
+def _root_and_precision(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatrix]:
+    """R and Q with A = R Q⁻¹ Rᵀ, where R takes each part that is not a precision."""
+    identity = ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[0])
+    if not holds_inverse(A):
+        return factorised(A).cholesky(), identity
+    if isinstance(A, BlockDiagonal | Kronecker) and not getattr(A, "is_stacked", False):
+        roots, precisions = zip(*map(_root_and_precision, A.matrix_parts), strict=True)
+        return A.with_parts(list(roots)), A.with_parts(list(precisions))
+    return identity, inverted(A)
