@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels.arrays import nan_unless, with_value
+from tangents.kernels.arrays import matmul, nan_unless, with_value
 from tangents.kernels.dense import gaussian
 from tangents.kernels.indexing import take
-from tangents.matrices import AbstractMatrix, BlockDiagonal, PDMat
+from tangents.kernels.low_rank import woodbury
+from tangents.matrices import AbstractMatrix, BlockDiagonal, LowRankPlusDiagonal, PDMat
 from tangents.rules.linalg import invquad_rule, logdet_rule
 
 
@@ -21,12 +22,24 @@ def _pullback(density: gaussian.Density, ct: Array) -> tuple[Any, Any]:
 dense_density_rule = fused_rule(gaussian.log_density, _pullback)
 
 
+def _low_rank_pullback(density: woodbury.Density, ct: Array) -> tuple[Array, Array, Array]:
+    pull = ct * density.solved
+    in_factor = matmul(pull[:, None], density.latent[None]) - ct * density.gain
+    return -pull, in_factor, (pull * density.solved - ct * density.inverse_diagonal) / 2
+
+
+low_rank_density_rule = fused_rule(woodbury.density_terms, _low_rank_pullback)
+
+
 def _at_finite_point(offset: Array, cov: AbstractMatrix) -> Array:
     if isinstance(cov, PDMat):
         return dense_density_rule(offset, cov.matrix)
     if isinstance(cov, BlockDiagonal) and (found := cov.grouped()):
         cov, offset = found[0], take(offset, found[1])
     balanced = cov.balanced_form()
+    if isinstance(A := balanced.matrix, LowRankPlusDiagonal):
+        value = low_rank_density_rule(balanced.divided(offset), A.factor, A.diag)
+        return value - (balanced.logdet_of_units() + len(offset) * log(2 * pi)) / 2
     logdet = logdet_rule(balanced.matrix) + balanced.logdet_of_units()
     squares = invquad_rule(balanced.matrix, balanced.divided(offset))
     return nan_unless(jnp.isfinite(logdet), -(squares + logdet + len(offset) * log(2 * pi)) / 2)

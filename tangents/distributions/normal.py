@@ -296,10 +296,11 @@ def _applied(cov: Any, x: Array, inverse: bool) -> Array:
 
 @operation
 def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    root = (p.cov if may_be_singular(p.cov) else factorised(p.cov)).sampling_root()
+    cov = p.cov if may_be_singular(p.cov) else factorised(p.cov)
+    root = cov.sampling_root()
     noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
     draws = root.matmul_columns(noise)[..., 0]
-    return plus(p.mean, nan_unless(is_covariance(as_matrix(p.cov))[..., None], draws))
+    return plus(p.mean, nan_unless(is_covariance(cov)[..., None], draws))
 
 
 @operation

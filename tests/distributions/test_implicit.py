@@ -14,20 +14,16 @@ from tests.zoo import Maker, assert_close, largest_array, twin
 class Ring(tg.AbstractPDMatrix):
     """A user's type that has no inverse of its own class, but can take noise."""
 
-    spectrum: jax.Array
+    diag: jax.Array
 
     def to_dense(self):
-        return self.matmul_columns(jnp.eye(len(self.spectrum)))
-
-    def _filtered(self, weights, x):
-        even = (weights + jnp.roll(weights[::-1], 1)) / 2
-        return jnp.fft.ifft(even[:, None].astype(complex) * jnp.fft.fft(x, axis=0), axis=0).real
+        return self.matmul_columns(jnp.eye(len(self.diag)))
 
     def matmul_columns(self, x):
-        return self._filtered(self.spectrum, x)
+        return self.diag[:, None] * x + (jnp.roll(x, 1, 0) + jnp.roll(x, -1, 0)) / 4
 
 
-tg.register_pair("add", Ring, tg.ScaledIdentity)(lambda A, B: Ring(A.spectrum + B.scale))
+tg.register_pair("add", Ring, tg.ScaledIdentity)(lambda A, B: Ring(A.diag + B.scale))
 
 DESIGNS = {
     "whole": lambda make: (None, make.scaled(6)),

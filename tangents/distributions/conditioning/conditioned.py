@@ -219,7 +219,7 @@ class Conditioned(AbstractMatrix):
             whole, most = prior.diagonal(), min(MOST_REFINED, 2 * H.matrix_shape[0])
             rest = whole - sum_over_columns(explained, H.matrix_shape[0], self.dtype)
         worst = lax.top_k(-lax.stop_gradient(rest / whole), min(most, len(rest)))[1]
-        chosen = jnp.arange(len(rest))[:, None] == worst[None]
+        chosen = jnp.arange(len(rest), dtype=worst.dtype)[:, None] == worst[None]
         is_refined = jnp.any(chosen, axis=1)
         refined = jnp.zeros_like(rest).at[worst].set(self.quad_columns(chosen.astype(self.dtype)))
         return jnp.where(
@@ -259,9 +259,9 @@ class Conditioned(AbstractMatrix):
 
     def marginal_form(self, indices: range | Array) -> AbstractMatrix:
         require_formable((self.matrix_shape[0], len(indices)), self)
-        chosen = (jnp.arange(self.matrix_shape[0])[:, None] == as_indices(indices)[None]).astype(
-            self.dtype
-        )
+        chosen = (
+            jnp.arange(self.matrix_shape[0])[:, None] == as_indices(indices).astype(int)[None]
+        ).astype(self.dtype)
         (prior, _, noise), parts = self.parts(), self._split(self.gain(), chosen)
         block = sum(
             matmul(x.T, A.matmul_columns(x)) for A, x in zip((prior, noise), parts, strict=True)

@@ -172,7 +172,7 @@ def _structured_block(precision: AbstractMatrix, rest: Indices) -> AbstractMatri
     places, count = as_indices(rest), len(rest)
     offsets, columns = jnp.indices((min(width + 1, count), count))
     rows = jnp.minimum(offsets + columns, count - 1)
-    bands = precision.entries(places[rows], places[columns])
+    bands = equivalent(precision).entries(places[rows], places[columns])
     return SymmetricBanded(jnp.where(offsets + columns < count, bands, 0))
 
 

@@ -11,6 +11,7 @@ from tangents.distributions.density import log_density
 from tangents.distributions.divergences.kl_forms import Divergence, mean_term
 from tangents.kernels.arrays import nan_unless, with_value
 from tangents.kernels.units import power_of_two
+from tangents.kernels.xla.cpu import stored
 from tangents.matrices import AbstractMatrix, Kronecker
 
 
@@ -33,16 +34,19 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
     rest = shared - 2 * whole
     rest = jnp.where(rest * rest > jnp.abs(a + b) + jnp.finfo(a.dtype).eps, rest, 0)
 
-    def moved(A: AbstractMatrix, sign: int) -> AbstractMatrix:
-        # The whole of c may be beyond the range of the dtype, so it is applied in two steps.
-        first = jnp.floor(whole / 2)
-        for exponent, fraction in ((first, 0 * rest), (whole - first, rest / 2)):
-            root = power_of_two(sign * exponent.astype(jnp.int32), a.dtype)
-            root *= jnp.exp2(sign * fraction)
+    # The whole of c may be beyond the range of the dtype, so it is applied in two steps.
+    first = jnp.floor(whole / 2)
+    signs = jnp.array([[-1], [1]], a.dtype)
+    exponents = (signs * jnp.stack([first, whole - first])[None]).astype(jnp.int32)
+    fractions = signs * jnp.stack([0 * rest, rest / 2])[None]
+    roots = stored(power_of_two(exponents, a.dtype) * jnp.exp2(fractions))
+
+    def moved(A: AbstractMatrix, roots: Array) -> AbstractMatrix:
+        for root in roots:
             A = A.positive_multiple(root * root, root)
         return A
 
-    return [moved(P.matrix_parts[0], -1), moved(P.matrix_parts[1], 1)]
+    return list(map(moved, P.matrix_parts, roots))
 
 
 def kronecker_kl(

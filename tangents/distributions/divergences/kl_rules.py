@@ -26,7 +26,7 @@ from tangents.matrices.dispatch.table import (
     Plan,
     built_in,
 )
-from tangents.matrices.equivalents import equivalent, factorised
+from tangents.matrices.equivalents import equivalent, factorised, with_equivalents
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import quad_rule
@@ -119,7 +119,7 @@ def _by_blocks(
 
 def _by_precisions(swapped: _Route, precision: Any, offset: Array) -> Divergence:
     """The covariance terms of KL(A⁻¹ ‖ B⁻¹) are those of KL(B ‖ A)."""
-    balanced = Inverse(factorised(precision)).balanced_form()
+    balanced = Inverse(with_equivalents(as_matrix(precision))).balanced_form()
     value, excess = swapped.run(jnp.zeros_like(offset))
     total = value + quad_rule(inverted(balanced.matrix), balanced.divided(offset)) / 2
     return Divergence(nan_unless(~jnp.isnan(total), total), excess)

@@ -19,6 +19,7 @@ from math import log, pi
 from operator import add
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -198,6 +199,7 @@ def _divergence(
     )
 
 
+@partial(jax.jit, static_argnums=3)  # so that it is traced once for each shape
 def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) -> Divergence:
     """KL(N(offset, Σp) ‖ N(0, Σq)), and its gradients in `p` and `q`.
 
@@ -221,6 +223,7 @@ def _density(layout: Layout, offset: Array, covariance: Array) -> Density:
     return Density(value * valid, solved * valid, precision.mirrored().dense())
 
 
+@jax.jit
 def log_density(offset: Array, covariance: Array) -> Density:
     """log N(offset; 0, Σ), with what its gradients are made of."""
     return with_layout(_density, offset, covariance)

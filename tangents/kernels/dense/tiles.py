@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
@@ -15,12 +16,12 @@ from tangents.kernels.dense.inverse_factor import factor_and_inverse
 from tangents.kernels.dense.triangular import solve_triangular
 from tangents.kernels.dense.triangular_methods import (
     BY_ROWS_UP_TO,
-    LIBRARY_UP_TO,
     is_large_batch,
     left_inverse,
 )
 
 UNROLLED_UP_TO = 4
+WHOLE_UP_TO = 224  # for a single matrix
 TILE = 256
 MOST_TILES = 4  # on a side, because more take too long to compile
 
@@ -49,12 +50,12 @@ def with_layout(function: Callable[..., Any], vector: Array, *matrices: Array) -
     if n <= UNROLLED_UP_TO:
         return function(tuple(range(n)), vector, *matrices)
     count = min(max(2, -(-n // TILE)), MOST_TILES)
-    whole, tiled = (partial(function, _even_slices(n, k)) for k in (1, count))
+    whole, tiled = (jax.jit(partial(function, _even_slices(n, k))) for k in (1, count))
     if n <= BY_ROWS_UP_TO:
         return whole(vector, *matrices)
 
     def on_cpu(vector: Array, *matrices: Array) -> Any:
-        if n > LIBRARY_UP_TO:
+        if n > WHOLE_UP_TO:
             return tiled(vector, *matrices)
         # Tiles save flops but add steps, and at this size only a batch repays those.
         batched = _in_large_batch(*lax.stop_gradient(matrices))

@@ -221,3 +221,24 @@ def logdet_gradient(factor: Array, diag: Array) -> tuple[Array, Array]:
     parts = split(factor, diag)
     in_diag = parts.inverse_diagonal() * parts.weights * parts.weights
     return 2 * parts.weighted(parts.gain()).conj(), cast(in_diag, diag.dtype)
+
+
+class Density(NamedTuple):
+    value: Array  # without its constant
+    solved: Array  # a = Σ⁻¹ x
+    latent: Array  # Uᵀ a
+    gain: Array  # Σ⁻¹ U
+    inverse_diagonal: Array
+
+
+def density_terms(x: Array, factor: Array, diag: Array) -> Density:
+    """log N(x; 0, Σ) for a real Σ, with what its gradients are made of, from one factorisation."""
+    parts = split(factor, diag)
+    found = parts.regress(parts.weighted(x[:, None]))
+    return Density(
+        -(found.squares[0] + parts.logdet()) / 2,
+        parts.weighted(found.solved)[:, 0],
+        found.latent[:, 0],
+        parts.weighted(parts.gain()),
+        parts.inverse_diagonal() * parts.weights * parts.weights,
+    )

@@ -26,9 +26,12 @@ def lasting(attach_rule: Callable[[Function], Function], function: Function) -> 
     def body(*args: Any) -> Any:
         # Inside a scan every argument is traced. Elsewhere the function may read known values.
         leaves = jax.tree.leaves(args)
-        if not leaves or not all(map(_is_traced_array, leaves)):
-            return function(*args)
-        return jax.checkpoint(lambda: attach_rule(function)(*args), prevent_cse=False)()
+        # JAX names the mesh when it runs a rule, even if there is none. Naming it here too lets the
+        # function and its rule share the traces of the jitted kernels that both call.
+        with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+            if not leaves or not all(map(_is_traced_array, leaves)):
+                return function(*args)
+            return jax.checkpoint(lambda: attach_rule(function)(*args), prevent_cse=False)()
 
     return attach_rule(body)
 
