@@ -53,6 +53,9 @@ class Semidefinite(Symmetric):
     def root(self) -> AbstractMatrix:
         return as_matrix(semidefinite.sampling_root(self.to_dense()))
 
+    def semidefiniteness(self) -> Array:
+        return semidefinite.has_root(jax.lax.stop_gradient(self).to_dense())
+
     def covariance_form(self) -> AbstractMatrix:
         return PDMat(nan_unless(~semidefinite.is_singular(self.to_dense()), self.matrix))
 

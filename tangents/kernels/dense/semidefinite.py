@@ -30,7 +30,12 @@ from tangents.kernels.arrays import (
     with_value,
 )
 from tangents.kernels.dense.orthonormal import orthonormalise
-from tangents.kernels.dense.triangular import cholesky, solve_cholesky, solve_triangular
+from tangents.kernels.dense.triangular import (
+    cholesky,
+    is_semidefinite,
+    solve_cholesky,
+    solve_triangular,
+)
 from tangents.kernels.singularity import faint_share, least_nonzero_eigenvalue, rounding_of_root
 from tangents.kernels.units import (
     in_units,
@@ -110,6 +115,13 @@ def any_root(a: Array) -> Array:
         plain = cast(deviations, a.dtype)[:, None] * factor
         pivoted = lambda: jnp.where(is_close, pivoted_root(a)[0], plain)  # noqa: E731
         return lax.cond(in_any_member(is_close), pivoted, lambda: plain)
+
+
+def has_root(a: Array) -> Array:
+    """`is_semidefinite`, skipped if `a` has the plain factor that `any_root` finds anyway."""
+    with jax.debug_nans(False):
+        failed = jnp.isnan(cholesky(_correlations(a)[0])[0, 0])
+        return lax.cond(in_any_member(failed), lambda: is_semidefinite(a), lambda: ~failed)
 
 
 def _on_rows(a: Array, kept: Array) -> Array:
