@@ -1,6 +1,11 @@
 """The import paths of earlier releases, which users' programs and pickles still hold."""
 
 import sys
+from collections.abc import Callable
+from typing import Any
+
+from tangents.matrices import SparseSymmetric, SymmetricBanded
+from tangents.matrices.abstract.definite import definite
 
 # Each folder, and the modules that were once in its parent.
 _INTO_FOLDERS = {
@@ -22,6 +27,25 @@ MOVED = {
     "distributions.conditioning": "distributions.conditioning.posterior",
     "distributions.free": "distributions.free.parameters",
 }
+# The classes that `protocol.definite` once gave, and the matrix that the fields of each stand for.
+RETIRED: dict[str, Callable[..., Any]] = {
+    "matrices.definite.Definite": lambda matrix: matrix,
+    "matrices.banded.DefiniteBanded": lambda bands, **_: SymmetricBanded(bands),
+    "matrices.sparse_symmetric.DefiniteSparse": lambda values, pattern, **_: SparseSymmetric(
+        values, pattern
+    ),
+}
+
+
+def _stand_in(name: str, rebuild: Callable[..., Any]) -> type:
+    """A class whose pickles open as what `definite` gives today."""
+
+    def become(self: Any, fields: dict[str, Any]) -> None:
+        matrix = definite(rebuild(**fields))
+        vars(self).update(vars(matrix))
+        self.__class__ = type(matrix)
+
+    return type(name, (), {"__setstate__": become})
 
 
 def keep_old_paths() -> None:
@@ -30,3 +54,6 @@ def keep_old_paths() -> None:
         module = sys.modules[f"tangents.{new}"]
         at_old_path = vars(sys.modules.setdefault(f"tangents.{old}", module))
         at_old_path.update(vars(module) | at_old_path)
+    for path, rebuild in RETIRED.items():
+        old, _, name = path.rpartition(".")
+        setattr(sys.modules[f"tangents.{old}"], name, _stand_in(name, rebuild))

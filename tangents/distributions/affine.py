@@ -28,6 +28,7 @@ from tangents.matrices import (
 )
 from tangents.matrices.dispatch.guards import require_invertible_map
 from tangents.matrices.dispatch.pairs import congruent, structured_congruence, structured_sum
+from tangents.matrices.dispatch.table import Rules
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
 from tangents.matrices.reading.inputs import in_common_precision
@@ -37,6 +38,9 @@ from tangents.matrices.reading.operands import (
     as_result,
     operation,
 )
+
+# The rules for A Σ Aᵀ, and for A Σ Aᵀ + noise, by the classes of Σ and A.
+_EXACT_IMAGE, _NOISY_IMAGE = Rules("exact image"), Rules("noisy image")
 
 
 def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, Any]:
@@ -66,8 +70,8 @@ def _image(mean: Array, cov: Any, A: Any, noise: Any) -> tuple[Array, Any]:
     cov, A = as_matrix(cov), as_matrix(A)
     image = A.matmul_columns(mean[..., None])[..., 0]
     if noise is None:
-        return if_valid(cov, image, _exact_image(cov, A))
-    return if_valid(noise, *if_valid(cov, image, _noisy_image(cov, A, as_matrix(noise))))
+        return if_valid(cov, image, _EXACT_IMAGE(cov, A))
+    return if_valid(noise, *if_valid(cov, image, _NOISY_IMAGE(cov, A, as_matrix(noise))))
 
 
 def _is_stored_state(cov: Any, A: AbstractMatrix) -> bool:
@@ -99,38 +103,48 @@ def _dense_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix |
     return vectorize(one, MATRIX, MATRIX, MATRIX)(cov, A, noise)
 
 
-def _exact_image(cov: AbstractMatrix, A: AbstractMatrix) -> Any:
-    """`congruence`'s result, with a `Semidefinite` for each dense part that may be singular."""
-    if isinstance(cov, LowRank) and A.matrix_traits.stores_dense:
-        return LowRank(vectorize(semidefinite.mapped_root, 2, 2)(A.to_dense(), cov.factor))
+@_EXACT_IMAGE.built_in(AbstractMatrix, AbstractMatrix)
+def _as_congruence(cov: AbstractMatrix, A: AbstractMatrix) -> Any:
+    """`congruence`'s result, with a `Semidefinite` for a dense one that may be singular."""
     result, (m, n) = congruent(cov, A), A.matrix_shape
-    if isinstance(result, Kronecker) and isinstance(cov, Kronecker) and isinstance(A, Kronecker):
-        return Kronecker(*map(_exact_image, cov.matrix_parts, A.matrix_parts))
-    may_cancel = not isinstance(A, ScaledIdentity)
-    if (
-        isinstance(result, Symmetric | SparseSymmetric)
-        and may_cancel
-        and (m > n or may_be_singular(cov))
-    ):
+    holds_sums = isinstance(result, Symmetric | SparseSymmetric)
+    if holds_sums and not isinstance(A, ScaledIdentity) and (m > n or may_be_singular(cov)):
         return Semidefinite(_dense_image(cov, A, None))
     return as_result(result)
 
 
-def _noisy_image(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
-    m, n = A.matrix_shape
-    if isinstance(cov, Cholesky):
+@_EXACT_IMAGE.built_in(LowRank, AbstractMatrix)
+def _by_mapping_factor(cov: LowRank, A: AbstractMatrix) -> Any:
+    if not A.matrix_traits.stores_dense:
+        return NotImplemented
+    return LowRank(vectorize(semidefinite.mapped_root, 2, 2)(A.to_dense(), cov.factor))
 
-        def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
-            with jax.debug_nans(False):  # singular noise is valid here
-                lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(factorised(noise).logdet())
-            return semidefinite.factor_of_image(
-                lower, A.checked_dense(), rooted(noise), is_definite
-            )
 
-        return Cholesky(vectorize(factor, MATRIX, MATRIX, MATRIX)(cov, A, noise), lower=True)
-    if isinstance(cov, Semidefinite):
-        return Semidefinite(_dense_image(cov, A, noise))
-    cov, noise = opened(cov), opened(noise)
+@_EXACT_IMAGE.built_in(Kronecker, Kronecker)
+def _factor_by_factor(cov: Kronecker, A: Kronecker) -> Any:
+    if structured_congruence(cov, A) is None:  # their grids differ
+        return NotImplemented
+    return Kronecker(*map(_EXACT_IMAGE, cov.matrix_parts, A.matrix_parts))
+
+
+@_NOISY_IMAGE.built_in(Cholesky, AbstractMatrix)
+def _as_cholesky(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
+    def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
+        with jax.debug_nans(False):  # singular noise is valid here
+            lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(factorised(noise).logdet())
+        return semidefinite.factor_of_image(lower, A.checked_dense(), rooted(noise), is_definite)
+
+    return Cholesky(vectorize(factor, MATRIX, MATRIX, MATRIX)(cov, A, noise), lower=True)
+
+
+@_NOISY_IMAGE.built_in(Semidefinite, AbstractMatrix)
+def _as_semidefinite(cov: Semidefinite, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
+    return Semidefinite(_dense_image(cov, A, noise))
+
+
+@_NOISY_IMAGE.built_in(AbstractMatrix, AbstractMatrix)
+def _as_sum(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
+    (m, n), cov, noise = A.matrix_shape, opened(cov), opened(noise)
     # An inverse cannot hold a map with a zero on its diagonal, although the sum may be definite.
     # And with singular noise, the parts of a composite could be left singular in definite classes.
     unsafe = holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))

@@ -1,5 +1,6 @@
 """The log-density of one Gaussian."""
 
+from functools import singledispatch
 from math import log, pi
 from typing import Any
 
@@ -31,24 +32,38 @@ def _low_rank_pullback(density: woodbury.Density, ct: Array) -> tuple[Array, Arr
 low_rank_density_rule = fused_rule(woodbury.density_terms, _low_rank_pullback)
 
 
-def _at_finite_point(offset: Array, cov: AbstractMatrix) -> Array:
-    if isinstance(cov, PDMat):
-        return dense_density_rule(offset, cov.matrix)
-    if isinstance(cov, BlockDiagonal) and (found := cov.grouped()):
-        cov, offset = found[0], take(offset, found[1])
+@singledispatch
+def _at_finite_point(cov: AbstractMatrix, offset: Array) -> Array:
     balanced = cov.balanced_form()
-    if isinstance(A := balanced.matrix, LowRankPlusDiagonal):
-        value = low_rank_density_rule(balanced.divided(offset), A.factor, A.diag)
-        return value - (balanced.logdet_of_units() + len(offset) * log(2 * pi)) / 2
     logdet = logdet_rule(balanced.matrix) + balanced.logdet_of_units()
     squares = invquad_rule(balanced.matrix, balanced.divided(offset))
     return nan_unless(jnp.isfinite(logdet), -(squares + logdet + len(offset) * log(2 * pi)) / 2)
+
+
+@_at_finite_point.register
+def _(cov: PDMat, offset: Array) -> Array:
+    return dense_density_rule(offset, cov.matrix)
+
+
+@_at_finite_point.register
+def _(cov: LowRankPlusDiagonal, offset: Array) -> Array:
+    balanced: Any = cov.balanced_form()
+    A = balanced.matrix
+    value = low_rank_density_rule(balanced.divided(offset), A.factor, A.diag)
+    return value - (balanced.logdet_of_units() + len(offset) * log(2 * pi)) / 2
+
+
+@_at_finite_point.register
+def _(cov: BlockDiagonal, offset: Array) -> Array:
+    if found := cov.grouped():
+        cov, offset = found[0], take(offset, found[1])
+    return _at_finite_point.dispatch(AbstractMatrix)(cov, offset)
 
 
 def log_density(offset: Array, cov: AbstractMatrix) -> Array:
     """log N(offset; 0, cov). At an infinite point it is −∞, with no finite derivative."""
     # A solve would subtract one infinity from another, so it is given a finite point instead.
     infinite = jnp.isinf(offset)
-    value = _at_finite_point(jnp.where(infinite, 0, offset), cov)
+    value = _at_finite_point(cov, jnp.where(infinite, 0, offset))
     sign = jnp.where(jnp.any(infinite), -jnp.inf, 1).astype(value.dtype)
     return sign * jnp.where(jnp.any(infinite), with_value(1.0, value), value)

@@ -8,7 +8,6 @@ from jax.custom_batching import custom_vmap
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, ArrayLike, DTypeLike
 
-from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.kernels.xla.long_products import has_long_sums, long_product, plain_product
 
 
@@ -163,19 +162,6 @@ def with_value(value: ArrayLike, x: Array) -> Array:
     This serves where two formulas give one quantity, and the more accurate has no derivative.
     """
     return (x - lax.stop_gradient(x)) + lax.stop_gradient(value)
-
-
-@lasting_jvp
-def with_derivatives(value: Array, x: Array) -> Array:
-    """`with_value` for two arrays of one type. It never reads the value of `x`, even a NaN."""
-    # The tangent is batched wherever `x` is, and JAX needs the result to be batched alike. XLA
-    # removes the choice, and with it the work of finding `x`.
-    return jnp.where(True, value, x)
-
-
-@with_derivatives.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return with_derivatives(*primals), tangents[1]
 
 
 def at_least(floor: ArrayLike, x: Array) -> Array:

@@ -130,3 +130,12 @@ def test_each_matrix_is_factorised_once(name):
     assert factorisations(lambda A: field(A).sample(jax.random.key(0)), A) == 1
     assert factorisations(lambda A: field(A).update(H, x, tg.Diagonal(x))[1], A) == 2
     assert factorisations(lambda A: tg.kl_divergence(field(A), field(2 * A)), A) == 2
+
+
+def test_update_reads_its_noise_once(monkeypatch):
+    reads, read = [], tg.SymmetricBanded.covariance_form
+    monkeypatch.setattr(tg.SymmetricBanded, "covariance_form", lambda A: reads.append(A) or read(A))
+    noise = tg.SymmetricBanded([[2.0, 2, 2], [1, 1, 0]])
+    p = tg.MvNormal(0, tg.Cholesky(np.eye(3)))
+    jax.make_jaxpr(lambda noise: p.update(np.ones((3, 3)), np.ones(3), noise))(noise)
+    assert len(reads) == 1

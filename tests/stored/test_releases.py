@@ -6,10 +6,11 @@ from importlib.util import find_spec
 
 import equinox as eqx
 import jax
+import numpy as np
 import pytest
 
 import tangents as tg
-from tests.stored.objects import FOLDER, objects, ring
+from tests.stored.objects import FOLDER, S, objects, ring
 from tests.zoo import assert_close, twin
 
 
@@ -37,3 +38,10 @@ def test_every_released_name_unpickles_from_its_released_path():
         module, name = line.split()
         found = pickle.loads(f"c{module}\n{name}\n.".encode())
         assert found.__name__ == name and found is getattr(tg, name, found)
+
+
+def test_matrices_that_version_2_read_as_definite_open():
+    for A in pickle.loads((FOLDER / "version_2_definite.pickle").read_bytes()):
+        assert A.matrix_traits.definite
+        assert_close(tg.to_dense(A), S)
+        assert_close(tg.logdet(A), np.log(5))

@@ -53,13 +53,13 @@ def _by_adding(
         weights = precision_of(noise)
     total = structured_sum(precision, _gained(precision, H, weights, request))
     if total is not None:
-        return _with_best_evidence(cov, H, noise, request, precision_of(total))
+        return _with_best_evidence(cov, H, request, precision_of(total))
     if not (holds_sparse(H) or holds_sparse(cov)):
         return NotImplemented
     forms: Any = [as_sparse(A) for A in (inverted(cov), H, weights)]
     if any(form is None for form in forms):
         return NotImplemented
-    return _in_sparse_form(cov, H, noise, request, *forms)
+    return _in_sparse_form(cov, H, request, *forms)
 
 
 def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request: Request) -> Any:
@@ -83,10 +83,10 @@ def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request:
 
 
 def _with_best_evidence(
-    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request, posterior: Any
+    cov: AbstractMatrix, H: AbstractMatrix, request: Request, posterior: Any
 ) -> Posterior:
     """Where the covariance of y has a structure, its own density is cheaper, and cancels less."""
-    found, cov = by_solves(request.prior, H, noise, posterior), opened(cov)
+    found, cov = by_solves(request.prior, H, request.definite_noise, posterior), opened(cov)
     mapped = None if holds_inverse(cov) else structured_congruence(cov, H)
     if (total := structured_sum(mapped, opened(request.noise))) is None:
         return found
@@ -104,11 +104,11 @@ def _by_shrinking(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: R
     seen, kept = (h * inverse_root(spread))[:, None] * cov.factor, quotient(r, spread)
     latent = orthonormalise(seen, jnp.ones_like(cov.factor[0]))
     factor = kept[:, None] * matmul(cov.factor, latent.inverse)
-    return _with_best_evidence(cov, H, noise, request, LowRankPlusDiagonal(factor, kept * cov.diag))
+    return _with_best_evidence(cov, H, request, LowRankPlusDiagonal(factor, kept * cov.diag))
 
 
 def _in_sparse_form(
-    cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request, *forms: Any
+    cov: AbstractMatrix, H: AbstractMatrix, request: Request, *forms: Any
 ) -> Posterior:
     """Only the factorisation of the sum is sparse, and not that of a root of it."""
     precision, design, weights = forms
@@ -119,11 +119,12 @@ def _in_sparse_form(
 
     root, inner = _root_and_precision(cov)
     if isinstance(cov, Inverse) or (sparse_root := as_sparse(root)) is None:
-        return by_solves(request.prior, H, noise, updated(precision, design))
+        return by_solves(request.prior, H, request.definite_noise, updated(precision, design))
     # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
     # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
     mapped = product_of(design, sparse_root)
-    latent = by_solves(precision_of(inner), mapped, noise, updated(sparse_or_full(inner), mapped))
+    of_z = updated(sparse_or_full(inner), mapped)
+    latent = by_solves(factorised(precision_of(inner)), mapped, request.definite_noise, of_z)
     return Posterior(
         updated(precision, design),
         lambda surprise: sparse_root.matmul_columns(latent.shift(surprise)),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.distributions.density import log_density
-from tangents.distributions.validity import is_covariance, may_be_singular, spoiled_unless
+from tangents.distributions.validity import may_be_singular, spoiled_unless
 from tangents.kernels.arrays import nan_unless
 from tangents.matrices import (
     AbstractMatrix,
@@ -22,7 +22,7 @@ from tangents.matrices.dispatch.table import (
     LAST_RESORT,
     built_in,
 )
-from tangents.matrices.equivalents import equivalent, factorised
+from tangents.matrices.equivalents import equivalent, factorised, with_equivalents
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.sparse_matrix import as_sparse
@@ -72,6 +72,7 @@ class Request(NamedTuple):
     exact: bool = False  # the user gave no noise
     dense: bool = True  # the posterior may be dense, and has the classes that the manual lists
     noise: Any = None  # as the user gave it
+    definite_noise: Any = None  # factorised, unless the rules are to take it as singular
 
     @classmethod
     def of(cls, cov: AbstractMatrix, **options: Any) -> "Request":
@@ -85,16 +86,20 @@ def find_posterior(
     cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Posterior:
     """The posterior by the best rule, with its evidence, and NaN throughout if it is not valid."""
-    request = request._replace(noise=noise)
+    given, solved = noise, None
     # A Cholesky cannot hold a singular posterior, so its noise must be definite, whatever its type.
     if not may_be_singular(noise) or (isinstance(cov, Cholesky) and not request.exact):
-        noise = definite(noise)
+        noise = solved = definite(given)
+        if (form := with_equivalents(given)) is not given:
+            solved = definite(form)
+    request = request._replace(noise=given, definite_noise=solved)
     found = CONDITION(cov, H, noise, request=request)
     if found.log_evidence is None:
-        evidence = partial(evidence_by_densities, request.prior, H, noise, found)
+        evidence = partial(evidence_by_densities, request.prior, H, solved, found)
         found = found._replace(log_evidence=evidence)
     # Observations can outweigh a negative precision, so the result would not show that fault.
-    return spoiled(request.valid & is_covariance(noise), found)
+    valid = noise.semidefiniteness() if solved is None else jnp.isfinite(solved.logdet())
+    return spoiled(request.valid & valid, found)
 
 
 def spoiled(valid: Array, found: Any) -> Posterior:
@@ -131,8 +136,11 @@ def is_thin(precision: AbstractMatrix) -> bool:
 def by_solves(
     prior: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, cov: AbstractMatrix
 ) -> Posterior:
-    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise."""
-    posterior, back, weigh = factorised(cov), H.transpose(), factorised(noise).solve_columns
+    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise.
+
+    The prior and the noise come factorised.
+    """
+    posterior, back, weigh = factorised(cov), H.transpose(), noise.solve_columns
     found = Posterior(posterior, lambda x: posterior.matmul_columns(back.matmul_columns(weigh(x))))
     return Posterior(cov, found.shift, partial(evidence_by_densities, prior, H, noise, found))
 
@@ -146,6 +154,6 @@ def evidence_by_densities(
 ) -> Array:
     """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
     shift = found.shift(surprise[:, None])
-    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], factorised(noise))
+    likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
     peak = log_density(jnp.zeros_like(shift[:, 0]), factorised(found.cov))
-    return likelihood + (log_density(shift[:, 0], factorised(prior)) - peak)
+    return likelihood + (log_density(shift[:, 0], prior) - peak)

@@ -26,7 +26,6 @@ from tangents.kernels.arrays import (
     squared_magnitude,
     symmetric_part,
     varying_like,
-    with_derivatives,
     with_value,
 )
 from tangents.kernels.dense.orthonormal import orthonormalise
@@ -202,8 +201,21 @@ def independent_rows(root: Array, sizes: Array) -> tuple[Array, Array]:
     return jnp.any(kept, axis=0), jnp.all(is_certain)
 
 
+@lasting_jvp
+def _first_of(value: Array, x: Array) -> Array:
+    # The tangent is batched wherever `x` is, and JAX needs the result to be batched alike. XLA
+    # removes the choice, and with it the work of finding `x`.
+    return jnp.where(True, value, x)
+
+
+@_first_of.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _first_of(*primals), tangents[1]
+
+
 def _valued(value: Array, x: Array) -> Array:
-    return with_derivatives(varying_like(lax.stop_gradient(value), x), varying_like(x, value))
+    """`with_value` for two arrays of one type. It never reads the value of `x`, even a NaN."""
+    return _first_of(varying_like(lax.stop_gradient(value), x), varying_like(x, value))
 
 
 def _square(root: Array, matrix: Array) -> Array:
@@ -303,7 +315,7 @@ def _solve_near_identity(a: Array, b: Array) -> Array:
 @lasting_jvp
 def _factor_near_identity(a: Array) -> Array:
     """The Cholesky factor of the same, whose value is the identity too."""
-    return jnp.where(True, identity_like(a), a)  # batched as `a` is, as in `with_derivatives`
+    return jnp.where(True, identity_like(a), a)  # batched as `a` is, as in `_first_of`
 
 
 @_factor_near_identity.defjvp

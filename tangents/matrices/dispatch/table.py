@@ -120,6 +120,15 @@ class Rules:
 
         return read
 
+    def built_in(
+        self, first: Pattern, second: Pattern, priority: float = BUILT_IN
+    ) -> Callable[[F], F]:
+        def decorate(rule: F) -> F:
+            self.add(first, second, priority, self.reading(rule))
+            return rule
+
+        return decorate
+
     def _matching(self, A: Any, B: Any) -> Iterator[_Match]:
         for (priority, first, second), rule in self._rules.items():
             if _matches(A, first) and _matches(B, second):
@@ -258,9 +267,4 @@ def built_in(
     operation: PairOperation, first: Pattern, second: Pattern, priority: float = BUILT_IN
 ) -> Callable[[F], F]:
     """`register_pair` for the library's own rules, which see the whole batch and the request."""
-
-    def decorate(rule: F) -> F:
-        _TABLE[operation].add(first, second, priority, _TABLE[operation].reading(rule))
-        return rule
-
-    return decorate
+    return _TABLE[operation].built_in(first, second, priority)
