@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tangents.matrices import SparseSymmetric, SymmetricBanded
+from tangents.matrices import AbstractPDMatrix, SparseSymmetric, SymmetricBanded
 from tangents.matrices.abstract.definite import definite
 
 # Each folder, and the modules that were once in its parent.
@@ -43,9 +43,9 @@ def _stand_in(name: str, rebuild: Callable[..., Any]) -> type:
     def become(self: Any, fields: dict[str, Any]) -> None:
         matrix = definite(rebuild(**fields))
         vars(self).update(vars(matrix))
-        self.__class__ = type(matrix)
+        object.__setattr__(self, "__class__", type(matrix))
 
-    return type(name, (), {"__setstate__": become})
+    return type(name, (AbstractPDMatrix,), {"to_dense": None, "__setstate__": become})
 
 
 def keep_old_paths() -> None:
