@@ -1,6 +1,7 @@
 """Natural and structural tangents for JAX, and the structured Gaussians that stand on them.
 
-This is the whole public surface, with the modules `protocol`, `testing`, `optim` and `interop`.
+This is the whole public surface, with the modules `processes`, `protocol`, `testing`, `optim` and
+`interop`.
 """
 
 from tangents._moved import keep_old_paths as _keep_old_paths
@@ -34,6 +35,8 @@ from tangents.distributions.divergences.wasserstein import wasserstein2
 from tangents.distributions.free.parameters import constrained, log_jacobian, unconstrained
 from tangents.distributions.members import broadcast
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.series.state_space import SmoothedPath, StateSpace
+from tangents.distributions.series.stationary import stationary
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import InverseWishart, Wishart
 from tangents.matrices import (
@@ -43,12 +46,14 @@ from tangents.matrices import (
     BlockTridiagonal,
     Cholesky,
     Diagonal,
+    Flat,
     Hermitian,
     Inverse,
     Kronecker,
     LowRank,
     LowRankPlusDiagonal,
     PDMat,
+    Quasiseparable,
     ScaledIdentity,
     Semidefinite,
     SparseMatrix,
@@ -138,6 +143,8 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "SymmetricBanded",
     "TriangularBanded",
     "BlockTridiagonal",
+    "Quasiseparable",
+    "Flat",
     "SparsePattern",
     "SparseMatrix",
     "SparseSymmetric",
@@ -177,6 +184,10 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "wasserstein2",
     "explain_kl",
     "register_kl",
+    # Time series
+    "StateSpace",
+    "SmoothedPath",
+    "stationary",
     # Other distributions
     "MvStudentT",
     "Wishart",

@@ -22,6 +22,7 @@ LAYERS = [
     "matrices",
     "rules",
     "distributions",
+    "processes",
     "protocol",
     "testing",
     "optim",
@@ -89,7 +90,7 @@ def test_private_members_of_matrices_stay_in_their_files():
                 assert ast.unparse(node.value) == "self", f"{path}: {ast.unparse(node)}"
 
 
-PUBLIC = ["", ".protocol", ".testing", ".optim"]
+PUBLIC = ["", ".processes", ".protocol", ".testing", ".optim"]
 PUBLIC += [f".interop.{name}" for name in ("numpyro", "distrax", "lineax")]
 
 

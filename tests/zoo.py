@@ -141,6 +141,14 @@ class Maker:
         values[..., rows == columns] = 1 + self.positive(n)
         return tg.SparseSymmetric(values, tg.SparsePattern(rows, columns, (n, n)))
 
+    def quasiseparable(self, n, d=2):
+        roots = self.normal(n, d, d).real
+        sources, readout = roots @ roots.mT, self.normal(n, d).real
+        moves = np.tanh(self.normal(n - 1, d, d).real) / 2
+        return tg.Quasiseparable(
+            sources[..., 0, :, :], moves, sources[..., 1:, :, :], readout, self.positive(n)
+        )
+
     def toeplitz(self, n):
         column = self.positive(n) * (0.3 ** np.arange(n)).astype(self.positive().dtype)
         column[..., 0] += 1
@@ -221,6 +229,10 @@ def twin(A):
             prior, noise = twin(A.prior), twin(A.noise)
             H = jnp.eye(len(prior), dtype=prior.dtype) if A.design is None else twin(A.design)
             return prior - prior @ H.T @ jnp.linalg.solve(H @ prior @ H.T + noise, H @ prior)
+        case tg.Quasiseparable():
+            sources = jax.scipy.linalg.block_diag(A.start, *A.noise)
+            read = jnp.einsum("td,tds->ts", A.readout, state_map(A.transition))
+            return read @ (sources + sources.T) @ read.T / 2 + jnp.diag(A.diag)
         case tg.BlockDiagonal():
             blocks = A.blocks
             if not isinstance(blocks, list):  # a leaf of length 1 is shared by all the blocks
@@ -248,6 +260,16 @@ def twin(A):
         case Toeplitz():
             return jax.scipy.linalg.toeplitz(A.column)
     return jnp.asarray(A)
+
+
+def state_map(transitions):
+    """Each state of a chain, `(T, d, T d)`, from the start and from the noise of every step."""
+    T, d = len(transitions) + 1, transitions.shape[-1]
+    own = jnp.eye(T * d, dtype=transitions.dtype).reshape(T, d, T * d)
+    later = jax.lax.scan(
+        lambda x, step: (step[0] @ x + step[1],) * 2, own[0], (transitions, own[1:])
+    )
+    return jnp.concatenate([own[:1], later[1]])
 
 
 def _hermitian_twin(A):

@@ -1,7 +1,6 @@
 """The base of distributions: a pytree of parameters that says what each of them is."""
 
 import abc
-from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -26,7 +25,19 @@ from tangents.matrices.reading.inputs import ArrayInput, as_array, common_dtype,
 Index: TypeAlias = "int | slice | EllipsisType | ArrayInput | tuple[Index, ...] | None"
 
 
-class AbstractDistribution(eqx.Module):
+class AbstractModel(eqx.Module):
+    """Parameters that say which of them must stay valid, and how many axes each has."""
+
+    covariance_fields: ClassVar[tuple[str, ...]] = ()
+    positive_fields: ClassVar[tuple[str, ...]] = ()
+    leaf_ranks: ClassVar[Any] = None
+
+    def lower_bound(self, field: str) -> float:
+        """What a positive field must exceed. It may depend on static fields alone."""
+        return 0.0
+
+
+class AbstractDistribution(AbstractModel):
     """The base of `MvNormal`, `MvStudentT`, the Wisharts, and distributions of your own.
 
     `retract`, `keep_positive` and `unconstrained` keep valid whatever fields a subclass declares.
@@ -48,17 +59,9 @@ class AbstractDistribution(eqx.Module):
         0.0
     """
 
-    covariance_fields: ClassVar[tuple[str, ...]] = ()
-    positive_fields: ClassVar[tuple[str, ...]] = ()
-    leaf_ranks: ClassVar[Mapping[str, int] | None] = None
-
     @abc.abstractmethod
     def log_prob(self, x: ArrayInput) -> Array:
         """The log-density at `x`, whose leading axes broadcast with the batch."""
-
-    def lower_bound(self, field: str) -> float:
-        """What a positive field must exceed. It may depend on static fields alone."""
-        return 0.0
 
     def set_fields(self, *, validate: bool | None = None, **fields: MatrixLike) -> None:
         """For `__init__`: store these fields as the built-in distributions do.
@@ -118,4 +121,4 @@ def _above(x: jax.Array, bound: float, validate: bool | None, name: str) -> Arra
     return x
 
 
-register(AbstractDistribution, ranks=lambda x: x.leaf_ranks)
+register(AbstractModel, ranks=lambda x: x.leaf_ranks)

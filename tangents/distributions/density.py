@@ -33,19 +33,19 @@ low_rank_density_rule = fused_rule(woodbury.density_terms, _low_rank_pullback)
 
 
 @singledispatch
-def _at_finite_point(cov: AbstractMatrix, offset: Array) -> Array:
+def at_finite_point(cov: AbstractMatrix, offset: Array) -> Array:
     balanced = cov.balanced_form()
     logdet = logdet_rule(balanced.matrix) + balanced.logdet_of_units()
     squares = invquad_rule(balanced.matrix, balanced.divided(offset))
     return nan_unless(jnp.isfinite(logdet), -(squares + logdet + len(offset) * log(2 * pi)) / 2)
 
 
-@_at_finite_point.register
+@at_finite_point.register
 def _(cov: PDMat, offset: Array) -> Array:
     return dense_density_rule(offset, cov.matrix)
 
 
-@_at_finite_point.register
+@at_finite_point.register
 def _(cov: LowRankPlusDiagonal, offset: Array) -> Array:
     balanced: Any = cov.balanced_form()
     A = balanced.matrix
@@ -53,17 +53,21 @@ def _(cov: LowRankPlusDiagonal, offset: Array) -> Array:
     return value - (balanced.logdet_of_units() + len(offset) * log(2 * pi)) / 2
 
 
-@_at_finite_point.register
+@at_finite_point.register
 def _(cov: BlockDiagonal, offset: Array) -> Array:
     if found := cov.grouped():
         cov, offset = found[0], take(offset, found[1])
-    return _at_finite_point.dispatch(AbstractMatrix)(cov, offset)
+    return at_finite_point.dispatch(AbstractMatrix)(cov, offset)
+
+
+def unless_infinite(is_infinite: Array, value: Array) -> Array:
+    """A log-density that was taken at a finite stand-in, or −∞ if the point `is_infinite`."""
+    sign = jnp.where(is_infinite, -jnp.inf, 1).astype(value.dtype)
+    return sign * jnp.where(is_infinite, with_value(1.0, value), value)
 
 
 def log_density(offset: Array, cov: AbstractMatrix) -> Array:
     """log N(offset; 0, cov). At an infinite point it is −∞, with no finite derivative."""
     # A solve would subtract one infinity from another, so it is given a finite point instead.
     infinite = jnp.isinf(offset)
-    value = _at_finite_point(cov, jnp.where(infinite, 0, offset))
-    sign = jnp.where(jnp.any(infinite), -jnp.inf, 1).astype(value.dtype)
-    return sign * jnp.where(jnp.any(infinite), with_value(1.0, value), value)
+    return unless_infinite(jnp.any(infinite), at_finite_point(cov, jnp.where(infinite, 0, offset)))

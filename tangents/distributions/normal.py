@@ -315,6 +315,8 @@ def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
     if cov.stored_parts and not may_be_singular(cov):  # an inverse in it needs a valid operand
         cov = factorised(equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov)
-    variances = cov.diagonal()
-    valid = jnp.all(jnp.isfinite(variances) & (variances >= 0), axis=-1, keepdims=True)
+    variances = cov.diagonal().astype(p.mean.dtype)
+    # Only a type that may be improper, as a filter's early states are, has infinite variances.
+    is_number = jnp.isfinite(variances) | may_be_singular(cov)
+    valid = jnp.all(is_number & (variances >= 0), axis=-1, keepdims=True)
     return jnp.broadcast_to(nan_unless(valid, variances), (*p.batch_shape, p.event_size))

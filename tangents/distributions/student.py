@@ -15,10 +15,11 @@ from tangents.core.staging import eagerly_if_known
 from tangents.distributions.arguments import as_covariance
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.conditioning import coordinates
+from tangents.distributions.density import unless_infinite
 from tangents.distributions.normal import MvNormal, as_sample_shape
 from tangents.distributions.singular import with_density
 from tangents.distributions.validity import may_be_singular, spoiled_unless
-from tangents.kernels.arrays import align, epsilon, nan_unless, plus, times, with_value
+from tangents.kernels.arrays import align, epsilon, nan_unless, plus, times
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio
 from tangents.kernels.units import log_of_power, power_of_two, quotient, unit_of_deviation
 from tangents.matrices import AbstractMatrix
@@ -148,8 +149,7 @@ def _log_density(df: Array, offset: Array, scale: AbstractMatrix) -> Array:
     logdet = balanced_logdet(scale)
     value = log_gamma_ratio(a, h) - h * log(2 * pi) - logdet / 2 - tail
     value = nan_unless(jnp.isfinite(logdet) & (a > 0), value)
-    sign = jnp.where(jnp.any(infinite), -jnp.inf, 1).astype(value.dtype)
-    return sign * jnp.where(jnp.any(infinite), with_value(1.0, value), value)
+    return unless_infinite(jnp.any(infinite), value)
 
 
 @operation

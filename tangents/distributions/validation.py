@@ -97,6 +97,13 @@ def validated(cov: Any, validate: bool | None, name: str) -> Any:
     return cov
 
 
+def require_symmetric(a: Array, name: str) -> None:
+    """For a concrete array that is to be read as a `Semidefinite`, which would hide the fault."""
+    if not is_traced(a):
+        found = np.asarray(_findings(PDMat(a)))
+        _raise_first(PDMat(a), found[..., :2], name)
+
+
 def _member(index: list[int]) -> str:
     return f" at batch index {tuple(index)}" if index else ""
 

@@ -61,6 +61,11 @@ def inverse_root(variance: Array) -> Array:
     return scale * lax.rsqrt(variance * (scale * scale))
 
 
+def root_or_zero(variance: Array) -> Array:
+    """√variance, with a derivative of zero where that would be infinite."""
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
 def quotient(x: Array | float, y: Array) -> Array:
     """x / y. JAX's own derivative forms 1 / y², which overflows long before x / y² does."""
     scale = power_of_two(-unit_of_deviation(y), y.dtype)

@@ -9,6 +9,7 @@ from tangents.matrices.block_tridiagonal import BlockTridiagonal
 from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.diagonal import Diagonal, ScaledIdentity
 from tangents.matrices.dispatch import coupling  # noqa: F401
+from tangents.matrices.flat import Flat
 from tangents.matrices.general import General
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
@@ -16,6 +17,7 @@ from tangents.matrices.low_rank import LowRank
 from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal
 from tangents.matrices.patterns import SparsePattern
 from tangents.matrices.pdmat import PDMat
+from tangents.matrices.quasiseparable import Quasiseparable
 from tangents.matrices.semidefinite import Semidefinite
 from tangents.matrices.sparse_matrix import SparseMatrix
 from tangents.matrices.sparse_symmetric import SparseSymmetric
@@ -29,6 +31,7 @@ __all__ = [
     "BlockTridiagonal",
     "Cholesky",
     "Diagonal",
+    "Flat",
     "General",
     "Hermitian",
     "Inverse",
@@ -36,6 +39,7 @@ __all__ = [
     "LowRank",
     "LowRankPlusDiagonal",
     "PDMat",
+    "Quasiseparable",
     "ScaledIdentity",
     "Semidefinite",
     "SparseMatrix",

@@ -111,6 +111,21 @@ def _dense(scales, root, F, shocks, H, noise, ys):
     return evidence, (states @ basis @ white, jnp.linalg.norm(rest, axis=2), series @ series.T)
 
 
+def draw(model, rng):
+    """The arguments of `_dense`, in float32."""
+    root, F, shocks, H, noise = MODELS[model](rng)
+    x, ys = rng.normal(size=len(F)), []
+    for _ in range(STEPS):
+        ys.append(H @ x + noise * rng.normal())
+        x = F @ x + shocks @ rng.normal(size=shocks.shape[1])
+    ys = np.where(rng.random((STEPS, 1)) < rng.choice([0, 0.1, 0.3]), np.nan, ys)
+    return in_dtype("float32", (np.ones(3), root, F, shocks, H, noise, ys))
+
+
+def exact(*arrays):
+    return in_dtype(float, _dense_with_gradient(*in_dtype(float, arrays)))
+
+
 def errors(model, state, smooth, draws):
     def evidence(scales, root, F, shocks, H, noise, ys):
         root, shocks, noise = scales[0] * root, scales[1] * shocks, scales[2] * noise
@@ -127,22 +142,14 @@ def errors(model, state, smooth, draws):
         return total, gradient, p.mean, p.variance()
 
     def one(rng):
-        root, F, shocks, H, noise = MODELS[model](rng)
-        x, ys = rng.normal(size=len(F)), []
-        for _ in range(STEPS):
-            ys.append(H @ x + noise * rng.normal())
-            x = F @ x + shocks @ rng.normal(size=shocks.shape[1])
-        ys = np.where(rng.random((STEPS, 1)) < rng.choice([0, 0.1, 0.3]), np.nan, ys)
-        arrays = in_dtype("float32", (np.ones(3), root, F, shocks, H, noise, ys))
-        (total, (means, deviations, series)), gradient = in_dtype(
-            float, _dense_with_gradient(*in_dtype(float, arrays))
-        )
+        arrays = draw(model, rng)
+        (total, (means, deviations, series)), gradient = exact(*arrays)
         found, kappa = in_dtype(float, run(*arrays)), condition_number(series)
         if state == "Semidefinite" and kappa > MAY_REFUSE_FROM and np.isnan(found[0]):
             return 0, 0
         steps, size = slice(-1) if smooth else slice(-1, None), STEPS + abs(total)
         means, variances = means[steps], deviations[steps] ** 2
-        unit = np.max(variances) + np.sum(shocks**2)
+        unit = np.max(variances) + np.sum(arrays[3] ** 2)
         in_value = [
             abs(found[0] - total) / size,
             np.max(np.abs(found[2] - means)) / (np.max(np.abs(means)) + unit**0.5),

@@ -77,6 +77,15 @@ class Draw:
         )
         return a.reshape(3, 2, 3, 2)[[0, 1, 2, 1, 2], :, [0, 1, 2, 0, 1]]
 
+    def moves(self, n):
+        """Transitions of a state of size 2, some of which stand still, as at tied times."""
+        turns = np.linalg.qr(self.rng.normal(size=(n, 2, 2)))[0] * self.rng.choice([0.3, 0.9, 1])
+        return np.where(self.rng.random((n, 1, 1)) < 0.2, np.eye(2), turns)
+
+    def shocks(self, n):
+        roots = self.rng.normal(size=(n, 2, 2)) * self.rng.choice([0, 0.1, 1], (n, 1, 2))
+        return roots @ roots.mT
+
     def kernel(self, n):
         basis = np.linalg.qr(self.rng.normal(size=(n, n)))[0]
         matrix = basis * self.rng.choice([0, 1, 1, self.rng.random()], n) @ basis.T
@@ -180,6 +189,12 @@ def seen_in_part(draw, units):
     )
 
 
+def series(draw, units):
+    fields = draw.definite(2), draw.moves(SIZE - 1), draw.shocks(SIZE - 1)
+    diag = draw.variances(SIZE) * draw.noise() * units**2
+    return tg.Quasiseparable(*fields, draw.design(SIZE, 2) * units[:, None], diag)
+
+
 def inverse(build):
     return lambda draw, units: tg.Inverse(build(draw, 1 / units))
 
@@ -206,6 +221,7 @@ TYPES |= {
     "two_grids": two_grids,
     "inverse_noisy_grid": inverse(noisy_grid),
     "seen_in_part": seen_in_part,
+    "series": series,
     "sparse": sparse,
     "inverse_sparse": inverse(sparse),
     "inverse_chain": inverse(chain),
@@ -216,4 +232,8 @@ TYPES |= {
 
 def are_alike(first, second):
     """These few have no form of KL that avoids cancelling."""
-    return first == second and "grid" not in first and first not in ("wide_factor", "seen_in_part")
+    return (
+        first == second
+        and "grid" not in first
+        and first not in ("wide_factor", "seen_in_part", "series")
+    )

@@ -12,7 +12,7 @@ from multiprocessing import get_context
 import jax
 
 from benchmarks.tables import header, row
-from tests.adversarial import long_bands, searches, series, tall
+from tests.adversarial import long_bands, searches, series, tall, whole_series
 from tests.adversarial.measure import BOUND, kl_errors, operation_errors
 from tests.adversarial.operations import OPERATIONS
 from tests.adversarial.platforms import accelerator_methods
@@ -21,6 +21,7 @@ from tests.adversarial.structures import TYPES, are_alike
 DRAWS = 40
 JOBS = {
     "filters and smoothers": series.ROWS,
+    "whole series": whole_series.ROWS,
     "Laplace's searches": searches.ROWS,
     "tall problems": tall.ROWS,
     "long bands": long_bands.ROWS,
@@ -36,7 +37,7 @@ def on_accelerator(errors, draws):
 
 def rows():
     """The group and the name of each row, and its errors as a function of the count of draws."""
-    again = dict(long_bands.ROWS | series.ROWS)
+    again = dict(long_bands.ROWS | series.ROWS | whole_series.ROWS)
     for name, operation in product(TYPES, OPERATIONS):
         title, errors = f"{operation} of {name}", partial(operation_errors, name, operation)
         yield operation.split(" ")[0].strip(",:"), title, errors

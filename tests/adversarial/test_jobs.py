@@ -7,17 +7,22 @@ import scipy.linalg
 
 import tangents as tg
 from tangents.kernels.bands import band_blocks
-from tests.adversarial import long_bands, searches, series, tall
+from tests.adversarial import long_bands, searches, series, tall, whole_series
 from tests.adversarial.platforms import accelerator_methods
 from tests.zoo import assert_close
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # the oracles are in float64
 
 DRAWS = 15
-ROWS = series.ROWS | searches.ROWS | long_bands.ROWS
+ROWS = series.ROWS | whole_series.ROWS | searches.ROWS | long_bands.ROWS
 
 
-@pytest.mark.covering("filter for a moving*", "smoother for an auto*", "*binomial*diagonal*")
+@pytest.mark.covering(
+    "filter for a moving*",
+    "smoother for an auto*",
+    "*binomial*diagonal*",
+    "StateSpace for a level*",
+)
 @pytest.mark.parametrize("name", ROWS)
 def test_job_is_within_the_bound(name):
     worst = ROWS[name](DRAWS)

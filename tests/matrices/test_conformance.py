@@ -25,6 +25,8 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *
     "complex_sparse": lambda make: make.sparse(4) + tg.Diagonal(make.normal(4) / 4),
     "seen_in_part": lambda make: make.seen_in_part(4),
     "seen_whole": lambda make: make.seen_whole(4),
+    "quasiseparable": lambda make: make.quasiseparable(4),
+    "one_time": lambda make: make.quasiseparable(1),
     "chain": lambda make: make.chain(6),
     "one_block": lambda make: make.chain(2),
     "inverse_array": lambda make: tg.Inverse(make.array(3)),
@@ -79,8 +81,10 @@ def test_type_passes_the_checkers(name, dtype, batch):
 @pytest.mark.whole
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_embeddings_match_their_definitions(dtype):
-    real = "seen" if dtype == "complex128" else "none"  # a posterior is always real
-    examples = [build(Maker(2, dtype)) for name, build in TYPES.items() if real not in name]
+    real = ("seen", "quasi", "one_time") if dtype == "complex128" else ()  # these are always real
+    examples = [
+        build(Maker(2, dtype)) for name, build in TYPES.items() if not name.startswith(real)
+    ]
     actual, expected = jax.jit(lambda As: ([*map(tg.to_dense, As)], [*map(twin, As)]))(examples)
     assert_close(actual, expected, 1e-5 if dtype == "float32" else 1e-12)
     assert [x.dtype for x in actual] == [x.dtype for x in expected] == [A.dtype for A in examples]

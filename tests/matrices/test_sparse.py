@@ -226,6 +226,7 @@ def test_one_analysis_and_one_factorisation_serve_a_gradient(optimised):
 
 
 def test_too_much_fill_is_refused_while_tracing():
+    pytest.importorskip("pymetis", reason="minimum degree takes many minutes on this graph")
     n, rng = 150_000, np.random.default_rng(0)
     links = sp.coo_array((np.ones(4 * n), rng.integers(n, size=(2, 4 * n))), (n, n))
     A = tg.SparseSymmetric.from_matrix(links + links.T + 50 * sp.eye_array(n))

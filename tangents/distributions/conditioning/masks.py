@@ -87,10 +87,12 @@ def masked_covariance(A: AbstractMatrix, observed: Array) -> AbstractMatrix:
         return Diagonal(jnp.where(observed, A.diagonal(), 1))
     if isinstance(A, BlockDiagonal):
         return BlockDiagonal(A.map_blocks(masked_covariance, A.split_by_block(observed)))
-    if not (A.stored_parts or traits.stores_dense or traits.may_be_singular):
-        # Any type that can be rescaled, and can take a diagonal, keeps its class.
+    if not (A.stored_parts or traits.stores_dense):
+        # Any type that can be rescaled, and can take a diagonal, keeps its class. One that may be
+        # singular must not become a class that may not.
         seen, hidden = (Diagonal(x.astype(A.dtype)) for x in (observed, ~observed))
-        if (whole := structured_sum(structured_congruence(A, seen), hidden)) is not None:
+        whole = structured_sum(structured_congruence(A, seen), hidden)
+        if whole is not None and whole.matrix_traits.may_be_singular >= traits.may_be_singular:
             return whole
         if (form := equivalent(A)) is not A:
             return masked_covariance(form, observed)

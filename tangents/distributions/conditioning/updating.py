@@ -37,6 +37,7 @@ from tangents.matrices import (
     ScaledIdentity,
     Semidefinite,
 )
+from tangents.matrices.quasiseparable import Quasiseparable
 from tangents.matrices.reading.inputs import in_common_dtype, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_operand, as_real_vectors, operation
@@ -62,6 +63,10 @@ _UNSEEN = (
 _TOO_ALIKE = (
     "The covariance of the observations is singular at this precision: the prior is so vague that "
     "it hides their noise. Tighten the prior, use float64, or pass dense=True."
+)
+_TOO_PRECISE = (
+    "Rounding would decide the posterior: the noise is too small a share of the series' own "
+    "variance. Use float64 or more noise, or `StateSpace.smooth`, which takes exact observations."
 )
 _RANK_IN_DOUBT = (
     "Rounding would decide the rank of the covariance of A x + ε, and so the gain: some of its "
@@ -123,6 +128,8 @@ def update(
     if noise is None or may_be_singular(noise):
         no_factor = noise is not None and isinstance(cov, Cholesky)
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
+    elif isinstance(result[1], Quasiseparable):
+        refuse_nan(result[1], (cov, H, noise), _TOO_PRECISE, valid=(cov, noise))
     elif isinstance(cov, Semidefinite):
         refuse_nan(result[1], (cov, H, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
     elif isinstance(result[1], Conditioned):
@@ -215,7 +222,7 @@ def reverse(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, A
             "A smoother that is built on `reverse` can be wrong, with no error, when its state may "
             f"be singular, as a {type(cov).__name__} may. Each step is right, but if a direction "
             "becomes known and gets no new noise, later steps magnify its rounding without bound. "
-            "Keep the state a Cholesky, with definite noise.",
+            "Use `StateSpace.smooth`, which is stable at every state.",
             UnstableSmootherWarning,
             stacklevel=4,  # past `MvNormal.reverse`, to its caller
         )

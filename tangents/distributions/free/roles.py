@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 
 from tangents.core.registry import is_registered
 from tangents.core.trees import is_array, is_leaf, open_node
-from tangents.distributions.base import AbstractDistribution
+from tangents.distributions.base import AbstractModel
 from tangents.matrices import AbstractMatrix, AbstractPDMatrix
 from tangents.matrices.abstract.composite import AbstractComposite
 
@@ -27,12 +27,12 @@ FREE, COVARIANCE = Role(), Role(is_covariance=True)
 
 def role_of_field(x: Any, name: str, role: Role) -> Role:
     """That of a field of `x`, which itself has this `role`."""
-    if not isinstance(x, AbstractDistribution | AbstractMatrix) or isinstance(x, AbstractComposite):
+    if not isinstance(x, AbstractModel | AbstractMatrix) or isinstance(x, AbstractComposite):
         return role
-    if role.is_free and not isinstance(x, AbstractDistribution | AbstractPDMatrix):
+    if role.is_free and not isinstance(x, AbstractModel | AbstractPDMatrix):
         return role  # outside a covariance, a `Diagonal` may be negative
     if name in (x.positive_fields or ()):
-        return Role(above=x.lower_bound(name) if isinstance(x, AbstractDistribution) else 0.0)
+        return Role(above=x.lower_bound(name) if isinstance(x, AbstractModel) else 0.0)
     return Role(is_covariance=name in x.covariance_fields)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from operator import add
+from operator import add, and_
 from typing import Any, TypeVar
 
 import jax
@@ -47,21 +47,30 @@ def stored(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
 
 
-def as_one_kernel(function: Callable[..., Array], *arrays: Array) -> Array:
-    """`function(*arrays)`, compiled as a whole, loops included. It is for use at lowering.
+def as_one_kernel(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)`, compiled as a whole, loops included. It is for use at lowering.
 
     XLA runs each operation of a loop's body as a task of its own, which costs more than the work of
     a small step. It compiles the very smallest loops whole, and marks them as here. The function
     must hold no LAPACK call, matrix product or large reduction, which go to other libraries.
 
-    It must also read every argument, or XLA aborts. XLA would itself copy a constant argument
-    inside, and leave it unread, so a barrier hides the constants.
+    XLA aborts if such a kernel leaves an argument unread. So the kernel also gives the first entry
+    of each. XLA would copy a constant argument inside, and so a barrier hides the constants.
     """
-    result = jax.jit(function)(*lax.optimization_barrier(arrays))
-    return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+    leaves, structure = jax.tree.flatten(args)
+
+    def kernel(arrays: dict[int, Array]) -> tuple[T, Array]:
+        whole = [arrays[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(leaves)]
+        firsts = [x[(0,) * x.ndim].astype(bool) for x in arrays.values()]
+        return function(*jax.tree.unflatten(structure, whole)), reduce(and_, firsts)
+
+    arrays = lax.optimization_barrier({i: x for i, x in enumerate(leaves) if x.size})
+    result, read = jax.jit(kernel)(arrays)
+    read = set_xla_metadata(read, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier((result, read))[0]
 
 
-def _sum_of_outer_products(a: Array, b: Array) -> Array:
+def sum_of_outer_products(a: Array, b: Array) -> Array:
     return reduce(add, (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1])))
 
 
@@ -76,9 +85,9 @@ def fastest_product(a: Array, b: Array) -> Array:
     ones are written out, and barriers stop XLA from folding a transpose into the others.
     """
     if _may_be_stored(a, b) and not is_at_most(a.size, MANY_ENTRIES):
-        return unfused(_sum_of_outer_products, a, b)
+        return unfused(sum_of_outer_products, a, b)
     if a.shape == b.shape and max(a.shape[-2:]) <= UNROLLED_PRODUCT_UP_TO:
-        return _sum_of_outer_products(a, b)
+        return sum_of_outer_products(a, b)
     return lax.optimization_barrier(matmul(lax.optimization_barrier(a), b))
 
 

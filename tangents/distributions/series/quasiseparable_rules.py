@@ -1,0 +1,59 @@
+"""The density of a `Quasiseparable`, and its posterior given its own coordinates, in O(n)."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.distributions.conditioning.posterior import Posterior, Request, normalising_constant
+from tangents.distributions.density import at_finite_point
+from tangents.kernels.arrays import nan_unless
+from tangents.kernels.series import kalman, posterior_chain
+from tangents.kernels.series.likelihood import log_likelihood
+from tangents.kernels.units import quotient
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.dispatch.table import built_in
+from tangents.matrices.inverse import opened
+from tangents.matrices.quasiseparable import FactorisedSeries, Quasiseparable, as_chain
+
+
+def _log_density(A: Quasiseparable, offset: Array) -> Array:
+    zeros = jnp.zeros_like(A.start[:1])
+    found = log_likelihood(
+        as_chain(A), kalman.Series(zeros.T, zeros, offset[:, None]), zeros[0, :0]
+    )
+    return nan_unless(found.faults[0] == 0, found.value) - normalising_constant(offset)
+
+
+@at_finite_point.register
+def _(cov: FactorisedSeries, offset: Array) -> Array:
+    return _log_density(cov.matrix, offset)
+
+
+@built_in("condition", Quasiseparable, AbstractMatrix)
+def _as_chain_again(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: Request) -> Any:
+    """Each coordinate is readout · x + ε. Its ε is more noise on x, and is itself shrunk."""
+    if not (H.matrix_traits.diagonal and opened(noise).matrix_traits.diagonal):
+        return NotImplemented
+    h, r = H.diagonal(), opened(noise).diagonal()
+    spread = r + h * h * cov.diag
+    seen, kept = replace(cov, readout=h[:, None] * cov.readout, diag=spread), quotient(r, spread)
+    chain = as_chain(cov)
+    moves = posterior_chain.conditioned(
+        chain.start,
+        cov.transition,
+        chain.steps.noise[: len(h) - 1],
+        seen.readout,
+        quotient(1, spread),
+    )
+
+    def shift(surprise: Array) -> Array:
+        gains = kalman.gains(as_chain(seen))
+        drifts = jnp.zeros_like(surprise, shape=(*cov.readout.shape, surprise.shape[1]))
+        states = gains.smoothed_means(*gains.innovations(drifts, surprise[:, None]))
+        of_state = jnp.sum(cov.readout[..., None] * states, axis=1)
+        return kept[:, None] * of_state + quotient(h * cov.diag, spread)[:, None] * surprise
+
+    posterior = Quasiseparable(*moves, kept[:, None] * cov.readout, kept * cov.diag)
+    return Posterior(posterior, shift, lambda surprise: _log_density(seen, surprise))

@@ -1,0 +1,208 @@
+"""The Kalman filter and smoother in covariance form, with derivatives of every order.
+
+Given the predicted covariances P, every step's gain is found at once. All the rest is linear. With
+L Lᵀ = H P Hᵀ + R, write H̃ = L⁻¹ H, K = P H̃ᵀ and G = F (I − K H̃). Then
+
+    predicted means   a′ = G a + F K L⁻¹ y + drift
+    innovations       e = L⁻¹ y − H̃ a
+    smoothed means    a + P r,      where r = H̃ᵀ e + Gᵀ r′
+    their covariance  P − P N P,    where N = H̃ᵀ H̃ + Gᵀ N′ G
+
+Nothing is inverted but L, so this is smooth at singular states. But the last line can cancel, so
+the covariances that users see take their values from `square_root.py`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels.arrays import diagonal, matmul, symmetric_part
+from tangents.kernels.dense.triangular import cholesky, solve_triangular
+from tangents.kernels.series.loops import (
+    at_least_one,
+    combination,
+    in_rounds,
+    over,
+    prepended,
+    running,
+    small_product,
+)
+from tangents.kernels.series.recurrences import (
+    Riccati,
+    RiccatiMap,
+    congruences,
+    riccati,
+    size_of_terms,
+    vectors,
+)
+from tangents.kernels.singularity import least_nonzero_eigenvalue
+
+
+class Rows(NamedTuple):
+    """Observations h · x + ε, with independent noise. Those that are not `seen` may hold NaN."""
+
+    readout: Array  # (T or 1, m, d)
+    variances: Array  # (T or 1, m)
+    seen: Array  # (T, m)
+
+    def inert(self) -> tuple[Array, Array]:
+        """The readout and variances, with each hidden row as noise of variance 1 on nothing."""
+        return jnp.where(self.seen[..., None], self.readout, 0), jnp.where(
+            self.seen, self.variances, 1
+        )
+
+
+class Steps(NamedTuple):
+    transition: Array  # (T − 1 or 1, d, d)
+    noise: Array
+    rows: Rows
+
+    @classmethod
+    def of(cls, transition: Array, noise: Array, rows: Rows) -> "Steps":
+        return cls(at_least_one(transition), at_least_one(noise), rows)
+
+
+class Chain(NamedTuple):
+    """The covariances of a state-space model."""
+
+    start: Array
+    steps: Steps
+
+    @property
+    def length(self) -> int:
+        return len(self.steps.rows.seen)
+
+
+class Series(NamedTuple):
+    """Its means and data. The first column of `start` is the mean, and the others are directions
+    in which it is unknown, which get no drift and no data."""
+
+    start: Array  # (d, k)
+    drift: Array  # (T − 1 or 1, d)
+    data: Array  # (T, m), and zero where it is hidden
+
+    def as_columns(self) -> tuple[Array, Array]:
+        """The start and then each drift, and the data, with all k columns."""
+        drift = as_first_column(over(self.drift, len(self.data) - 1), self.start.shape[1])
+        return prepended(self.start, drift), as_first_column(self.data, self.start.shape[1])
+
+
+def as_first_column(x: Array, count: int) -> Array:
+    return jnp.pad(x[..., None], [(0, 0)] * x.ndim + [(0, count - 1)])
+
+
+def observe(P: Array, h: Array, r: Array) -> tuple[Array, Array, Array]:
+    """The covariance given one observation, then the gain and the observation's own variance."""
+    crossed = combination(h, P)
+    variance = jnp.sum(crossed * h) + r
+    gain = crossed / variance
+    return P - gain[:, None] * crossed[None], gain, variance
+
+
+def predict(P: Array, F: Array, Q: Array) -> Array:
+    # What rounding leaves asymmetric is moved by F alone, and would grow if F is unstable.
+    return symmetric_part(small_product(small_product(F, P), F.T)) + Q
+
+
+def kept_share(F: Array) -> Array:
+    """About how much of the rounding in each variance is still there after a step."""
+    return jnp.minimum(1, jnp.sum(F * F, axis=-1))
+
+
+def is_above_rounding(variance: Array, h: Array, largest: Array) -> Array:
+    """Whether an observation's variance stands out from the rounding of the `largest` so far.
+
+    It does not if exact observations are redundant, or if the state was once far vaguer than now.
+    """
+    return variance > least_nonzero_eigenvalue(h) * jnp.sum(h * h * largest, axis=-1)
+
+
+class Gains(NamedTuple):
+    predicted: Array  # P
+    factor: Array  # L
+    readout: Array  # H̃
+    gain: Array  # K
+    transition: Array  # F
+    closed: Array  # G
+
+    @classmethod
+    def of_step(cls, P: Array, step: Steps) -> "Gains":
+        (H, r), F = step.rows.inert(), step.transition
+        factor = cholesky(matmul(matmul(H, P), H.T) + jnp.diag(r), unrolled=False)
+        readout = solve_triangular(factor, H, unrolled=False)
+        gain = matmul(P, readout.T)
+        return cls(P, factor, readout, gain, F, F - matmul(matmul(F, gain), readout))
+
+    def filtered(self) -> Array:
+        return self.predicted - matmul(self.gain, self.gain.mT)
+
+    def moved(self) -> Array:
+        """The next predicted covariance, without its noise."""
+        return symmetric_part(matmul(matmul(self.transition, self.filtered()), self.transition.mT))
+
+    def variances(self) -> Array:
+        """That of each observation, given those before it."""
+        return diagonal(self.factor) ** 2
+
+    def innovations(self, drifts: Array, data: Array) -> tuple[Array, Array]:
+        """The predicted means and the whitened innovations, for columns as `as_columns` gives."""
+        data = solve_triangular(self.factor, data, unrolled=False)
+        pushed = matmul(self.transition, matmul(self.gain, data))[:-1]
+        means = vectors(self.closed[:-1], drifts + jnp.pad(pushed, [(1, 0), (0, 0), (0, 0)]))
+        return means, data - matmul(self.readout, means)
+
+    def smoothed_means(self, predicted: Array, innovations: Array) -> Array:
+        pulls = vectors(self.closed[:-1].mT, matmul(self.readout.mT, innovations), reverse=True)
+        return predicted + matmul(self.predicted, pulls)
+
+    def smoothed_covariances(self) -> tuple[Array, Array]:
+        """Those of each state, and of each with the one before."""
+        P, G = self.predicted, self.closed[:-1]
+        explained = matmul(
+            P, congruences(G.mT, matmul(self.readout.mT, self.readout), reverse=True)
+        )
+        crossed = matmul(G, P[:-1])
+        return symmetric_part(P - matmul(explained, P)), crossed - matmul(explained[1:], crossed)
+
+
+def _step(P: Array, step: Steps) -> Array:
+    P = lax.scan(lambda P, row: (observe(P, *row)[0], None), P, step.rows.inert())[0]
+    return predict(P, step.transition, step.noise)
+
+
+def _linearised(P: Array, step: Steps) -> tuple[Array, Array]:
+    found = Gains.of_step(P, step)
+    return found.moved() + step.noise, found.closed
+
+
+def _in_rounds(start: Array, steps: Steps) -> tuple[Array, Array]:
+    """An exact observation has an infinite precision W. So the recurrence is written for P less its
+    newest noise, which then counts as noise on the observation."""
+    newest = prepended(start, steps.noise)
+    alone = jax.vmap(Gains.of_step)(newest[:-1], steps)
+    maps = RiccatiMap(alone.closed, matmul(alone.readout.mT, alone.readout), alone.moved())
+    found = newest + prepended(jnp.zeros_like(start), in_rounds(RiccatiMap.then, maps).Q)
+    return found, size_of_terms(steps.transition, found[:-1], steps.noise)
+
+
+_FILTER = Riccati(_step, _linearised, _in_rounds)
+
+
+@jax.jit  # so that it is traced once for each shape
+def gains(chain: Chain) -> Gains:
+    predicted = riccati(_FILTER, chain.length, chain.start, chain.steps)
+    return jax.vmap(Gains.of_step)(predicted, over(chain.steps, chain.length))
+
+
+def has_clear_variances(chain: Chain, predicted: Array, variances: Array) -> Array:
+    """`is_above_rounding` for every observation, given the predicted variances of the state."""
+
+    def combine(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+        return first[0] * second[0], jnp.maximum(first[1] * second[0], second[1])
+
+    shares = kept_share(over(chain.steps.transition, chain.length - 1))
+    largest = running(combine, (prepended(jnp.zeros_like(predicted[0]), shares), predicted))[1]
+    return jnp.all(is_above_rounding(variances, chain.steps.rows.inert()[0], largest[:, None]))

@@ -1,0 +1,80 @@
+"""A Markov chain given observations of it, which is a Markov chain again.
+
+Let J be the precision that the observations from a time onwards give its state. Then, given them,
+that state follows the one before with the transition M F and the noise M Q, where M = (I + Q J)⁻¹.
+Going backwards, J = W + Fᵀ J′ M F for the precision W of that time's own observation, which is
+Riccati's recurrence with the roles of noise and precision swapped. Q is never inverted.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.kernels.arrays import matmul, nan_unless, symmetric_part
+from tangents.kernels.dense.semidefinite import any_root
+from tangents.kernels.dense.triangular import cholesky, solve_triangular
+from tangents.kernels.series.kalman import predict
+from tangents.kernels.series.loops import backwards, in_rounds, prepended
+from tangents.kernels.series.recurrences import (
+    Riccati,
+    RiccatiMap,
+    riccati,
+    size_of_terms,
+    solve_shifted,
+)
+from tangents.kernels.singularity import faint_share
+from tangents.kernels.xla.by_platform import with_derivatives_of
+
+
+def _step(P: Array, step: RiccatiMap) -> Array:
+    return predict(solve_shifted(P, step.W, P), step.F, step.Q)
+
+
+def _linearised(P: Array, step: RiccatiMap) -> tuple[Array, Array]:
+    return _step(P, step), solve_shifted(step.W, P, step.F.T).T
+
+
+def _in_rounds(start: Array, steps: RiccatiMap) -> tuple[Array, Array]:
+    zero = jnp.zeros_like(start)
+    found = in_rounds(RiccatiMap.then, prepended(RiccatiMap(zero, zero, start), steps)).Q
+    return found, size_of_terms(jnp.zeros_like(steps.F), found[:-1], found[1:])
+
+
+_INFORMATION = Riccati(_step, _linearised, _in_rounds)
+
+
+def _by_solving(F: Array, Q: Array, J: Array) -> tuple[Array, Array]:
+    transition, noise = jnp.split(solve_shifted(Q, J, jnp.hstack([F, Q])), 2, axis=1)
+    return transition, symmetric_part(noise)
+
+
+def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array]:
+    """M F and M Q. With Q = C Cᵀ, the second is C (I + Cᵀ J C)⁻¹ Cᵀ, which stays semidefinite."""
+    (transition, noise), root = _by_solving(F, Q, J), any_root(Q)
+    gained = matmul(root.T, matmul(jax.lax.stop_gradient(J), root))
+    half = solve_triangular(
+        cholesky(jnp.eye(len(Q), dtype=Q.dtype) + gained, unrolled=False), root.T, unrolled=False
+    )
+    return transition, with_derivatives_of(lambda noise: noise, matmul(half.T, half), noise)
+
+
+@jax.jit  # so that it is traced once for each shape
+def conditioned(start: Array, F: Array, Q: Array, readout: Array, weights: Array) -> Any:
+    """The start, the transitions and the noise, given each readout · x with a precision `weights`.
+
+    They are NaN if the observations leave so small a share of a variance that rounding hides it.
+    """
+    W = weights[:, None, None] * readout[:, :, None] * readout[:, None]
+    J = (
+        riccati(_INFORMATION, len(W), W[-1], backwards(RiccatiMap(F.mT, Q, W[:-1])))[::-1]
+        if len(F)
+        else W
+    )
+    Q = prepended(start, Q)
+    F, noise = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
+    noise = nan_unless(
+        jnp.max(jnp.sum(jnp.abs(Q * J), axis=(1, 2))) * faint_share(start) < 1, noise
+    )
+    return noise[0], F[1:], noise[1:]

@@ -1,0 +1,185 @@
+"""The three recurrences of a Kalman filter, with derivatives of every order.
+
+    vectors      x′ = G x + b
+    congruences  X′ = G X Gᵀ + C
+    Riccati's    P′ = F (P⁻¹ + W)⁻¹ Fᵀ + Q
+
+No loop is differentiated. The first two are linear systems, whose transposes are the same
+recurrences run backwards. A change in the third obeys the second, with G = F (I + P W)⁻¹.
+
+Each step is a map that composes with the next into a map of the same form, so an accelerator takes
+O(log T) rounds. But composed maps can magnify rounding where single steps do not. So the result is
+checked against a single step from every state at once, and if that fails the steps run in turn.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from tangents.kernels.arrays import diagonal, epsilon, matmul, symmetric_part, varying_like
+from tangents.kernels.series.loops import (
+    at,
+    backwards,
+    compiled_whole,
+    in_rounds,
+    in_turn,
+    over,
+    prepended,
+    small_product,
+)
+from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.primitives import Target
+
+# A result in rounds stands if one step reproduces it within this many epsilons of its terms.
+MOST_RESIDUAL = 32
+Product = Callable[[Array, Array], Array]
+
+
+def _states(
+    step: Callable[[Array, PyTree], Array],
+    guess: Callable[[Array, PyTree], tuple[Array, Array]],
+    length: int,
+    start: Array,
+    inputs: PyTree,
+) -> Array:
+    """`start` and the states after it. `guess` gives them in rounds, and their terms' sizes."""
+
+    def serial(start: Array, inputs: PyTree, needed: Array | None = None) -> Array:
+        return in_turn(lambda x, t: (step(x, at(inputs, t)), x), start, length, needed=needed)[1]
+
+    def method(target: Target, start: Array, inputs: PyTree) -> Array:
+        if target.cpu:
+            return compiled_whole(target, max(start.shape), serial, start, inputs)
+        each = over(inputs, length - 1)
+        found, sizes = guess(start, each)
+        residual = jnp.abs(jax.vmap(step)(found[:-1], each) - found[1:])
+        holds = jnp.all(residual <= MOST_RESIDUAL * epsilon(start) * sizes) & jnp.all(
+            jnp.isfinite(sizes)
+        )
+        return jnp.where(holds, found, serial(start, inputs, ~holds))
+
+    if length == 1 or not start.size:
+        return jnp.broadcast_to(start, (length, *start.shape))
+    return by_platform(
+        method, jax.ShapeDtypeStruct((length, *start.shape), start.dtype), start, inputs
+    )
+
+
+def _mapped(G: Array, x: Array, product: Product = matmul) -> Array:
+    return product(G, x)
+
+
+def _congruent(G: Array, X: Array, product: Product = matmul) -> Array:
+    return product(product(G, X), G.mT)
+
+
+def _linear(move: Callable[..., Array], G: Array, forcing: Array, reverse: bool) -> Array:
+    def guess(start: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        def combine(first: Any, second: Any) -> tuple[Array, Array]:
+            return matmul(second[0], first[0]), move(second[0], first[1]) + second[1]
+
+        G, b = inputs
+        found = in_rounds(combine, prepended((jnp.zeros_like(G[0]), start), inputs))[1]
+        return found, jnp.max(move(jnp.abs(G), jnp.abs(found[:-1])) + jnp.abs(b), 0, keepdims=True)
+
+    def forwards(G: Array, b: Array) -> Array:
+        step = lambda x, inputs: move(inputs[0], x, small_product) + inputs[1]  # noqa: E731
+        return _states(step, guess, len(b), b[0], (G, b[1:]))
+
+    def solve(is_reverse: bool, G: Array, _: Any, b: Array) -> Array:
+        return forwards(*backwards((G, b)))[::-1] if is_reverse else forwards(G, b)
+
+    def residuals(x: Array) -> Array:
+        moved = move(G, x[1:] if reverse else x[:-1])
+        return x - jnp.pad(moved, [(0, 1) if reverse else (1, 0), (0, 0), (0, 0)])
+
+    if len(forcing) == 1:
+        return forcing
+    solvers = partial(solve, reverse, G), partial(solve, not reverse, G.mT)
+    return lax.custom_linear_solve(residuals, varying_like(forcing, G), *solvers)
+
+
+@partial(jax.jit, static_argnames="reverse")  # so that it is traced once for each shape
+def vectors(G: Array, b: Array, reverse: bool = False) -> Array:
+    """x₀ = b₀ and xₜ₊₁ = Gₜ xₜ + bₜ₊₁, for columns `(T, d, k)`. In `reverse`, xₜ = Gₜ xₜ₊₁ + bₜ."""
+    return _linear(_mapped, G, b, reverse)
+
+
+@partial(jax.jit, static_argnames="reverse")
+def congruences(G: Array, C: Array, reverse: bool = False) -> Array:
+    """The same with Gₜ X Gₜᵀ in place of Gₜ x."""
+    return _linear(_congruent, G, C, reverse)
+
+
+def solve_shifted(P: Array, W: Array, b: Array) -> Array:
+    """(I + P W)⁻¹ b for small semidefinite P and W, by Gauss–Jordan elimination with no library."""
+    places = jnp.arange(len(P))
+    # Rows are compared in the units of W, so the choice of pivots does not depend on the state's.
+    weights = jnp.sqrt(jnp.maximum(lax.stop_gradient(diagonal(W)), jnp.finfo(W.dtype).tiny))
+
+    def eliminate(state: tuple[Array, Array], j: Array) -> tuple[Any, Array]:
+        rows, weights = state
+        column = at(rows.T, j)
+        scores = jnp.abs(lax.stop_gradient(column)) * weights
+        chosen = places == jnp.min(jnp.where(scores == jnp.max(scores), places, len(P) - 1))
+        pivot_row = jnp.sum(jnp.where(chosen[:, None], rows, 0), axis=0)
+        pivot_row /= at(pivot_row, j)
+        rows = jnp.where(chosen[:, None], pivot_row[None], rows - column[:, None] * pivot_row[None])
+        return (rows, jnp.where(chosen, 0, weights)), chosen.astype(P.dtype)
+
+    system = jnp.hstack([jnp.eye(len(P), dtype=P.dtype) + small_product(P, W), b])
+    (rows, _), order = lax.scan(eliminate, (system, varying_like(weights, system)), places)
+    return small_product(order, rows[:, len(P) :])
+
+
+class RiccatiMap(NamedTuple):
+    """P′ = F (P⁻¹ + W)⁻¹ Fᵀ + Q."""
+
+    F: Array
+    W: Array
+    Q: Array
+
+    def then(self, second: "RiccatiMap") -> "RiccatiMap":
+        F, Q = jnp.split(solve_shifted(self.Q, second.W, jnp.hstack([self.F, self.Q])), 2, axis=1)
+        return RiccatiMap(
+            matmul(second.F, F),
+            symmetric_part(matmul(self.F.T, matmul(second.W, F))) + self.W,
+            symmetric_part(_congruent(second.F, Q)) + second.Q,
+        )
+
+
+class Riccati(NamedTuple):
+    """One recurrence of that form, as three functions of a state and the inputs of a step."""
+
+    step: Callable[[Array, PyTree], Array]  # P′, with no call to a library
+    linearised: Callable[[Array, PyTree], tuple[Array, Array]]  # P′ and G, with derivatives
+    guess: Callable[[Array, PyTree], tuple[Array, Array]]  # as for `_states`
+
+
+@partial(lasting_jvp, static=2)
+def riccati(form: Riccati, length: int, start: Array, inputs: PyTree) -> Array:
+    return _states(form.step, form.guess, length, start, inputs)
+
+
+@riccati.defjvp
+def _(form: Riccati, length: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    states = riccati(form, length, *primals)
+
+    def moved(inputs: PyTree) -> tuple[Array, Array]:
+        return jax.vmap(form.linearised)(states[:-1], over(inputs, length - 1))
+
+    _, forcing, G = jax.jvp(moved, primals[1:], tangents[1:], has_aux=True)
+    return states, congruences(G, prepended(tangents[0], forcing))
+
+
+def size_of_terms(F: Array, P: Array, Q: Array) -> Array:
+    """A bound on the terms in each entry of F P Fᵀ + Q, at each step."""
+    before, added = (jnp.sqrt(jnp.abs(diagonal(x)))[..., None] for x in (P, Q))
+    deviations = matmul(jnp.abs(F), before) + added
+    return deviations * deviations.mT

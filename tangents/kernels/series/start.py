@@ -1,0 +1,111 @@
+"""A start that may be vague or flat, as a well-scaled one plus unknowns.
+
+A filter in covariance form subtracts what it learns from what it did not know, so a vague start
+would leave only rounding. Instead the start is written as μ + e + B z. The part e has about the
+variance that one observation leaves, and goes through the filter. The columns of B go through it
+beside the mean, and `regression.py` then finds z. A flat direction is an entry of z with precision
+zero, since a flat prior plus any finite variance is the same flat prior.
+
+How the start is divided changes the rounding and nothing else. So the division is made in powers of
+two, and has no derivative.
+"""
+
+from math import log, pi
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels.arrays import diagonal, matmul, varying_like, with_value
+from tangents.kernels.series.kalman import Steps
+from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation
+
+# The scales of a model that varies in time are taken from this many of its transitions.
+SAMPLED_STEPS = 8
+
+
+class Start(NamedTuple):
+    cov: Array  # of e
+    columns: Array  # B
+    precisions: Array  # of z
+    log_constants: Array  # of the density of each entry of z, times √(2π)
+
+
+def _sharpness(steps: Steps) -> Array:
+    """For each coordinate, 1 over the deviation with which d steps of data would about fix it."""
+    d, (readout, variances) = steps.transition.shape[-1], steps.rows.inert()
+    F, Q = (x[:: -(-len(x) // SAMPLED_STEPS)] for x in steps[:2])
+
+    def gathered(F: Array, source: Array) -> Array:
+        def step(_: int, total: Array) -> Array:
+            return source + jnp.mean(matmul(matmul(F, total), F.mT), axis=0)
+
+        return diagonal(lax.fori_loop(1, min(d, len(readout)), step, varying_like(source, F)))
+
+    squares = readout * readout
+    spread = variances + jnp.sum(squares * gathered(F, jnp.mean(Q, axis=0))[None, None], axis=2)
+    weights = jnp.mean(jnp.where(spread[..., None] > 0, squares / spread[..., None], 0), axis=0)
+    found = jnp.sqrt(gathered(F.mT, jnp.diag(jnp.sum(weights, axis=0))))
+    return jnp.where(jnp.isfinite(found), found, 0)
+
+
+def _vague_columns(cov: Array, sharpness: Array, most: int) -> tuple[Array, Array]:
+    """L and C with `cov` = L Lᵀ + C: Cholesky's method, which stops when nothing vague is left."""
+    places, floors = jnp.arange(len(cov)), least_nonzero_eigenvalue(cov) * diagonal(cov)
+
+    def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
+        scores = sharpness * jnp.sqrt(jnp.abs(diagonal(lax.stop_gradient(rest))))
+        is_pivot = (places == jnp.argmax(scores)) & (scores > 2)
+        row = jnp.sum(jnp.where(is_pivot[:, None], rest, 0), axis=0)
+        column = row / jnp.sqrt(
+            jnp.sum(jnp.where(is_pivot, row, 0))
+            + jnp.where(jnp.any(is_pivot), 0, 1).astype(cov.dtype)
+        )
+        rest = jnp.where(
+            is_pivot[:, None] | is_pivot[None], 0, rest - column[:, None] * column[None]
+        )
+        # A coordinate that follows from the vague ones is left with their rounding.
+        is_rounding = diagonal(rest) <= floors
+        return jnp.where(
+            is_rounding[:, None] | is_rounding[None], with_value(0.0, rest), rest
+        ), column
+
+    rest, columns = lax.scan(eliminate, varying_like(cov, sharpness), length=most)
+    return columns.T, rest
+
+
+def divided(finite: Array, is_root: bool, flat: np.ndarray, steps: Steps) -> Start:
+    """The start with this covariance or root, which is also flat where the mask `flat` says.
+
+    Both are for its leading coordinates. The others start at zero.
+    """
+    sharpness, count = _sharpness(lax.stop_gradient(steps)), int(np.sum(~flat))
+    root, rest = finite, jnp.zeros_like(finite, shape=(len(finite),) * 2)
+    if not is_root:
+        root, rest = _vague_columns(finite, sharpness[: len(finite)], count)
+    extra, flat = len(sharpness) - len(finite), np.flatnonzero(flat)
+    root, rest = jnp.pad(root, [(0, extra), (0, 0)]), jnp.pad(rest, (0, extra))
+    dtype = root.dtype
+    sizes = jnp.max(jnp.abs(root) * sharpness[:, None], axis=0)
+    unit = jnp.maximum(unit_of_deviation(sizes), 0)
+    # With c = 4 ** −unit, a share c of each column's variance stays in e, and 1 − c goes to z.
+    shrink = power_of_two(-unit, dtype)
+    own, is_vague = root * shrink[None], unit > 0
+    left = jnp.where(is_vague, 1 - shrink * shrink, 1)
+    flat_unit = jnp.where(sharpness[flat] > 0, -unit_of_deviation(sharpness[flat]), 0)
+    of_flat = np.eye(len(root), dtype=dtype)[:, flat] * power_of_two(flat_unit, dtype)[None]
+    both = jnp.hstack([of_flat, own])
+    return Start(
+        matmul(both, both.T) + rest,
+        jnp.hstack([of_flat, jnp.where(is_vague[None], own, 0)]),
+        jnp.pad(shrink * shrink / left, (len(flat), 0)),
+        jnp.hstack(
+            [
+                log_of_power(flat_unit, dtype) + log(2 * pi) / 2,
+                log_of_power(-unit, dtype) - jnp.log(left) / 2,
+            ]
+        ),
+    )

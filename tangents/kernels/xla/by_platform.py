@@ -1,0 +1,89 @@
+"""Any function of arrays whose method is chosen at lowering, and derivatives taken from another."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.primitives import Target, define, define_batching
+
+
+def by_platform(method: Callable[..., PyTree], like: PyTree, *args: PyTree) -> PyTree:
+    """`method(target, *args)`, whose result has the shapes of `like`. It has no derivative.
+
+    Only the method of the platform in use is ever traced.
+    """
+    arrays, structure = jax.tree.flatten(lax.stop_gradient(args))
+    shapes, of_result = jax.tree.flatten(like)
+
+    def flat(target: Target, *arrays: Array) -> list[Array]:
+        return jax.tree.leaves(method(target, *jax.tree.unflatten(structure, arrays)))
+
+    return jax.tree.unflatten(of_result, _bind(flat, arrays, shapes))
+
+
+def _bind(method: Callable[..., Any], arrays: Any, shapes: Any, one: Array | None = None) -> Any:
+    # Each result takes its type from a blank operand. Under `shard_map`, that must differ between
+    # devices wherever any argument does, and under `vmap` it must be sharded as the batch is.
+    one = jnp.ones((), bool) if one is None else one
+    for x in arrays:
+        one &= jnp.ones_like(x, bool, shape=())
+    blanks = [
+        jnp.zeros(x.shape, x.dtype)
+        * one.reshape(one.shape + (1,) * (x.ndim - one.ndim)).astype(x.dtype)
+        for x in shapes
+    ]
+    return _primitive.bind(*arrays, *blanks, method=method, count=len(arrays))
+
+
+def _lower(target: Target, *operands: Array, method: Callable[..., Any], count: int) -> Any:
+    return method(target, *operands[:count])
+
+
+def _batch(operands: Any, axes: Any, *, method: Callable[..., Any], count: int) -> Any:
+    moved = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)]
+    mapped = {i: x for i, x in enumerate(moved) if axes[i] is not None}
+    places = [i for i in mapped if i < count]
+
+    def for_each(target: Target, *arrays: Array) -> Any:
+        def member(own: dict[int, Array]) -> Any:
+            return method(target, *(own.get(i, x) for i, x in enumerate(arrays)))
+
+        # One CPU is fastest at one member at a time, which also holds only that member's work.
+        members = {i: arrays[i] for i in places}
+        in_turn = target.cpu and not target.partitioned
+        return lax.map(member, members) if in_turn else jax.vmap(member)(members)
+
+    one = jax.vmap(partial(jnp.ones_like, dtype=bool, shape=()))(mapped[places[0]])
+    shapes = [
+        jax.ShapeDtypeStruct(x.shape if i in mapped else (*one.shape, *x.shape), x.dtype)
+        for i, x in enumerate(moved[count:], count)
+    ]
+    return _bind(for_each, moved[:count], shapes, one), [0] * len(shapes)
+
+
+_primitive = define("tangents_by_platform", _lower, results=2)
+_primitive.def_abstract_eval(lambda *avals, method, count: list(avals[count:]))
+define_batching(_primitive, _batch)
+
+
+def with_derivatives_of(reference: Callable[..., PyTree], value: PyTree, *args: PyTree) -> PyTree:
+    """`value`, which is `reference(*args)` found in a better way, with the derivatives of that.
+
+    `reference` is traced only if a derivative is asked for.
+    """
+
+    @lasting_jvp
+    def known(value: PyTree, args: PyTree) -> PyTree:
+        return value
+
+    @known.defjvp
+    def _(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+        return known(*primals), jax.jvp(reference, primals[1], tangents[1])[1]
+
+    return known(lax.stop_gradient(value), args)

@@ -1,0 +1,67 @@
+"""An improper covariance, for coordinates of which nothing is known."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tangents.core.errors import TangentError
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.traits import Traits
+
+
+@final
+class Flat(AbstractMatrix):
+    """A covariance that is flat in all n directions, with density 1 for each unit of length.
+
+    It is the start of a `StateSpace`, alone or as a block of a `BlockDiagonal`. No large number
+    stands in for it, so it has no dense form, and whatever needs a proper Gaussian is refused.
+
+    Examples:
+        >>> import tangents as tg
+        >>> tg.MvNormal(0, tg.BlockDiagonal([tg.Flat(1), [[2]]])).variance().tolist()
+        [inf, 2.0]
+    """
+
+    n: int = eqx.field(static=True)
+
+    leaf_ranks = {}
+    method_costs = {"*": Cost.LINEAR}
+    matrix_traits = Traits(hermitian=True, symmetric=True, may_be_singular=True)
+    conjugates_by_field = True
+
+    def __init__(self, n: int):
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise TangentError(f"Flat's n must be a positive count of coordinates, but is {n!r}.")
+        self.n = int(n)
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.n, self.n
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype("float32")  # the narrowest, so that the blocks beside it decide
+
+    def to_dense(self) -> Array:
+        raise TangentError(
+            "A Flat covariance is improper: it has no matrix, no samples and no KL divergence. It "
+            "serves as the start of a StateSpace. Elsewhere, give those coordinates a variance."
+        )
+
+    def diagonal(self) -> Array:
+        return jnp.full(self.n, jnp.inf, self.dtype)
+
+    def semidefiniteness(self) -> Array:
+        return jnp.array(True)
+
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix:
+        return Flat(len(indices))
+
+
+def holds_flat(A: Any) -> bool:
+    parts = A.stored_parts if isinstance(A, AbstractMatrix) else []
+    return isinstance(A, Flat) or any(map(holds_flat, parts))

@@ -1,0 +1,259 @@
+"""What a kernel on a line is, its sums and products, and its predictions."""
+
+import abc
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, align_batches, vectorize
+from tangents.core.errors import TangentError
+from tangents.core.staging import eagerly_if_known
+from tangents.core.trees import is_traced
+from tangents.distributions.base import AbstractModel
+from tangents.distributions.series.arguments import as_shocks
+from tangents.distributions.singular import refuse_nan
+from tangents.kernels.arrays import matmul, nan_unless, plus, promote
+from tangents.kernels.series import square_root
+from tangents.kernels.series.kalman import Chain, Series
+from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.quasiseparable import Quasiseparable, as_chain, side_by_side
+from tangents.matrices.reading.inputs import (
+    ArrayInput,
+    as_field,
+    common_dtype,
+    in_common_precision,
+    with_precision,
+)
+from tangents.matrices.reading.labels import require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
+from tangents.processes.times import as_times, gaps_of
+
+
+class AbstractKernel(AbstractModel):
+    """A stationary Gaussian process on a line that is read from a small Markov state.
+
+    A subclass writes three methods for one kernel. Its `positive_fields` are kept positive by
+    `unconstrained` and `keep_positive`, and with `leaf_ranks` its parameters may be a batch.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, tangents as tg
+        >>> from tangents.processes import AbstractKernel
+        >>> class Constant(AbstractKernel):
+        ...     variance: jax.Array
+        ...     positive_fields = ("variance",)
+        ...     def stationary_covariance(self):
+        ...         return self.variance * jnp.ones((1, 1))
+        ...     def readout(self):
+        ...         return jnp.ones(1)
+        ...     def step(self, gap):
+        ...         return jnp.ones((1, 1)), jnp.zeros((1, 1))
+        >>> tg.to_dense(Constant(jnp.array(2.0)).covariance([0, 5])).tolist()
+        [[2.0, 2.0], [2.0, 2.0]]
+    """
+
+    @abc.abstractmethod
+    def stationary_covariance(self) -> Array:
+        """The covariance P of the state at any one time, `(d, d)`."""
+
+    @abc.abstractmethod
+    def readout(self) -> Array:
+        """The vector h, `(d,)`, for which the process is h · state."""
+
+    @abc.abstractmethod
+    def step(self, gap: Array) -> tuple[Array, Array]:
+        """The transition F and the noise Q over one `gap` ≥ 0.
+
+        Q equals P − F P Fᵀ. That difference cancels at short gaps, so find Q without it if you can.
+        """
+
+    def __add__(self, other: "AbstractKernel") -> "AbstractKernel":
+        return Sum(self, other)
+
+    def __mul__(self, other: "AbstractKernel") -> "AbstractKernel":
+        return Product(self, other)
+
+    def __radd__(self, other: "AbstractKernel") -> "AbstractKernel":
+        return (
+            self if isinstance(other, int) and other == 0 else Sum(other, self)
+        )  # as `sum` starts
+
+    def __rmul__(self, other: "AbstractKernel") -> "AbstractKernel":
+        return Product(other, self)
+
+    def covariance(self, times: ArrayInput) -> Quasiseparable:
+        """That of the process at sorted `times`, `(..., T)`. They may tie.
+
+        Raises:
+            TangentError: If concrete times are not sorted. Traced, they give NaN.
+        """
+        return _covariance(self, gaps_of(as_times(times, "times")))
+
+    def predict(
+        self, times: ArrayInput, y: ArrayInput, noise: MatrixLike | None, new_times: ArrayInput
+    ) -> tuple[Array, Array]:
+        """`(mean, variance)` of the process at `new_times`, given y = process + noise at `times`.
+
+        Args:
+            times: Shape `(..., T)`, in any order.
+            y: Shape `(..., T)`. The process has mean zero.
+            noise: A diagonal covariance, such as `ScaledIdentity(variance, T)`, or `None`.
+            new_times: Shape `(..., n)`, in any order.
+        """
+        require_one_order({"times": (times, -1), "y": (y, -1)})
+        times, new_times = as_times(times, "times"), as_times(new_times, "new_times")
+        T, y = times.shape[-1], as_real_vectors(y, "y", times.shape[-1], "times")
+        noise = None if noise is None else as_shocks(noise, T, "noise", "times")
+        if noise is not None and T > 1 and not as_matrix(noise).matrix_traits.diagonal:
+            raise TangentError(
+                f"predict needs diagonal noise, but got a {type(noise).__name__}. Pass "
+                "Diagonal(variances) or ScaledIdentity(variance, T)."
+            )
+        lib: Any = jnp if is_traced((times, new_times)) else np
+        batch = jnp.broadcast_shapes(times.shape[:-1], new_times.shape[:-1])
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            both = lib.concatenate(
+                [lib.broadcast_to(x, (*batch, x.shape[-1])) for x in (times, new_times)], -1
+            )
+        order = lib.argsort(both, axis=-1, stable=True)
+        found = _predict(
+            self, gaps_of(lib.take_along_axis(both, order, -1)), jnp.asarray(order), y, noise
+        )
+        message = (
+            "Rounding would decide the prediction: the noise is zero or tiny at times that tie or "
+            "nearly tie. Give the observations more noise, or use float64."
+        )
+        refuse_nan(found, (self, y, noise), message)
+        return found
+
+
+def set_parameters(kernel: AbstractKernel, **given: ArrayInput) -> None:
+    """Store scalars in one precision and one batch rank. A variance may be zero."""
+    for name, x in given.items():
+        with eagerly_if_known(x):
+            given[name] = x = as_field(x, name, "")
+            if jnp.iscomplexobj(x) or not (is_traced(x) or jnp.all(is_allowed(name, x))):
+                raise TangentError(
+                    f"{type(kernel).__name__}'s {name} must be finite and positive, but is {x}."
+                )
+    for name, x in zip(
+        given, align_batches(in_common_precision(*given.values()), [0] * len(given)), strict=True
+    ):
+        setattr(kernel, name, x)
+
+
+def is_allowed(name: str, x: Array) -> Array:
+    return jnp.isfinite(x) & ((x >= 0) if name == "variance" else (x > 0))
+
+
+def checked_variance(kernel: Any) -> Array:
+    """Its variance, or NaN if any of its parameters is not valid, as traced ones may not be."""
+    allowed = [is_allowed(name, getattr(kernel, name)) for name in kernel.positive_fields]
+    return nan_unless(jnp.all(jnp.stack(allowed)), kernel.variance)
+
+
+class _AbstractPair(AbstractKernel):
+    first: AbstractKernel
+    second: AbstractKernel
+
+    leaf_ranks = {"first": MATRIX, "second": MATRIX}
+
+    def __init__(self, first: AbstractKernel, second: AbstractKernel):
+        if not (isinstance(first, AbstractKernel) and isinstance(second, AbstractKernel)):
+            raise TangentError(
+                f"Only kernels can be added and multiplied, but got a {type(first).__name__} and a "
+                f"{type(second).__name__}. To scale a kernel, set its variance. To add noise, use "
+                "`tg.add(kernel.covariance(times), noise)`."
+            )
+        self.first, self.second = align_batches([first, second], [MATRIX, MATRIX])
+
+
+@final
+class Sum(_AbstractPair):
+    """Two independent processes added, with their states side by side."""
+
+    def stationary_covariance(self) -> Array:
+        return side_by_side(
+            *in_common_precision(
+                self.first.stationary_covariance(), self.second.stationary_covariance()
+            )
+        )
+
+    def readout(self) -> Array:
+        return jnp.concatenate(promote(self.first.readout(), self.second.readout()))
+
+    def step(self, gap: Array) -> tuple[Array, Array]:
+        F, Q = map(side_by_side, *in_common_precision(self.first.step(gap), self.second.step(gap)))
+        return F, Q
+
+
+def _kron(a: Array, b: Array) -> Array:
+    return jnp.kron(*promote(a, b))
+
+
+@final
+class Product(_AbstractPair):
+    """The product of two kernels, whose state is the Kronecker product of theirs."""
+
+    def stationary_covariance(self) -> Array:
+        return _kron(self.first.stationary_covariance(), self.second.stationary_covariance())
+
+    def readout(self) -> Array:
+        return _kron(self.first.readout(), self.second.readout())
+
+    def step(self, gap: Array) -> tuple[Array, Array]:
+        """With P = F P Fᵀ + Q for each, the product's noise is a sum, and nothing is subtracted."""
+        (F, Q), (G, R) = self.first.step(gap), self.second.step(gap)
+        moved = matmul(matmul(F, self.first.stationary_covariance()), F.T)
+        return _kron(F, G), plus(_kron(Q, self.second.stationary_covariance()), _kron(moved, R))
+
+
+def _of_one(kernel: AbstractKernel, gaps: Array) -> Quasiseparable:
+    start, readout, (F, Q) = (
+        kernel.stationary_covariance(),
+        kernel.readout(),
+        jax.vmap(kernel.step)(gaps),
+    )
+    readout, diag = (
+        jnp.broadcast_to(readout, (len(gaps) + 1, len(start))),
+        jnp.zeros(len(gaps) + 1, gaps.dtype),
+    )
+    # Traced times may be out of order.
+    start, F, Q = (nan_unless(jnp.all(gaps >= 0), x) for x in (start, F, Q))
+    return with_precision(Quasiseparable(start, F, Q, readout, diag), gaps.dtype)
+
+
+@operation
+def _covariance(kernel: AbstractKernel, gaps: Array) -> Quasiseparable:
+    dtype = common_dtype((kernel, gaps))
+    return vectorize(_of_one, MATRIX, 1)(with_precision(kernel, dtype), gaps.astype(dtype))
+
+
+@operation
+def _predict(
+    kernel: AbstractKernel, gaps: Array, order: Array, y: Array, noise: Any
+) -> tuple[Array, Array]:
+    """The new times join the old as steps that are not seen, and all are smoothed."""
+
+    def one(kernel: AbstractKernel, gaps: Array, order: Array, y: Array, noise: Any) -> Any:
+        (start, steps), T = as_chain(_of_one(kernel, gaps)), len(y)
+        variances = jnp.zeros_like(y) if noise is None else as_matrix(noise).diagonal()
+        data, variances = (jnp.pad(x, (0, len(order) - T))[order, None] for x in (y, variances))
+        rows, zeros = (
+            steps.rows._replace(variances=variances, seen=order[:, None] < T),
+            jnp.zeros_like(start[:1]),
+        )
+        found, is_clear = square_root.states(
+            Chain(start, steps._replace(rows=rows)), Series(zeros.T, zeros, data), smooths=True
+        )
+        assert found.signals is not None
+        valid = is_clear & jnp.all(variances >= 0) & ~jnp.any(jnp.isnan(start))
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))[T:]
+        means = matmul(rows.readout, found.means)[places, 0, 0]
+        return nan_unless(valid, means), nan_unless(valid, found.signals[places, 0])
+
+    dtype = common_dtype((kernel, gaps, y, noise))
+    (kernel, noise), gaps = with_precision((kernel, noise), dtype), gaps.astype(dtype)
+    return vectorize(one, MATRIX, 1, 1, 1, MATRIX)(kernel, gaps, order, y.astype(dtype), noise)
