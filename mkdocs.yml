@@ -6,6 +6,7 @@ nav:
   - A first fit: index.md
   - Choosing a covariance: covariances.md
   - The algebra of Gaussians: algebra.md
+  - Time series: series.md
   - Sparse models: sparse.md
   - Heavy tails and priors: distributions.md
   - Optimisers and samplers: fitting.md

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.growth import TYPES
+from benchmarks.series import PROCESSES
 from benchmarks.sweep import sweep
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Workers, check_agreement
@@ -31,8 +32,12 @@ FIRST_CALLS = {
     "low-rank log_prob, n = 1000, rank 5": Job("low-rank log_prob", 1000, width=5),
     "KL of two such": Job("low rank/low rank", 1000, width=5),
     "KL of two Kronecker products, 20 × 30": Job("Kronecker/Kronecker", 600, width=20),
-    "the manual's filter from a Cholesky, 4 states": Job("Cholesky", 4),
+    "a filter of single steps from a Cholesky, 4 states": Job("Cholesky", 4),
+    "StateSpace.log_prob, 4 states, dense noise on 2": Job(
+        "series, dense noise", STEPS, batch=(4, 2)
+    ),
 }
+STATE_SIZES = [(2, 1), (4, 1), (8, 4), (13, 1), (32, 16)]
 BANDS = [(10**6, 1), (10**6, 4), (10**5, 16), (10**4, 100), (90_000, 300)]
 SPARSE = {
     "log_prob, 316 × 316 grid": Job("field", 316**2, mode="value"),
@@ -123,6 +128,30 @@ def filters():
         row(state, n, duration(ours.seconds[0]), duration(ours.first_call), *cells)
 
 
+def series():
+    title = f"StateSpace over {STEPS:,} steps in float64: our time over statsmodels'"
+    header(title, "state, observed", "log_prob, every gradient", "over the value", "smooth", "over")
+    for sizes in STATE_SIZES:
+        cells = []
+        for work in ("series", "smoother"):
+            with Workers() as workers:
+                ours, theirs = workers.time(
+                    ["tangents", "statsmodels"], Job(work, STEPS, batch=sizes), turns=3
+                )
+            cells += [duration(ours.seconds[0]), _times_as_long(ours, theirs)]
+        row(sizes, *cells)
+    header("A million steps with 4 states, and every gradient", "time", "first call", "peak memory")
+    with Workers() as workers:
+        row(*_costs(*workers.time(["tangents"], Job("series", 10**6, batch=(4, 1)), turns=1)))
+    peers = ["tinygp", "dynamax", "celerite2"]
+    title = "A Gaussian process at 100,000 times, with its gradient: our time over a peer's"
+    header(title, "kernel", "tangents", "first call", "peak memory", *peers)
+    for work, count in zip(PROCESSES, (3, 2), strict=True):
+        with Workers() as workers:
+            ours, *others = workers.time(["tangents", *peers[:count]], Job(work, 10**5), turns=3)
+        row(work, *_costs(ours), *[*(_times_as_long(ours, x) for x in others), "has no kernel"][:3])
+
+
 def bands():
     title = "A banded precision: log_prob and every gradient, over LAPACK's time for the value"
     header(title, "n", "bandwidth", "tangents", "first call", "peak memory", "ours over LAPACK's")
@@ -199,6 +228,7 @@ def main():
         bands,
         sparse,
         filters,
+        series,
         growth,
         eig,
         sweep,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import growth, sparse
+from benchmarks import growth, series, sparse
 from benchmarks.workloads import function, inputs
 
 TIME_LIMIT = 180
@@ -92,6 +92,8 @@ def runner(library, job):
         return lambda: growth.prepare(job)
     if job.work in sparse.WORK:
         return lambda: sparse.prepare(library, job)
+    if job.work in series.WORK:
+        return lambda: series.prepare(library, job)
     if library == "LAPACK":
         return lambda *arrays: lambda: [function(library, job.work)(*arrays)]
     return (torch_runner if library == "PyTorch" else jax_runner)(function(library, job.work), job)
@@ -128,7 +130,7 @@ def load(library, job, nearness):
     """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
         prepare = runner(library, job)
-        own_inputs = job.sizes or job.work in sparse.WORK
+        own_inputs = job.sizes or job.work in sparse.WORK + series.WORK
         _runs[:] = [prepare() if own_inputs else prepare(*inputs(job, near)) for near in nearness]
         start = time.perf_counter()
         results = _runs[0]()

@@ -51,7 +51,7 @@ class MvNormal(AbstractDistribution):
     Args:
         mean: Shape `(..., n)`, or a scalar, which is broadcast.
         cov: A matrix type, or an array `(..., n, n)`, which becomes a `PDMat`. Only a
-            `Semidefinite` or a `LowRank`, or a composite of those, may be singular.
+            `Semidefinite`, `LowRank` or `Quasiseparable`, or a composite of those, may be singular.
         validate: `None` checks the covariance if its values are known, `True` checks it under
             `jit` too, and `False` never does. Unchecked, an invalid one gives NaN in values and
             gradients.

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import align_batches
-from tangents.core.errors import TangentError
+from tangents.core.errors import TangentError, require_formable
 from tangents.core.registry import register
 from tangents.kernels.arrays import cast, diagonal, matmul, nan_unless, symmetric_part, times
 from tangents.kernels.dense.semidefinite import has_root, sampling_root
@@ -175,13 +175,15 @@ class Quasiseparable(AbstractMatrix):
         )
         return Quasiseparable(start, self.transition, noise, self.readout, diag)
 
-    def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
+    def marginal_form(self, indices: range | Array) -> AbstractMatrix:
         if not isinstance(indices, range):
-            return None
+            require_formable((len(self.diag), len(indices)), self)
+            chosen = jnp.arange(len(self.diag))[:, None] == indices.astype(int)[None]
+            return Semidefinite(self.matmul_columns(chosen.astype(self.dtype))[indices])
         first, stop = indices.start, indices.stop
         start = congruences(self.transition[:first], sources(self)[: first + 1])[-1]
-        moves = (x[first : stop - 1] for x in (self.transition, self.noise))
-        return Quasiseparable(start, *moves, self.readout[first:stop], self.diag[first:stop])
+        F, Q = self.transition[first : stop - 1], self.noise[first : stop - 1]
+        return Quasiseparable(start, F, Q, self.readout[first:stop], self.diag[first:stop])
 
     def positive_step(self, tangent: "Quasiseparable") -> "Quasiseparable":
         moved = Semidefinite(sources(self)).positive_step(Semidefinite(sources(tangent))).matrix
@@ -353,10 +355,10 @@ def side_by_side(a: Array, b: Array) -> Array:
 @register_pair("add", Quasiseparable, AbstractMatrix, priority=BY_CLASS)
 def _add(A: Quasiseparable, B: AbstractMatrix) -> Any:
     if isinstance(B, Quasiseparable):
-        moves = map(
+        start, F, Q = map(
             side_by_side, (A.start, A.transition, A.noise), (B.start, B.transition, B.noise)
         )
-        return Quasiseparable(*moves, jnp.hstack([A.readout, B.readout]), A.diag + B.diag)
+        return Quasiseparable(start, F, Q, jnp.hstack([A.readout, B.readout]), A.diag + B.diag)
     is_real_diagonal = B.matrix_traits.diagonal and B.matrix_traits.hermitian
     return replace(A, diag=A.diag + B.diagonal()) if is_real_diagonal else NotImplemented
 

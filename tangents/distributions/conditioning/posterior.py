@@ -86,7 +86,8 @@ def find_posterior(
     cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Posterior:
     """The posterior by the best rule, with its evidence, and NaN throughout if it is not valid."""
-    given, solved = noise, None
+    given = noise
+    solved: Any = None
     # A Cholesky cannot hold a singular posterior, so its noise must be definite, whatever its type.
     if not may_be_singular(noise) or (isinstance(cov, Cholesky) and not request.exact):
         noise = solved = definite(given)

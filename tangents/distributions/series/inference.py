@@ -1,6 +1,8 @@
 """The likelihood, the filter, the smoother and samples, for one model and one series."""
 
+from functools import reduce
 from math import log, pi
+from operator import and_
 from typing import Any, NamedTuple
 
 import jax
@@ -56,7 +58,7 @@ class Arrays(NamedTuple):
         )
         Q, R = symmetric_part(read("noise", (d, d), dense)), model.observation_noise
         covs = [x for x in (model.start.cov, model.noise, R) if x is not None]
-        valid = jnp.all(jnp.stack([jnp.all(has_image(x)) for x in covs]))
+        valid = reduce(and_, (jnp.all(has_image(x)) for x in covs))
         if R is None or m == 1 or as_matrix(R).matrix_traits.diagonal:
             rows = Rows(H, read("observation_noise", (m,), lambda x: as_matrix(x).diagonal()), seen)
             return cls(Steps(F, Q, rows), mean, drift, read("offset", (m,)), Q[0, :0, :0], valid)

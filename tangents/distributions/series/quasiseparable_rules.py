@@ -40,7 +40,7 @@ def _as_chain_again(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request:
     spread = r + h * h * cov.diag
     seen, kept = replace(cov, readout=h[:, None] * cov.readout, diag=spread), quotient(r, spread)
     chain = as_chain(cov)
-    moves = posterior_chain.conditioned(
+    start, F, Q = posterior_chain.conditioned(
         chain.start,
         cov.transition,
         chain.steps.noise[: len(h) - 1],
@@ -55,5 +55,5 @@ def _as_chain_again(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request:
         of_state = jnp.sum(cov.readout[..., None] * states, axis=1)
         return kept[:, None] * of_state + quotient(h * cov.diag, spread)[:, None] * surprise
 
-    posterior = Quasiseparable(*moves, kept[:, None] * cov.readout, kept * cov.diag)
+    posterior = Quasiseparable(start, F, Q, kept[:, None] * cov.readout, kept * cov.diag)
     return Posterior(posterior, shift, lambda surprise: _log_density(seen, surprise))

@@ -178,9 +178,9 @@ class StateSpace(AbstractDistribution):
         """The states given all of `ys`. To forecast, append steps that `observed` hides."""
         ys, observed = _read(self, ys, observed)
         means, covs, crossed, evidence = _checked(inference.smoothed, self, ys, observed)
-        model, observed, _ = align_batches([self, observed, evidence], [MATRIX, 2, 0])
+        model, seen, _ = align_batches([self, observed, evidence], [MATRIX, 2, 0])
         return SmoothedPath(
-            MvNormal(means, Semidefinite(covs), validate=False), crossed, evidence, model, observed
+            MvNormal(means, Semidefinite(covs), validate=False), crossed, evidence, model, seen
         )
 
     def sample(

@@ -204,4 +204,4 @@ def _(primals: Any, tangents: Any) -> tuple[Evidence, Evidence]:
     pairs = jax.tree.map(
         lambda g, t: jnp.sum(g * t), gradients, (_floats(tangents[0]), tangents[1])
     )
-    return found, Evidence(sum(jax.tree.leaves(pairs)), jnp.zeros_like(found.faults))
+    return found, Evidence(jax.tree.reduce(jnp.add, pairs), jnp.zeros_like(found.faults))

@@ -111,10 +111,11 @@ def running_fit(innovations: Array, precisions: Array) -> RunningFit:
     )
     root = jnp.where(is_flat, 0, inverse)
     mean = -matmul(root, triangles[..., :1])
-    moving = with_derivatives_of(_moved_fit, (mean, root, changes), innovations, mean, root)
+    flat, found = inverse - root, (mean, root, changes)
+    mean, root, changes = with_derivatives_of(_moved_fit, found, innovations, mean, root)
     norms = jnp.linalg.norm(upper[-1], axis=0)
     return RunningFit(
-        *moving, inverse - root, _is_fixed(diagonal(upper[-1]), norms, precisions, T * m)
+        mean, root, changes, flat, _is_fixed(diagonal(upper[-1]), norms, precisions, T * m)
     )
 
 

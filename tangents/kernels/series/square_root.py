@@ -50,8 +50,8 @@ class States(NamedTuple):
     covs: Array
     innovations: Array  # (T, m, k), whitened
     variances: Array  # of each observation, given those before it
-    crossed: Array | None  # if smoothed: the covariance of each state with the one before
-    signals: Array | None  # if smoothed: the variance of each h · x
+    crossed: Array | None = None  # if smoothed: the covariance of each state with the one before
+    signals: Array | None = None  # if smoothed: the variance of each h · x
 
 
 def _rotated(rows: Array, count: int) -> Array:
@@ -145,13 +145,13 @@ def _by_roots(chain: Chain, series: Series, smooths: bool, needed: Array | None 
 
     if not smooths:
         return States(
-            means, in_turn(filtered, None, chain.length, needed=needed)[1], *found, None, None
+            means, in_turn(filtered, None, chain.length, needed=needed)[1], *found
         ), is_clear
     last = jnp.zeros_like(series.start), jnp.eye(d, dtype=roots.dtype)
     means, covs, crossed, signals = in_turn(step, last, chain.length, reverse=True, needed=needed)[
         1
     ]
-    return States(means, covs, *found, crossed, signals), is_clear
+    return States(means, covs, *found)._replace(crossed=crossed, signals=signals), is_clear
 
 
 def _by_covariances(smooths: bool, chain: Chain, series: Series) -> States:
@@ -159,9 +159,7 @@ def _by_covariances(smooths: bool, chain: Chain, series: Series) -> States:
     predicted, innovations = gains.innovations(*series.as_columns())
     if not smooths:
         means = predicted + matmul(gains.gain, innovations)
-        return States(
-            means, symmetric_part(gains.filtered()), innovations, gains.variances(), None, None
-        )
+        return States(means, symmetric_part(gains.filtered()), innovations, gains.variances())
     (covs, crossed), H = gains.smoothed_covariances(), over(chain.steps.rows.readout, chain.length)
     return States(
         gains.smoothed_means(predicted, innovations),
@@ -195,7 +193,7 @@ def states(chain: Chain, series: Series, smooths: bool) -> tuple[States, Array]:
     (T, m), (d, k) = series.data.shape, series.start.shape
     shapes = [(T, d, k), (T, d, d), (T, m, k), (T, m), (T, d, d), (T, m)]
     like: Any = [jax.ShapeDtypeStruct(shape, chain.start.dtype) for shape in shapes]
-    like = States(*like) if smooths else States(*like[:4], None, None)
+    like = States(*like[: 6 if smooths else 4])
     found, is_clear = by_platform(
         partial(_method, smooths), (like, jax.ShapeDtypeStruct((), bool)), chain, series
     )

@@ -67,7 +67,7 @@ def _batch(operands: Any, axes: Any, *, method: Callable[..., Any], count: int) 
     return _bind(for_each, moved[:count], shapes, one), [0] * len(shapes)
 
 
-_primitive = define("tangents_by_platform", _lower, results=2)
+_primitive = define("tangents_by_platform", _lower, results=2, plain_types=True)
 _primitive.def_abstract_eval(lambda *avals, method, count: list(avals[count:]))
 define_batching(_primitive, _batch)
 

@@ -26,8 +26,18 @@ def _devices_left_to_xla(axes: Any) -> int:
     return prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
 
 
-def define(name: str, implementation: Callable[..., Any], results: int = 1) -> Primitive:
-    """A primitive for `implementation(target, *arrays)`. Each result has its last array's type."""
+def _plain(avals: Any) -> list[Any]:
+    return [jax.core.ShapedArray(x.shape, x.dtype) for x in avals]
+
+
+def define(
+    name: str, implementation: Callable[..., Any], results: int = 1, *, plain_types: bool = False
+) -> Primitive:
+    """A primitive for `implementation(target, *arrays)`. Each result has its last array's type.
+
+    With `plain_types`, the implementation sees shapes and dtypes alone, and XLA places its work.
+    It then need not say how each loop's state is sharded, or differs between devices.
+    """
     primitive = Primitive(name)
     primitive.multiple_results = results > 1
 
@@ -38,7 +48,12 @@ def define(name: str, implementation: Callable[..., Any], results: int = 1) -> P
     def lowering(cpu: bool, context: Any, *args: Any, **params: Any) -> Any:
         devices = _devices_left_to_xla(context.module_context.axis_context)
         chosen = partial(implementation, Target(cpu, devices > 1))
-        return mlir.lower_fun(chosen, primitive.multiple_results)(context, *args, **params)
+        lower = mlir.lower_fun(chosen, primitive.multiple_results)
+        if not plain_types:
+            return lower(context, *args, **params)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            plain = {name: _plain(getattr(context, name)) for name in ("avals_in", "avals_out")}
+            return lower(context.replace(**plain), *args, **params)
 
     # An eager call is compiled too, so that it is lowered for the platform that holds its arrays.
     @cache
