@@ -33,6 +33,7 @@ from tangents.distributions.divergences.kl import (
 )
 from tangents.distributions.divergences.wasserstein import wasserstein2
 from tangents.distributions.free.parameters import constrained, log_jacobian, unconstrained
+from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.members import broadcast
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.series.state_space import SmoothedPath, StateSpace
@@ -48,6 +49,7 @@ from tangents.matrices import (
     Diagonal,
     Flat,
     Hermitian,
+    Intrinsic,
     Inverse,
     Kronecker,
     LowRank,
@@ -145,6 +147,8 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "BlockTridiagonal",
     "Quasiseparable",
     "Flat",
+    "Intrinsic",
+    "Restricted",
     "SparsePattern",
     "SparseMatrix",
     "SparseSymmetric",

@@ -22,6 +22,14 @@ from tangents.distributions.conditioning.conditioned import Conditioned
 from tangents.distributions.conditioning.laplace import laplace
 from tangents.distributions.conditioning.masks import as_mask, masked_log_density, seen_entries
 from tangents.distributions.density import log_density
+from tangents.distributions.improper.anchoring import require_placed
+from tangents.distributions.improper.densities import (
+    improper_log_density,
+    require_proper,
+    restrict,
+    restricted_entropy,
+)
+from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.singular import refuse_nan, with_density
 from tangents.distributions.validation import validated
 from tangents.distributions.validity import is_covariance, may_be_singular
@@ -30,6 +38,7 @@ from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import AbstractMatrix, Inverse
 from tangents.matrices.abstract.base import MatrixLike
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.dispatch.algebra import inv
 from tangents.matrices.equivalents import equivalent, factorised, without_factors
 from tangents.matrices.reading.inputs import (
@@ -80,6 +89,7 @@ class MvNormal(AbstractDistribution):
         mean = as_array(mean, "The mean")
         with eagerly_if_known(cov):
             cov = as_covariance(cov, "The covariance")
+            require_placed(cov)
             dtype = common_dtype((mean, cov))
             cov = validated(with_precision(cov, dtype), validate, "The covariance")
         n = as_matrix(cov).matrix_shape[0]
@@ -141,10 +151,12 @@ class MvNormal(AbstractDistribution):
 
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Array:
         """Reparameterised draws, of shape `shape + batch_shape + (n,)`."""
+        require_proper(self.cov, "samples")
         return _sample(self, key, as_sample_shape(shape))
 
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
+        require_proper(self.cov, "entropy")
         return with_density(_entropy(self), "entropy", self.cov)
 
     def variance(self, A: MatrixLike | None = None) -> Array:
@@ -152,6 +164,7 @@ class MvNormal(AbstractDistribution):
 
         Given `A`, `(..., m, n)`, it is the m variances of A x. Their covariance is never formed.
         """
+        require_proper(self.cov, "variances")
         if A is None:
             return _with_digits(_variance(self), self.cov)
         A = as_linear_map(A, "A", self.event_size)
@@ -176,6 +189,18 @@ class MvNormal(AbstractDistribution):
     def given(self, indices: slice | ArrayInput, values: ArrayInput) -> "MvNormal":
         """The other coordinates, in their order, given that `x[indices]` equals `values`."""
         return MvNormal(*coordinates.given(self.mean, self.cov, indices, values), validate=False)
+
+    def restrict(self, A: MatrixLike, values: ArrayInput | None = None) -> "MvNormal":
+        """This Gaussian given A x = `values`, which are 0 by default.
+
+        A has few rows, and costs one solve for each. The covariance stays implicit, as a
+        `Restricted`, and `update` and `laplace` keep the restriction. The density, entropy and KL
+        divergence are taken on the subspace. Flat directions that lie in it stay flat.
+
+        Raises:
+            NotPositiveDefiniteError: If the restrictions are redundant. Traced, they give NaN.
+        """
+        return MvNormal(*restrict(self.mean, self.cov, A, values), validate=False)
 
     def condition(
         self,
@@ -220,7 +245,13 @@ class MvNormal(AbstractDistribution):
         return MvNormal(mean, cov, validate=False), evidence
 
     def laplace(
-        self, H: MatrixLike | None, log_likelihood: Callable[[Array], Array], *, dense: bool = True
+        self,
+        H: MatrixLike | None,
+        log_likelihood: Callable[[Array], Array],
+        *,
+        width: int = 1,
+        start: ArrayInput | None = None,
+        dense: bool = True,
     ) -> tuple["MvNormal", Array]:
         """`update` for a likelihood that is not Gaussian, by Laplace's approximation.
 
@@ -230,14 +261,17 @@ class MvNormal(AbstractDistribution):
         Args:
             H: An array or matrix `(..., m, n)`. `None` is the identity.
             log_likelihood: From H x, of shape `(m,)`, to the m terms of the log-likelihood. Each
-                must be smooth and concave, and depend on its own entry alone.
+                must be smooth, and depend on its own entry alone. It need not be concave.
+            width: Above 1, consecutive rows of H x form groups of this size. The function then
+                takes `(m, width)`, and gives one term for each group.
+            start: Where the search begins, `(..., n)`. By default that is this Gaussian's mean.
             dense: As for `condition`.
 
         Raises:
-            TangentError: If the search for the mode does not converge, or the function is found not
-                to be as above. Traced, the result is NaN.
+            TangentError: If the search for the mode does not converge, or ends at a saddle, or the
+                function is found not to be as above. Traced, the result is NaN.
         """
-        mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood, dense)
+        mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood, width, start, dense)
         return MvNormal(mean, cov, validate=False), evidence
 
     def reverse(
@@ -261,6 +295,12 @@ def _with_digits(found: Array, cov: Any, A: Any = None) -> Array:
             "digits, or use float64, or pass dense=True."
         )
         refuse_nan(found, (cov, A), message)
+    elif holds_improper(cov, Restricted):
+        message = (
+            "Rounding would decide these variances: the restrictions leave too small a share of a "
+            "vague prior's. Use float64, or a Flat prior in place of a large variance."
+        )
+        refuse_nan(found, (cov, A), message)
     return found
 
 
@@ -274,6 +314,8 @@ def as_sample_shape(shape: int | Sequence[int]) -> tuple[Any, ...]:
 def _log_prob(p: MvNormal, x: Array) -> Array:
     p, x = in_common_precision(p, x)
     batch_shape([p, x[..., None]])
+    if holds_improper(p.cov):
+        return vectorize(improper_log_density, 1, 1, MATRIX)(x.astype(p.mean.dtype), p.mean, p.cov)
     return vectorize(log_density, 1, MATRIX)(plus(x, -p.mean), factorised(p.cov))
 
 
@@ -305,6 +347,8 @@ def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
 
 @operation
 def _entropy(p: MvNormal) -> Array:
+    if holds_improper(p.cov, Restricted):
+        return vectorize(restricted_entropy, 1, MATRIX)(p.mean, p.cov)
     logdet = vectorize(balanced_logdet, MATRIX)(factorised(p.cov))
     entropy = (logdet + p.event_size * (1 + log(2 * pi))) / 2
     return jnp.broadcast_to(nan_unless(jnp.isfinite(logdet), entropy), p.batch_shape)

@@ -39,7 +39,8 @@ _FAULTS = (
     "is not symmetric. If you mean its symmetric part, pass Symmetric(matrix).",
     "is not positive definite at this precision. Variances must be positive. If the matrix is "
     "singular by rounding, add a small multiple of the identity, or use float64. If it is "
-    "singular by design, pass Semidefinite(matrix).",
+    "singular by design, pass Semidefinite(matrix) for a covariance, or Intrinsic(matrix, "
+    "null_space) for a precision.",
 )
 _INDEFINITE = (
     "has a negative eigenvalue, beyond what rounding explains. If you computed it by subtraction, "

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
+from tangents.distributions.improper.restricted import Reading, Restricted
 from tangents.distributions.validity import has_image, may_be_singular
 from tangents.kernels.arrays import at_least, matmul, nan_unless, times
 from tangents.kernels.bands import banded
@@ -20,6 +21,8 @@ from tangents.matrices import (
     patterns,
 )
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.diagonal import ScaledIdentity
 from tangents.matrices.dispatch.pairs import structured_congruence
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
@@ -42,6 +45,12 @@ def variances(cov: Any, A: Any) -> Array:
 
 def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     traits, (m, _) = A.matrix_traits, A.matrix_shape
+    if holds_improper(cov, Restricted) and not traits.stores_dense:
+        read, identity = (
+            Reading.of(cov, A.dtype),
+            ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[1]),
+        )
+        return read.variances(_variances(read.cov, A), A.matmul_columns, _variances(identity, A))
     if holds_inverse(cov) and not may_be_singular(cov):
         cov = opened(factorised(cov))  # its solves then use the operand's Cholesky factor
     if traits.stores_dense:

@@ -11,6 +11,7 @@ from tangents.matrices.diagonal import Diagonal, ScaledIdentity
 from tangents.matrices.dispatch import coupling  # noqa: F401
 from tangents.matrices.flat import Flat
 from tangents.matrices.general import General
+from tangents.matrices.intrinsic import Intrinsic
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker import Kronecker
 from tangents.matrices.low_rank import LowRank
@@ -34,6 +35,7 @@ __all__ = [
     "Flat",
     "General",
     "Hermitian",
+    "Intrinsic",
     "Inverse",
     "Kronecker",
     "LowRank",

@@ -310,6 +310,10 @@ class BlockDiagonal(AbstractComposite):
         return self.map_parts(lambda block: block.positive_multiple(factor, root))
 
 
+def as_listed(A: BlockDiagonal) -> BlockDiagonal:
+    return A._listed()
+
+
 def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:
     """Both in one layout, if the blocks of `a` have the shapes of those of `b`, transposed."""
     if not (isinstance(a, BlockDiagonal) and isinstance(b, BlockDiagonal)):

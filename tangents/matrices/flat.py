@@ -1,6 +1,6 @@
 """An improper covariance, for coordinates of which nothing is known."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,15 +10,16 @@ from jaxtyping import Array
 from tangents.core.errors import TangentError
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import Cost
-from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.abstract.improper import AbstractImproper
 
 
 @final
-class Flat(AbstractMatrix):
+class Flat(AbstractImproper):
     """A covariance that is flat in all n directions, with density 1 for each unit of length.
 
-    It is the start of a `StateSpace`, alone or as a block of a `BlockDiagonal`. No large number
-    stands in for it, so it has no dense form, and whatever needs a proper Gaussian is refused.
+    It is a prior for `update` and `laplace`, or the start of a `StateSpace`, alone or as a block of
+    a `BlockDiagonal`. No large number stands in for it, so it has no dense form, and whatever needs
+    a proper Gaussian is refused.
 
     Examples:
         >>> import tangents as tg
@@ -30,7 +31,6 @@ class Flat(AbstractMatrix):
 
     leaf_ranks = {}
     method_costs = {"*": Cost.LINEAR}
-    matrix_traits = Traits(hermitian=True, symmetric=True, may_be_singular=True)
     conjugates_by_field = True
 
     def __init__(self, n: int):
@@ -48,8 +48,8 @@ class Flat(AbstractMatrix):
 
     def to_dense(self) -> Array:
         raise TangentError(
-            "A Flat covariance is improper: it has no matrix, no samples and no KL divergence. It "
-            "serves as the start of a StateSpace. Elsewhere, give those coordinates a variance."
+            "A Flat covariance is improper: it has no matrix, and its Gaussian has no samples, "
+            "entropy or KL divergence. Call `update` first, or give those coordinates a variance."
         )
 
     def diagonal(self) -> Array:
@@ -60,8 +60,3 @@ class Flat(AbstractMatrix):
 
     def marginal_form(self, indices: range | Array) -> AbstractMatrix:
         return Flat(len(indices))
-
-
-def holds_flat(A: Any) -> bool:
-    parts = A.stored_parts if isinstance(A, AbstractMatrix) else []
-    return isinstance(A, Flat) or any(map(holds_flat, parts))

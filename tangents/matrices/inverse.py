@@ -19,6 +19,7 @@ from tangents.matrices.abstract.base import MIRRORED, AbstractMatrix, Balanced, 
 from tangents.matrices.abstract.composite import AbstractComposite
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.diagonal import Diagonal
@@ -116,7 +117,9 @@ class Inverse(AbstractComposite):
     @property
     def matrix_traits(self) -> Traits:
         dense = self._inner.matrix_traits.stores_dense
-        return replace(super().matrix_traits, stores_dense=dense, may_be_singular=False)
+        return replace(
+            super().matrix_traits, stores_dense=dense, may_be_singular=holds_improper(self)
+        )
 
     def cost_of(self, method: str) -> Cost:
         if method in ("cholesky", "trace"):
@@ -131,6 +134,8 @@ class Inverse(AbstractComposite):
         return self._inner
 
     def semidefiniteness(self) -> Array:
+        if holds_improper(self):
+            return self._inner.semidefiniteness()
         return jnp.isfinite(definite(self._inner).logdet())
 
     @whole_batch()

@@ -228,8 +228,6 @@ SERIES = pd.Series([1.0, 2], index=["a", "b"])
         (lambda: LEVEL.sample(jax.random.key(0), 3), "improper"),
         (lambda: LEVEL.covariance(3), "improper"),
         (lambda: FLAT.sample(jax.random.key(0)), "improper"),
-        (lambda: FLAT.log_prob([0]), "improper"),
-        (lambda: FLAT.update(ONE, [0], ONE), "improper"),
         (lambda: tg.kl_divergence(FLAT, FLAT), "improper"),
     ],
 )

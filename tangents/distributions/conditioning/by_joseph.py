@@ -56,7 +56,7 @@ def _as_posterior(
 # This comes before users' rules too, which are promised definite noise.
 @built_in("condition", AbstractMatrix, AbstractMatrix, inf)
 def _singular_noise(cov: AbstractMatrix, H: AbstractMatrix, noise: Any, request: Request) -> Any:
-    if not may_be_singular(noise):
+    if not may_be_singular(noise) or request.anchored:
         return NotImplemented
     if request.exact and isinstance(cov, LowRank):
         return _exactly_in_latent_space(cov, H, noise)

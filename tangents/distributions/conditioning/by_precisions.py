@@ -1,13 +1,17 @@
 """Conditioning by adding Hᵀ R⁻¹ H to the precision, wherever that sum has a structure."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from tangents.distributions.conditioning.posterior import (
+    CurvedPosterior,
     Posterior,
     Request,
-    by_solves,
+    evidence_by_densities,
     is_thin,
     precision_of,
 )
@@ -44,22 +48,48 @@ from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
 from tangents.matrices.sparse_matrix import as_sparse, sparse_or_full
 
 
+class Added(NamedTuple):
+    posterior: Posterior
+    apply: Callable[[Array], Array]  # multiplies by its covariance, through the same factor
+    valid: Array  # whether the sum is definite
+
+
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_DIAGONAL)
 def _by_adding(
     cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Any:
-    precision, H, weights = precision_of(cov), opened(H), precision_of(request.noise)
-    if may_be_singular(request.noise):  # which has been read as definite
-        weights = precision_of(noise)
+    added = added_precision(cov, H, request)
+    return added.posterior if added else NotImplemented
+
+
+def added_precision(cov: AbstractMatrix, H: AbstractMatrix, request: Request) -> Added | None:
+    precision, H, W = precision_of(cov), opened(H), request.curvature
+    # Noise that may be singular has been read as definite.
+    noise = request.definite_noise if may_be_singular(request.noise) else request.noise
+    weights = precision_of(noise) if W is None else W
+    if W is not None and not request.dense and isinstance(precision, LowRankPlusDiagonal):
+        return None  # its diagonal could turn negative, and `curvature.implicitly` allows for that
     total = structured_sum(precision, _gained(precision, H, weights, request))
     if total is not None:
         return _with_best_evidence(cov, H, request, precision_of(total))
-    if not (holds_sparse(H) or holds_sparse(cov)):
-        return NotImplemented
+    has_groups = W is not None and not W.matrix_traits.diagonal
+    if not (holds_sparse(H) or holds_sparse(cov) or has_groups):
+        return None
     forms: Any = [as_sparse(A) for A in (inverted(cov), H, weights)]
-    if any(form is None for form in forms):
-        return NotImplemented
-    return _in_sparse_form(cov, H, request, *forms)
+    return None if any(form is None for form in forms) else _in_sparse_form(cov, H, request, *forms)
+
+
+def _by_solves(
+    prior: AbstractMatrix, H: AbstractMatrix, request: Request, cov: AbstractMatrix
+) -> Added:
+    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise."""
+    solved, back, noise = factorised(cov), H.transpose(), request.definite_noise
+    found = Posterior(
+        solved, lambda x: solved.matmul_columns(back.matmul_columns(noise.solve_columns(x)))
+    )
+    kind = Posterior if request.curvature is None else CurvedPosterior
+    posterior = kind(cov, found.shift, partial(evidence_by_densities, prior, H, noise, found))
+    return Added(posterior, solved.matmul_columns, jnp.isfinite(solved.logdet()))
 
 
 def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request: Request) -> Any:
@@ -84,13 +114,22 @@ def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request:
 
 def _with_best_evidence(
     cov: AbstractMatrix, H: AbstractMatrix, request: Request, posterior: Any
-) -> Posterior:
+) -> Added:
     """Where the covariance of y has a structure, its own density is cheaper, and cancels less."""
-    found, cov = by_solves(request.prior, H, request.definite_noise, posterior), opened(cov)
-    mapped = None if holds_inverse(cov) else structured_congruence(cov, H)
+    added, cov = _by_solves(request.prior, H, request, posterior), opened(cov)
+    is_precision = holds_inverse(cov) or holds_inverse(opened(request.prior))
+    mapped = None if is_precision else structured_congruence(cov, H)
     if (total := structured_sum(mapped, opened(request.noise))) is None:
-        return found
-    return found._replace(log_evidence=lambda surprise: log_density(surprise, factorised(total)))
+        return added
+    by_densities: Any = added.posterior.log_evidence
+
+    def log_evidence(surprise: Array) -> Array:
+        value = log_density(surprise, factorised(total))
+        if request.curvature is None:
+            return value
+        return jnp.where(jnp.all(request.curvature.diagonal() == 1), value, by_densities(surprise))
+
+    return added._replace(posterior=added.posterior._replace(log_evidence=log_evidence))
 
 
 @built_in("condition", LowRankPlusDiagonal, AbstractMatrix)
@@ -104,12 +143,11 @@ def _by_shrinking(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: R
     seen, kept = (h * inverse_root(spread))[:, None] * cov.factor, quotient(r, spread)
     latent = orthonormalise(seen, jnp.ones_like(cov.factor[0]))
     factor = kept[:, None] * matmul(cov.factor, latent.inverse)
-    return _with_best_evidence(cov, H, request, LowRankPlusDiagonal(factor, kept * cov.diag))
+    posterior = LowRankPlusDiagonal(factor, kept * cov.diag)
+    return _with_best_evidence(cov, H, request._replace(curvature=None), posterior).posterior
 
 
-def _in_sparse_form(
-    cov: AbstractMatrix, H: AbstractMatrix, request: Request, *forms: Any
-) -> Posterior:
+def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, request: Request, *forms: Any) -> Added:
     """Only the factorisation of the sum is sparse, and not that of a root of it."""
     precision, design, weights = forms
 
@@ -117,19 +155,19 @@ def _in_sparse_form(
         gained = congruent(lower_triangle(weights), design.transpose())
         return Inverse(sum_of(lower_triangle(precision), gained))
 
-    root, inner = _root_and_precision(cov)
+    root, inner = _root_and_precision(request.prior)
     if isinstance(cov, Inverse) or (sparse_root := as_sparse(root)) is None:
-        return by_solves(request.prior, H, request.definite_noise, updated(precision, design))
+        return _by_solves(request.prior, H, request, updated(precision, design))
     # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
     # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
     mapped = product_of(design, sparse_root)
     of_z = updated(sparse_or_full(inner), mapped)
-    latent = by_solves(factorised(precision_of(inner)), mapped, request.definite_noise, of_z)
-    return Posterior(
-        updated(precision, design),
-        lambda surprise: sparse_root.matmul_columns(latent.shift(surprise)),
-        latent.log_evidence,
+    latent, apply, valid = _by_solves(factorised(precision_of(inner)), mapped, request, of_z)
+    forward, back = sparse_root.matmul_columns, sparse_root.transpose().matmul_columns
+    posterior = latent._replace(
+        cov=updated(precision, design), shift=lambda x: forward(latent.shift(x))
     )
+    return Added(posterior, lambda x: forward(apply(back(x))), valid)
 
 
 def _root_and_precision(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatrix]:

@@ -154,7 +154,7 @@ def _given_singular(
     require_formable((m, n), cov)
     H = as_matrix((fixed[:, None] == jnp.arange(n)[None]).astype(cov.dtype))
     posterior = find_posterior(
-        cov, H, LowRank(jnp.zeros((m, 0), cov.dtype)), Request.of(cov, exact=True)
+        cov, H, LowRank(jnp.zeros((m, 0), cov.dtype)), Request.of(cov, cov.dtype, exact=True)
     )
     return posterior.shift(surprise)[as_indices(rest)], marginal_of(posterior.cov, rest)
 

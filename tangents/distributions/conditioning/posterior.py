@@ -5,18 +5,25 @@ from functools import partial
 from math import log, pi
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
+from tangents.distributions.conditioning import curvature
 from tangents.distributions.density import log_density
+from tangents.distributions.improper.anchoring import Anchored, anchored
 from tangents.distributions.validity import may_be_singular, spoiled_unless
-from tangents.kernels.arrays import nan_unless
+from tangents.kernels.arrays import in_any_member, nan_unless
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
     LowRankPlusDiagonal,
 )
 from tangents.matrices.abstract.definite import definite
+from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.diagonal import ScaledIdentity
+from tangents.matrices.dispatch.pairs import sum_of
 from tangents.matrices.dispatch.table import (
     CONDITION,
     LAST_RESORT,
@@ -63,6 +70,10 @@ class Posterior(NamedTuple):
     log_evidence: Callable[[Array], Array] | None = None
 
 
+class CurvedPosterior(Posterior):
+    """One whose precision has gained Hᵀ W H, for the request's `curvature` W, and not Hᵀ H."""
+
+
 class Request(NamedTuple):
     """What the library's own rules know beyond the three matrices."""
 
@@ -73,9 +84,15 @@ class Request(NamedTuple):
     dense: bool = True  # the posterior may be dense, and has the classes that the manual lists
     noise: Any = None  # as the user gave it
     definite_noise: Any = None  # factorised, unless the rules are to take it as singular
+    anchored: Anchored | None = None  # the prior, if it is improper or restricted
+    curvature: Any = None  # from `laplace`, whose noise is I: see `curvature.py`
+    is_search: bool = False  # only the shift is wanted, and a later call will check the result
 
     @classmethod
-    def of(cls, cov: AbstractMatrix, **options: Any) -> "Request":
+    def of(cls, cov: AbstractMatrix, dtype: Any = None, **options: Any) -> "Request":
+        if holds_improper(cov):
+            read = anchored(cov, dtype)
+            return cls(cov, read.valid, anchored=read, **options)
         if may_be_singular(cov):
             return cls(cov, cov.semidefiniteness(), **options)
         prior = factorised(cov)
@@ -98,14 +115,48 @@ def find_posterior(
     if found.log_evidence is None:
         evidence = partial(evidence_by_densities, request.prior, H, solved, found)
         found = found._replace(log_evidence=evidence)
+    if request.curvature is not None and not isinstance(found, CurvedPosterior):
+        found = _curved(found, H, request)
     # Observations can outweigh a negative precision, so the result would not show that fault.
     valid = noise.semidefiniteness() if solved is None else jnp.isfinite(solved.logdet())
     return spoiled(request.valid & valid, found)
 
 
+def _curved(found: Any, H: AbstractMatrix, request: Request) -> Posterior:
+    """The posterior with the request's curvature, or as it is if its class cannot hold that."""
+    W, cov = request.curvature, as_matrix(found.cov)
+    D: Any = sum_of(W, ScaledIdentity(-jnp.ones((), W.dtype), W.matrix_shape[0]))
+
+    def unless_concave(changed: Callable[[], Any], same: Any) -> Any:
+        if not W.matrix_traits.diagonal:
+            return changed()
+        return lax.cond(in_any_member(jnp.any(D.diag != 0)), changed, lambda: same)
+
+    def kept() -> Any:
+        return curvature.in_same_class(cov, H, D)
+
+    if jax.eval_shape(kept) is not None:
+        cov, volume = unless_concave(
+            kept, (cov, jnp.zeros_like(found.shift(D.diagonal()[:, None]), shape=()))
+        )
+    elif not request.dense and (implicit := curvature.implicitly(cov, H, D)):
+        cov, volume = implicit
+    elif not W.matrix_traits.diagonal:
+        cov, volume = curvature.densely(cov, H, D)
+    else:
+        return found
+
+    def shift(surprise: Array) -> Array:
+        x = found.shift(surprise)
+        pull = H.transpose().matmul_columns(D.matmul_columns(H.matmul_columns(x)))
+        return unless_concave(lambda: x - cov.matmul_columns(pull), x)
+
+    return CurvedPosterior(cov, shift, lambda surprise: found.log_evidence(surprise) + volume)
+
+
 def spoiled(valid: Array, found: Any) -> Posterior:
     """The posterior, or NaN throughout unless it is `valid`."""
-    return Posterior(
+    return (CurvedPosterior if isinstance(found, CurvedPosterior) else Posterior)(
         spoiled_unless(valid, as_matrix(found.cov)),
         lambda surprise: nan_unless(valid, found.shift(surprise)),
         lambda surprise: nan_unless(valid, found.log_evidence(surprise)),
@@ -132,18 +183,6 @@ def precision_of(cov: AbstractMatrix) -> AbstractMatrix:
 
 def is_thin(precision: AbstractMatrix) -> bool:
     return precision.matrix_traits.diagonal or isinstance(precision, LowRankPlusDiagonal)
-
-
-def by_solves(
-    prior: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, cov: AbstractMatrix
-) -> Posterior:
-    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise.
-
-    The prior and the noise come factorised.
-    """
-    posterior, back, weigh = factorised(cov), H.transpose(), noise.solve_columns
-    found = Posterior(posterior, lambda x: posterior.matmul_columns(back.matmul_columns(weigh(x))))
-    return Posterior(cov, found.shift, partial(evidence_by_densities, prior, H, noise, found))
 
 
 def evidence_by_densities(

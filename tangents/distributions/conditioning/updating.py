@@ -14,7 +14,10 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import UnstableSmootherWarning, require_formable
 from tangents.core.trees import is_traced
 from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
-from tangents.distributions.conditioning import by_precisions  # noqa: F401 (it registers its rules)
+from tangents.distributions.conditioning import (
+    by_anchoring,  # noqa: F401
+    by_precisions,  # noqa: F401 (it registers its rules)
+)
 from tangents.distributions.conditioning.by_joseph import reversed_map
 from tangents.distributions.conditioning.conditioned import Conditioned
 from tangents.distributions.conditioning.masks import (
@@ -37,12 +40,19 @@ from tangents.matrices import (
     ScaledIdentity,
     Semidefinite,
 )
+from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.quasiseparable import Quasiseparable
 from tangents.matrices.reading.inputs import in_common_dtype, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_operand, as_real_vectors, operation
 from tangents.matrices.sparse_algebra import holds_sparse
 
+LEFT_FLAT = (
+    "The observations leave the posterior flat along some direction, or singular at this "
+    "precision. "
+    "Drop fixed effects that are collinear or never observed. If an intercept stands beside an "
+    "intrinsic field, `restrict` the field to sum to zero."
+)
 _REDUNDANT = (
     "The exact observations are redundant: some follow from the others, or from what the Gaussian "
     "already fixes, so their covariance is singular. Drop those, hide them with `observed`, or "
@@ -125,7 +135,9 @@ def update(
         return unchanged(mean, cov, [H, y[..., None]])
     result = _update(mean, cov, H, y, noise, observed, with_evidence, bool(dense))
     _warn_of_wide_factor(result[1])
-    if noise is None or may_be_singular(noise):
+    if holds_improper(cov):
+        refuse_nan(result[1], (cov, H, noise), LEFT_FLAT, valid=(cov, noise))
+    elif noise is None or may_be_singular(noise):
         no_factor = noise is not None and isinstance(cov, Cholesky)
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
     elif isinstance(result[1], Quasiseparable):
@@ -164,7 +176,7 @@ def _update(
             H, noise = scaled_rows(H, observed.astype(y.dtype)), masked_covariance(noise, observed)
             y = seen_entries(y, observed)
         posterior = find_posterior(
-            cov, H, noise, Request.of(cov, direct=direct, exact=exact, dense=dense)
+            cov, H, noise, Request.of(cov, y.dtype, direct=direct, exact=exact, dense=dense)
         )
         surprise = y[:, None] - H.matmul_columns(mean[:, None])
         evidence: Any = posterior.log_evidence
@@ -196,7 +208,7 @@ def multiplied(p_mean: Array, P: Any, q_mean: Array, Q: Any) -> tuple[Array, Any
         # diagonal one. The other ways round do not hold.
         return may_be_singular(cov), not as_matrix(cov).matrix_traits.diagonal
 
-    if claim_to_be_prior(Q) > claim_to_be_prior(P):
+    if holds_improper(Q) or (not holds_improper(P) and claim_to_be_prior(Q) > claim_to_be_prior(P)):
         p_mean, P, q_mean, Q = q_mean, Q, p_mean, P
     result = _update(p_mean, P, None, q_mean, Q, None, True, True)
     if may_be_singular(P):

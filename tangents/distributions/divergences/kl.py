@@ -11,6 +11,7 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.divergences.kl_rules import method_and_cost
+from tangents.distributions.improper.densities import require_proper
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.singular import with_density
 from tangents.kernels.arrays import at_least, plus
@@ -128,6 +129,8 @@ def kl_divergence(p: AbstractDistribution, q: AbstractDistribution) -> Array:
     check_pair(p, q)
     assert isinstance(p, MvNormal) and isinstance(q, MvNormal)
     means = p.mean, q.mean
+    for cov in (p.cov, q.cov):
+        require_proper(cov, "KL divergence")
     return with_density(_kl_divergence(p, q), "KL divergence", p.cov, q.cov, points=means)
 
 

@@ -15,7 +15,8 @@ from tangents.distributions.arguments import as_covariance, as_linear_map
 from tangents.distributions.conditioning.masks import as_mask
 from tangents.distributions.validation import require_symmetric, validated
 from tangents.distributions.validity import has_image
-from tangents.matrices.flat import holds_flat
+from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.flat import Flat
 from tangents.matrices.pdmat import PDMat
 from tangents.matrices.reading.inputs import as_array
 from tangents.matrices.reading.labels import require_one_order
@@ -55,7 +56,7 @@ def as_shocks(noise: Any, size: int, name: str, of: str) -> Any:
         if not is_embedded(noise) and read.matrix_traits.stores_dense:
             require_symmetric(read.matrix, name)
             read = Semidefinite(read.matrix)
-        if holds_flat(read):
+        if holds_improper(read, Flat):
             raise TangentError(f"{name} cannot be Flat. Only the start can.")
         if not is_traced(read):
             if isinstance(read, PDMat):

@@ -21,9 +21,10 @@ from tangents.kernels.series.recurrences import vectors
 from tangents.kernels.series.start import Start, divided
 from tangents.kernels.singularity import least_nonzero_eigenvalue, rounding_of_root
 from tangents.kernels.units import root_or_zero
+from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.block_diagonal import BlockDiagonal
 from tangents.matrices.cholesky import Cholesky
-from tangents.matrices.flat import Flat, holds_flat
+from tangents.matrices.flat import Flat
 from tangents.matrices.low_rank import LowRank
 from tangents.matrices.quasiseparable import Quasiseparable, side_by_side
 from tangents.matrices.reading.operands import as_matrix
@@ -88,7 +89,7 @@ def _finite_part(cov: Any, dtype: Any) -> tuple[Array, np.ndarray]:
     A = as_matrix(cov)
     if isinstance(A, Flat):
         return jnp.zeros(A.matrix_shape, dtype), np.ones(A.n, bool)
-    if isinstance(A, BlockDiagonal) and not A.is_stacked and holds_flat(A):
+    if isinstance(A, BlockDiagonal) and not A.is_stacked and holds_improper(A, Flat):
         blocks, masks = zip(*(_finite_part(block, dtype) for block in A.blocks), strict=True)
         return jax.scipy.linalg.block_diag(*blocks), np.concatenate(masks)
     return A.checked_dense(), np.zeros(A.matrix_shape[0], bool)

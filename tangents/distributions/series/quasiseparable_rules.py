@@ -40,7 +40,7 @@ def _as_chain_again(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request:
     spread = r + h * h * cov.diag
     seen, kept = replace(cov, readout=h[:, None] * cov.readout, diag=spread), quotient(r, spread)
     chain = as_chain(cov)
-    start, F, Q = posterior_chain.conditioned(
+    start, F, Q, _ = posterior_chain.conditioned(
         chain.start,
         cov.transition,
         chain.steps.noise[: len(h) - 1],

@@ -124,7 +124,7 @@ def _added_at(total: Array, slot: Array, term: Array) -> Array:
 def _in_turn(
     target: Target, chain: Chain, series: Series, precisions: Array
 ) -> tuple[Evidence, Any]:
-    d = len(chain.start)
+    d = max(series.start.shape)
     is_clear, saved = compiled_whole(target, d, _forward, chain, series)
     scales = lax.rsqrt(saved.variances)[..., None]
     whitened = saved.innovations * scales

@@ -13,11 +13,13 @@ from jaxtyping import Array, PyTree
 
 from tangents.kernels.arrays import matmul
 from tangents.kernels.xla.by_platform import by_platform
-from tangents.kernels.xla.cpu import as_one_kernel, sum_of_outer_products
+from tangents.kernels.xla.cpu import as_one_kernel, sum_of_outer_products, unfused
 from tangents.kernels.xla.primitives import Target
 
 # Above this size, XLA hands even a sum over one small matrix to a library.
-ONE_KERNEL_UP_TO = 48
+ONE_KERNEL_UP_TO = 62
+# From this size a product is stored, since XLA would otherwise compute it again where it is used.
+STORED_FROM = 12
 
 
 def at(arrays: PyTree, t: Array) -> PyTree:
@@ -60,7 +62,10 @@ def small_product(a: Array, b: Array) -> Array:
     """`a @ b` inside a step, where XLA must not call a library."""
     if not 0 < len(b) <= ONE_KERNEL_UP_TO:
         return matmul(a, b)
-    return sum_of_outer_products(a, b)
+    if len(b) < STORED_FROM:
+        return sum_of_outer_products(a, b)
+    like = jnp.zeros_like(a[:, :1] * b[:1])
+    return unfused(lambda _, a, b: sum_of_outer_products(a, b), like, a, b)
 
 
 def combination(weights: Array, rows: Array) -> Array:

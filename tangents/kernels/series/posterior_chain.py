@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tangents.kernels.arrays import matmul, nan_unless, symmetric_part
+from tangents.kernels.arrays import diagonal, matmul, nan_unless, symmetric_part
+from tangents.kernels.dense import general
 from tangents.kernels.dense.semidefinite import any_root
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.series.kalman import predict
@@ -45,26 +46,31 @@ def _in_rounds(start: Array, steps: RiccatiMap) -> tuple[Array, Array]:
 _INFORMATION = Riccati(_step, _linearised, _in_rounds)
 
 
-def _by_solving(F: Array, Q: Array, J: Array) -> tuple[Array, Array]:
+def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array, Array]:
+    """M F, M Q and log det M. For Q = C Cᵀ, M Q is taken as the square C (I + Cᵀ J C)⁻¹ Cᵀ."""
     transition, noise = jnp.split(solve_shifted(Q, J, jnp.hstack([F, Q])), 2, axis=1)
-    return transition, symmetric_part(noise)
-
-
-def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array]:
-    """M F and M Q. With Q = C Cᵀ, the second is C (I + Cᵀ J C)⁻¹ Cᵀ, which stays semidefinite."""
-    (transition, noise), root = _by_solving(F, Q, J), any_root(Q)
-    gained = matmul(root.T, matmul(jax.lax.stop_gradient(J), root))
-    half = solve_triangular(
-        cholesky(jnp.eye(len(Q), dtype=Q.dtype) + gained, unrolled=False), root.T, unrolled=False
+    root, identity = any_root(Q), jnp.eye(len(Q), dtype=Q.dtype)
+    factor = cholesky(
+        identity + matmul(root.T, matmul(jax.lax.stop_gradient(J), root)), unrolled=False
     )
-    return transition, with_derivatives_of(lambda noise: noise, matmul(half.T, half), noise)
+    half, logdet = (
+        solve_triangular(factor, root.T, unrolled=False),
+        -2 * jnp.sum(jnp.log(diagonal(factor))),
+    )
+
+    def moving(noise: Array, Q: Array, J: Array) -> tuple[Array, Array]:
+        return symmetric_part(noise), -general.logdet(identity + matmul(Q, J))
+
+    return transition, *with_derivatives_of(moving, (matmul(half.T, half), logdet), noise, Q, J)
 
 
 @jax.jit  # so that it is traced once for each shape
 def conditioned(start: Array, F: Array, Q: Array, readout: Array, weights: Array) -> Any:
     """The start, the transitions and the noise, given each readout · x with a precision `weights`.
 
-    They are NaN if the observations leave so small a share of a variance that rounding hides it.
+    The fourth result is the logarithm of the share of the chain's volume that is left. A weight may
+    be negative, as long as the result is still a Gaussian. The noise is NaN if it is not, or
+    if the observations leave so small a share of a variance that rounding hides it.
     """
     W = weights[:, None, None] * readout[:, :, None] * readout[:, None]
     J = (
@@ -73,8 +79,8 @@ def conditioned(start: Array, F: Array, Q: Array, readout: Array, weights: Array
         else W
     )
     Q = prepended(start, Q)
-    F, noise = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
+    F, noise, logdets = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
     noise = nan_unless(
         jnp.max(jnp.sum(jnp.abs(Q * J), axis=(1, 2))) * faint_share(start) < 1, noise
     )
-    return noise[0], F[1:], noise[1:]
+    return noise[0], F[1:], noise[1:], jnp.sum(logdets) / 2

@@ -55,7 +55,9 @@ def _states(
 
     def method(target: Target, start: Array, inputs: PyTree) -> Array:
         if target.cpu:
-            return compiled_whole(target, max(start.shape), serial, start, inputs)
+            return compiled_whole(
+                target, max(2 * len(start), start.shape[1]), serial, start, inputs
+            )
         each = over(inputs, length - 1)
         found, sizes = guess(start, each)
         residual = jnp.abs(jax.vmap(step)(found[:-1], each) - found[1:])
@@ -121,7 +123,9 @@ def solve_shifted(P: Array, W: Array, b: Array) -> Array:
     """(I + P W)⁻¹ b for small semidefinite P and W, by Gauss–Jordan elimination with no library."""
     places = jnp.arange(len(P))
     # Rows are compared in the units of W, so the choice of pivots does not depend on the state's.
-    weights = jnp.sqrt(jnp.maximum(lax.stop_gradient(diagonal(W)), jnp.finfo(W.dtype).tiny))
+    weights = jnp.sqrt(
+        jnp.maximum(jnp.abs(lax.stop_gradient(diagonal(W))), jnp.finfo(W.dtype).tiny)
+    )
 
     def eliminate(state: tuple[Array, Array], j: Array) -> tuple[Any, Array]:
         rows, weights = state

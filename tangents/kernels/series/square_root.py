@@ -28,6 +28,7 @@ from tangents.kernels.dense.semidefinite import any_root
 from tangents.kernels.series import kalman
 from tangents.kernels.series.kalman import Chain, Series, as_first_column
 from tangents.kernels.series.loops import (
+    ONE_KERNEL_UP_TO,
     at,
     combination,
     compiled_whole,
@@ -36,6 +37,7 @@ from tangents.kernels.series.loops import (
     prepended,
     small_product,
 )
+from tangents.kernels.xla import lapack
 from tangents.kernels.xla.by_platform import by_platform, with_derivatives_of
 from tangents.kernels.xla.primitives import Target
 
@@ -54,17 +56,24 @@ class States(NamedTuple):
     signals: Array | None = None  # if smoothed: the variance of each h · x
 
 
+def _product(a: Array, b: Array) -> Array:
+    """A state too large for one kernel may as well use the library."""
+    return (matmul if 2 * len(b) > ONE_KERNEL_UP_TO else small_product)(a, b)
+
+
 def _rotated(rows: Array, count: int) -> Array:
     """The rows, reflected until the first `count` columns are zero below the diagonal."""
+    if len(rows) > ONE_KERNEL_UP_TO:
+        return jnp.pad(lapack.triangle(rows), [(0, len(rows) - rows.shape[1]), (0, 0)])
     places = jnp.arange(len(rows))
 
     def reflect(j: Array, rows: Array) -> Array:
-        x = jnp.where(places >= j, at(rows.T, j), 0)
+        x = jnp.where(places >= j, lax.dynamic_index_in_dim(rows, j, 1, False), 0)
         norm, pivot = jnp.sqrt(jnp.sum(x * x)), at(x, j)
         v = jnp.where(places == j, pivot + jnp.where(pivot < 0, -norm, norm), x)
         size = norm * (norm + jnp.abs(pivot))
         weights = jnp.where(size > jnp.finfo(x.dtype).tiny, v / size, 0)
-        return rows - v[:, None] * combination(weights, rows)[None]
+        return rows - v[:, None] * small_product(weights[None], rows)
 
     return lax.fori_loop(0, count, reflect, rows)
 
@@ -94,9 +103,9 @@ def _filter(chain: Chain, series: Series, smooths: bool, needed: Array | None) -
 
         inputs = *rows.inert(), at(series.data, t)
         (root, means, is_clear), found = lax.scan(observe, (root, means, is_clear), inputs)
-        moved = jnp.vstack([small_product(root[:, :d], F.T), noise])
+        moved = jnp.vstack([_product(root[:, :d], F.T), noise])
         turned = _rotated(jnp.hstack([moved, jnp.eye(2 * d, carried, dtype=F.dtype)]), d)
-        mean = small_product(F, means[:d]) + as_first_column(at(series.drift, t), k)
+        mean = _product(F, means[:d]) + as_first_column(at(series.drift, t), k)
         state = (
             turned[:d],
             jnp.pad(mean, [(0, carried), (0, 0)]),
@@ -123,7 +132,7 @@ def _by_roots(chain: Chain, series: Series, smooths: bool, needed: Array | None 
     d = len(series.start)
 
     def square(rows: Array) -> Array:
-        return small_product(rows.T, rows)
+        return _product(rows.T, rows)
 
     def filtered(_: None, t: Array) -> tuple[None, Array]:
         return None, square(at(roots, t))
@@ -131,9 +140,9 @@ def _by_roots(chain: Chain, series: Series, smooths: bool, needed: Array | None 
     def step(state: tuple[Array, Array], t: Array) -> tuple[Any, Any]:
         """The state is the mean and the root of z at this time, given all the data."""
         (mean, root), (own, centre), before = state, at((roots, means), t), jnp.maximum(t - 1, 0)
-        mean, root = centre + small_product(own.T, mean), small_product(root, own)
+        mean, root = centre + _product(own.T, mean), _product(root, own)
         of_x, of_z = root[:, :d], root[:, d:]
-        crossed = small_product(of_x.T, small_product(of_z, at(roots, before)[:, :d]))
+        crossed = _product(of_x.T, _product(of_z, at(roots, before)[:, :d]))
         signal = lambda h: jnp.sum(jnp.sum(of_x * h[None], axis=1) ** 2)  # noqa: E731
         earlier = _rotated(jnp.vstack([of_z, at(remainders, before)]), d)[:d]
         return (mean[d:], earlier), (
@@ -175,7 +184,7 @@ def _method(smooths: bool, target: Target, chain: Chain, series: Series) -> tupl
     noise = jax.vmap(any_root)(chain.steps.noise).mT
     roots = Chain(any_root(chain.start).T, chain.steps._replace(noise=noise))
     if target.cpu:
-        size = max(len(chain.start) * (2 + smooths) // 2, series.start.shape[1] - 1)
+        size = max(2 * len(chain.start), series.start.shape[1])
         return compiled_whole(target, size, partial(_by_roots, smooths=smooths), roots, series)
     found, predicted = (
         _by_covariances(smooths, chain, series),

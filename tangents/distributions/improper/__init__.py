@@ -1,0 +1,1 @@
+"""Gaussians that are flat along some directions, or restricted to a subspace."""

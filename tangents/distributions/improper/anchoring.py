@@ -1,0 +1,222 @@
+"""Any covariance as a proper one, with the rows that restrict it and the anchors that hold it.
+
+`subspace.py` explains the method.
+"""
+
+from functools import reduce, singledispatch
+from math import log, pi
+from operator import and_
+from typing import Any, NamedTuple, final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.errors import TangentError
+from tangents.distributions.improper.subspace import Subspace, row_basis
+from tangents.distributions.validity import is_covariance, may_be_singular
+from tangents.kernels.arrays import matmul, nan_unless, promote
+from tangents.kernels.dense.triangular import cholesky, solve_cholesky
+from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.kernels.units import power_of_two, unit_of_variance
+from tangents.kernels.xla import lapack
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.factorised import AbstractChecked
+from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.block_diagonal import BlockDiagonal, as_listed
+from tangents.matrices.diagonal import Diagonal, ScaledIdentity
+from tangents.matrices.equivalents import equivalent, factorised
+from tangents.matrices.flat import Flat
+from tangents.matrices.intrinsic import Intrinsic, anchors_of
+from tangents.matrices.inverse import Inverse, holds_inverse, opened
+from tangents.matrices.reading.operands import as_matrix
+from tangents.matrices.sparse_matrix import as_sparse
+from tangents.rules.linalg import balanced_logdet
+
+
+@final
+class SingularPrecision(AbstractChecked):
+    """A singular precision, whose `logdet` is what gives its Gaussian the right density."""
+
+    normaliser: Array
+
+    leaf_ranks = {"matrix": 2, "valid": 0, "normaliser": 0}
+    matrix_traits = Traits(definite=True, symmetric=True)
+
+    def cost_of(self, method: str) -> Cost:
+        return Cost.LINEAR if method == "logdet" else self.matrix.cost_of(method)
+
+    def matmul_columns(self, x: Array) -> Array:
+        return self.matrix.matmul_columns(x)
+
+    def logdet(self) -> Array:
+        return nan_unless(self.valid, self.normaliser)
+
+    @whole_batch()
+    def sparse_form(self) -> AbstractMatrix | None:
+        return as_sparse(self.matrix)
+
+
+class Anchored(NamedTuple):
+    """One covariance, read once. `Flat` blocks are still in it, as their scale needs the data."""
+
+    cov: AbstractMatrix  # with its intrinsic precisions anchored
+    solved: AbstractMatrix  # the same, factorised unless it may be singular
+    # The improper covariance as `log_density` takes it, unless it is restricted or singular.
+    whole: AbstractMatrix | None
+    rows: Array  # (r, n)
+    released: Array  # (k, n)
+    null: Array  # (k, n): the null space of the intrinsic precisions, in rows
+    is_flat: np.ndarray
+    valid: Array
+
+    def flat_rows(self) -> Array:
+        places = np.flatnonzero(self.is_flat)[:, None]
+        return (places == jnp.arange(len(self.is_flat), dtype=int)[None]).astype(self.rows.dtype)
+
+    def restriction_weights(self, weights: Array | float = 0.0) -> Array:
+        """About 1 over the variance of each row's combination.
+
+        Flat coordinates count as known to the precision `weights`, or exactly where that is zero.
+        """
+        of_flat = jnp.where(weights > 0, 1 / jnp.asarray(weights, self.rows.dtype), 0)
+        variances = jnp.where(self.is_flat, of_flat, _typical_variances(self.cov))
+        spread = jnp.sum(self.rows**2 * variances[None], axis=1)
+        return lax.stop_gradient(jnp.where(spread > 0, 1 / spread, 0))
+
+    def tied_down(self, weights: Array | float = 0.0) -> tuple[Any, Any, Array]:
+        """`cov`, `solved` and `released`, with an anchor on each flat coordinate too.
+
+        An anchor that is far stronger than the data cancels when it is taken out. So each is about
+        as strong as the `weights` of the observations and the restrictions on its coordinate.
+        """
+        if not self.is_flat.any():
+            return self.cov, self.solved, self.released
+        weights += jnp.sum(self.restriction_weights()[:, None] * self.rows**2, axis=0)
+        roots = power_of_two(unit_of_variance(jnp.where(weights > 0, weights, 1)), self.rows.dtype)
+        cov, solved = (_with_variances(A, 1 / roots / roots) for A in (self.cov, self.solved))
+        return cov, solved, jnp.vstack([self.flat_rows() * roots[None], self.released])
+
+    def subspace(self, solved: AbstractMatrix, released: Array) -> tuple[Subspace, Array]:
+        """Its own, and whether it is proper. Directions that stay flat count as restricted too."""
+        null = jnp.vstack([self.flat_rows(), self.null])
+        if not len(null):
+            return Subspace.of(solved.matmul_columns, self.rows, released), jnp.array(True)
+        still_flat, used = _within(row_basis(null)[0], row_basis(self.rows)[0])
+        rows, used_rows = (
+            jnp.vstack([self.rows, still_flat]),
+            jnp.pad(used, (len(self.rows), 0), constant_values=True),
+        )
+        return Subspace.of(solved.matmul_columns, rows, released, used_rows), ~jnp.any(used)
+
+
+def _within(null: Array, restricted: Array) -> tuple[Array, Array]:
+    """Rows for the directions in `null` that are orthogonal to `restricted`, and a mask of them."""
+    seen = matmul(restricted.T, null)
+    gram = matmul(seen.T, seen)
+    values, vectors = lapack.eigh(gram)
+    used = values < least_nonzero_eigenvalue(values)
+    vectors = jnp.where(used[None], vectors, 0)
+    # This changes no value. It gives the directions their derivatives, as long as they stay flat.
+    vectors -= solve_cholesky(cholesky(gram + matmul(vectors, vectors.T)), matmul(gram, vectors))
+    return matmul(null, vectors).T, used
+
+
+def _typical_variances(A: AbstractMatrix) -> Array:
+    """Roughly, and with no factorisation."""
+    if isinstance(A, BlockDiagonal) and not A.is_stacked:
+        return jnp.concatenate(promote(*map(_typical_variances, A.matrix_parts)))
+    return 1 / A.inverse_diagonal() if holds_inverse(A) else A.diagonal()
+
+
+def _with_variances(A: AbstractMatrix, variances: Array) -> AbstractMatrix:
+    if isinstance(A, BlockDiagonal) and holds_improper(A):
+        return A.with_parts(list(map(_with_variances, A.matrix_parts, A.split_by_block(variances))))
+    return Diagonal(variances) if isinstance(A, Flat) else A
+
+
+def require_placed(A: Any, is_precision: bool = False) -> None:
+    """Refuse a covariance that holds an improper type where it means nothing."""
+    if isinstance(A, BlockDiagonal | Inverse):
+        for part in A.stored_parts:
+            require_placed(part, is_precision != isinstance(A, Inverse))
+    elif holds_improper(A) and (A.stored_parts or isinstance(A, Intrinsic) != is_precision):
+        raise TangentError(
+            f"This {type(A).__name__} cannot serve as a "
+            f"{'precision' if is_precision else 'covariance'}. "
+            "Flat is a covariance. Intrinsic is a precision, for MvNormal.from_precision or "
+            "tg.inv. "
+            "Both can be blocks of a BlockDiagonal, but parts of no other composite. Build a "
+            "Kronecker product inside the Intrinsic, with the Kronecker product of the null spaces."
+        )
+
+
+@singledispatch
+def anchored(A: AbstractMatrix, dtype: Any) -> Anchored:
+    solved, n = A if may_be_singular(A) else factorised(A), A.matrix_shape[0]
+    none, whole = jnp.zeros((0, n), dtype), None if may_be_singular(A) else solved
+    return Anchored(A, solved, whole, none, none, none, np.zeros(n, bool), is_covariance(solved))
+
+
+@anchored.register
+def _(A: Flat, dtype: Any) -> Anchored:
+    none, true = jnp.zeros((0, A.n), dtype), jnp.array(True)
+    precision = SingularPrecision(
+        ScaledIdentity(jnp.zeros((), dtype), A.n), true, jnp.asarray(A.n * log(2 * pi), dtype)
+    )
+    return Anchored(A, A, Inverse(precision), none, none, none, np.ones(A.n, bool), true)
+
+
+@anchored.register
+def _(A: Inverse, dtype: Any) -> Anchored:
+    if isinstance(A.operand, BlockDiagonal | Inverse) and holds_improper(A):
+        return anchored(opened(A), dtype)
+    if not isinstance(A.operand, Intrinsic):
+        return anchored.dispatch(AbstractMatrix)(A, dtype)
+    Q, n = equivalent(as_matrix(A.operand.precision)), A.matrix_shape[0]
+    anchors = anchors_of(Q, A.operand.null_space)
+    valid, solved = ~jnp.any(anchors.faults), Inverse(anchors.solved)
+    # The product of the non-zero eigenvalues is the determinant beside the null space.
+    beside = Subspace.of(solved.matmul_columns, anchors.basis.T, anchors.rows)
+    whole = Inverse(SingularPrecision(Q, valid, -balanced_logdet(solved) - beside.correction))
+    none = jnp.zeros((0, n), dtype)
+    return Anchored(
+        Inverse(anchors.precision),
+        solved,
+        whole,
+        none,
+        anchors.rows,
+        anchors.basis.T,
+        np.zeros(n, bool),
+        valid,
+    )
+
+
+@anchored.register
+def _(A: BlockDiagonal, dtype: Any) -> Anchored:
+    if not holds_improper(A):
+        return anchored.dispatch(AbstractMatrix)(A, dtype)
+    parts = [anchored(part, dtype) for part in as_listed(A).matrix_parts]
+    covs, solved, wholes, rows, released, null, is_flat, valid = zip(*parts, strict=True)
+    return Anchored(
+        BlockDiagonal(list(covs)),
+        BlockDiagonal(list(solved)),
+        None if any(whole is None for whole in wholes) else BlockDiagonal(list(wholes)),
+        _along_diagonal(rows),
+        _along_diagonal(released),
+        _along_diagonal(null),
+        np.concatenate(is_flat),
+        reduce(and_, valid),
+    )
+
+
+def _along_diagonal(blocks: tuple[Array, ...]) -> Array:
+    ends = np.cumsum([x.shape[1] for x in blocks])
+    pairs = zip(blocks, ends, strict=True)
+    return jnp.vstack(
+        [jnp.pad(x, [(0, 0), (end - x.shape[1], ends[-1] - end)]) for x, end in pairs]
+    )

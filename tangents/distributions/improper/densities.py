@@ -1,0 +1,165 @@
+"""`restrict`, and the density, entropy and KL divergence of improper and restricted Gaussians."""
+
+from math import log, pi
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.batching import MATRIX, vectorize
+from tangents.core.errors import NotPositiveDefiniteError, TangentError
+from tangents.core.staging import compiled
+from tangents.core.trees import is_traced
+from tangents.distributions.arguments import as_linear_map
+from tangents.distributions.density import log_density, unless_infinite
+from tangents.distributions.improper.anchoring import anchored
+from tangents.distributions.improper.restricted import Reading, Restricted
+from tangents.distributions.improper.subspace import row_basis
+from tangents.distributions.singular import refuse_nan
+from tangents.kernels.arrays import matmul, nan_unless, plus
+from tangents.kernels.dense.triangular import solve_triangular
+from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.dispatch.table import BUILT_IN, KL, Plan, built_in
+from tangents.matrices.equivalents import factorised
+from tangents.matrices.reading.inputs import as_array, common_dtype, in_common_dtype
+from tangents.matrices.reading.labels import require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
+from tangents.rules.linalg import balanced_logdet
+
+
+def restrict(mean: Array, cov: Any, A: Any, values: Any) -> tuple[Array, Restricted]:
+    require_one_order({"A's rows": (A, 0), "values": (values, -1)})
+    A = as_linear_map(A, "A", mean.shape[-1])
+    r, n = as_matrix(A).matrix_shape
+    if not 0 < r < n:
+        raise TangentError(
+            f"restrict needs from 1 to {n - 1} rows in A, so that something is left to vary, but A "
+            f"has shape {as_matrix(A).shape}. Each row is one restriction."
+        )
+    values = as_array(0 if values is None else values, "values")
+    values = as_real_vectors(
+        values if values.ndim else jnp.broadcast_to(values, (r,)), "values", r, "A's rows"
+    )
+    result = _restrict(mean, cov, A, values)
+    message = (
+        "The restrictions are redundant: some rows of A follow from the others, or from what the "
+        "Gaussian already fixes. Give only independent ones."
+    )
+    refuse_nan(result[0], (mean, cov, A, values), message)
+    return result
+
+
+@operation
+def _restrict(mean: Array, cov: Any, A: Any, values: Array) -> tuple[Array, Restricted]:
+    mean, cov, A, values = in_common_dtype(mean, cov, as_matrix(A).checked_dense(), values)
+    rows, released = A, None
+    if isinstance(cov, Restricted):
+        rows, released = (
+            vectorize(lambda *parts: jnp.vstack(parts), 2, 2)(cov.rows, A),
+            cov.released,
+        )
+    restricted = Restricted(cov.cov if isinstance(cov, Restricted) else cov, rows, released)
+
+    def moved(cov: Restricted, miss: Array) -> Array:
+        """The new rows are the last, before those of the directions that stay flat."""
+        read = Reading.of(cov, miss.dtype)
+        subspace, stop = read.subspace, len(read.anchored.rows)
+        target = jnp.pad(miss, (stop - len(miss), len(subspace.rows) - stop))[:, None]
+        x = matmul(subspace.removed, solve_triangular(subspace.factor, target))
+        x += matmul(subspace.added, solve_triangular(subspace.slack, matmul(subspace.released, x)))
+        return nan_unless(read.valid, x[:, 0])
+
+    miss = plus(values, -matmul(A, mean[..., None])[..., 0])
+    return plus(mean, vectorize(moved, MATRIX, 1)(restricted, miss)), restricted
+
+
+def _squares(read: Reading, x: Array) -> Array:
+    """xᵀ Q x for columns x, with the improper precision Q. A flat coordinate adds nothing."""
+    x = jnp.where(read.anchored.is_flat[:, None], 0, x)
+    return factorised(read.solved).invquad_columns(x) - jnp.sum(
+        matmul(read.anchored.released, x) ** 2, axis=0
+    )
+
+
+def _logdet(read: Reading) -> Array:
+    return balanced_logdet(factorised(read.solved)) + read.subspace.correction
+
+
+def _is_off(basis: Array, x: Array, mean: Array) -> Array:
+    """Whether x is further from the subspace through `mean` than their rounding explains."""
+    miss, size = matmul(basis.T, (x - mean)[:, None]), jnp.linalg.norm(x) + jnp.linalg.norm(mean)
+    return jnp.linalg.norm(miss) > 2 * least_nonzero_eigenvalue(x) * size
+
+
+def improper_log_density(x: Array, mean: Array, cov: AbstractMatrix) -> Array:
+    """That of one Gaussian, for each unit of volume in its subspace."""
+    if not holds_improper(cov, Restricted) and (whole := anchored(cov, x.dtype).whole) is not None:
+        return log_density(x - mean, whole)
+    read, infinite = Reading.of(cov, x.dtype), jnp.isinf(x)
+    x, basis = jnp.where(infinite, 0, x), row_basis(read.anchored.rows)[0]
+    offset = (x - mean)[:, None]
+    squares = _squares(read, offset - matmul(basis, matmul(basis.T, offset)))[0]
+    value = nan_unless(read.valid, -(squares + _logdet(read) + len(x) * log(2 * pi)) / 2)
+    return unless_infinite(jnp.any(infinite) | _is_off(*lax.stop_gradient((basis, x, mean))), value)
+
+
+def restricted_entropy(mean: Array, cov: AbstractMatrix) -> Array:
+    read, n = Reading.of(cov, mean.dtype), len(mean)
+    return read.if_proper((_logdet(read) + n * log(2 * pi) + n - len(read.anchored.rows)) / 2)
+
+
+@built_in("kl", object, object, BUILT_IN + 0.5)
+def _on_one_subspace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
+    """The KL of the two proper Gaussians, and what the terms of low rank change in it."""
+    if not (holds_improper(P, Restricted) and holds_improper(Q, Restricted)):
+        return NotImplemented
+    p, q, zero = Reading.of(P, p_mean.dtype), Reading.of(Q, p_mean.dtype), jnp.zeros_like(p_mean)
+    proper = KL(p.cov, q.cov, zero, zero)
+
+    def run() -> Array:
+        K, Z, V = p.subspace.removed, p.subspace.added, q.subspace.released
+        solved, offset = factorised(q.solved), q.subspace.projected((p_mean - q_mean)[:, None])
+        in_trace = jnp.sum(solved.invquad_columns(Z)) - jnp.sum(solved.invquad_columns(K))
+        of_anchors = (
+            jnp.sum(p.solved.quad_columns(V.T))
+            + jnp.sum(matmul(V, Z) ** 2)
+            - jnp.sum(matmul(V, K) ** 2)
+        )
+        changes = (
+            len(p.anchored.rows)
+            + in_trace
+            - of_anchors
+            + (q.subspace.correction - p.subspace.correction)
+        )
+        value = p.if_proper(q.if_proper(proper.run() + (changes + _squares(q, offset)[0]) / 2))
+        ours, theirs = lax.stop_gradient((p.subspace, q.subspace))
+        differs = (
+            jnp.linalg.norm(ours.projected(theirs.basis)) > least_nonzero_eigenvalue(zero) ** 0.5
+        )
+        differs |= _is_off(theirs.basis, *lax.stop_gradient((p_mean, q_mean))) | (
+            len(p.anchored.rows) != len(q.anchored.rows)
+        )
+        return -unless_infinite(differs, -value)
+
+    return Plan(f"on a subspace: {proper.method}", proper.cost, run)
+
+
+@compiled
+def _stays_flat(cov: Any) -> Array:
+    def one(cov: AbstractMatrix) -> Array:
+        read = Reading.of(cov, common_dtype(cov))
+        return read.valid & ~read.is_proper
+
+    return jnp.any(vectorize(one, MATRIX)(cov))
+
+
+def require_proper(cov: Any, what: str) -> None:
+    """A `Flat` or an `Intrinsic` refuses by itself. Under a restriction, the values decide."""
+    if holds_improper(cov, Restricted) and not is_traced(cov) and _stays_flat(cov):
+        raise NotPositiveDefiniteError(
+            f"This Gaussian is improper: it is still flat along a direction that its restrictions "
+            f"allow, so it has no {what}. Restrict that direction too, or call `update` first."
+        )
