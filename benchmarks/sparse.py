@@ -5,13 +5,38 @@ import math
 import numpy as np
 import scipy.sparse
 
-WORK = ("field", "field variances", "InstEval")
+WORK = ("field", "field variances", "InstEval", "Poisson field", "restricted field", "ridged field")
 
 
 def field(n):
     side = math.isqrt(n)
     line = scipy.sparse.diags_array([-1, 2.05, -1], offsets=[-1, 0, 1], shape=(side, side))
     return scipy.sparse.kronsum(line, line, "csc"), np.random.default_rng(0).normal(size=side**2)
+
+
+def _evidence(job):
+    """That of data at every point of a grid, with its gradient in the parameters."""
+    import jax
+    import jax.numpy as jnp
+
+    import tangents as tg
+
+    n, side = job.n, math.isqrt(job.n)
+    grid = scipy.sparse.linalg.LaplacianNd((side, side), boundary_conditions="neumann")
+    G, y = tg.SparseSymmetric.from_matrix(-grid.tosparse()), np.random.default_rng(0).poisson(2, n)
+
+    def evidence(x, y):
+        if job.work == "restricted field":
+            p = tg.MvNormal.from_precision(0, tg.Intrinsic(x[0] * G, np.ones(n))).restrict(
+                np.ones((1, n))
+            )
+        else:
+            p = tg.MvNormal.from_precision(0, x[0] * G + tg.ScaledIdentity(0.1, n))
+        if job.work == "Poisson field":
+            return p.laplace(None, lambda eta: y * (eta + x[1]) - jnp.exp(eta + x[1]))[1]
+        return p.update(None, y, tg.ScaledIdentity(x[1], n))[1]
+
+    return jax.value_and_grad(evidence), [np.ones(2), y.astype(float)]
 
 
 def _ours(job):
@@ -21,11 +46,18 @@ def _ours(job):
 
     jax.config.update("jax_enable_x64", True)
     if job.work == "InstEval":
-        from examples.mixed_models import insteval
+        from examples.mixed_models import indicators, ratings
 
-        log_likelihood, start = insteval()
-        start["log_deviations"] *= 0
-        run, args = lambda x: [log_likelihood(**x)], [start]
+        y, X, groups = ratings()
+        Z = tg.SparseMatrix.from_matrix(scipy.sparse.hstack(list(map(indicators, groups))))
+
+        def run(variances, y):
+            prior = tg.MvNormal(0, tg.Diagonal(variances))
+            return [prior.update(Z, y, tg.ScaledIdentity(1, len(y)))[1]]
+
+        args = [np.ones(Z.shape[1]), np.asarray(y - X @ np.linalg.lstsq(X, y)[0], float)]
+    elif job.work in WORK[3:]:
+        run, args = _evidence(job)
     else:
         precision, x = field(job.n)
         args = [0 * x, tg.SparseSymmetric.from_matrix(precision), x]

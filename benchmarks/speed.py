@@ -36,6 +36,9 @@ FIRST_CALLS = {
     "StateSpace.log_prob, 4 states, dense noise on 2": Job(
         "series, dense noise", STEPS, batch=(4, 2)
     ),
+    "log_prob of a 50 × 50 field": Job("field", 50**2),
+    "its laplace with Poisson terms": Job("Poisson field", 50**2),
+    "log_prob of a 316 × 316 field": Job("field", 316**2),
 }
 STATE_SIZES = [(2, 1), (4, 1), (8, 4), (13, 1), (32, 16)]
 BANDS = [(10**6, 1), (10**6, 4), (10**5, 16), (10**4, 100), (90_000, 300)]

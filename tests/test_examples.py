@@ -33,20 +33,30 @@ def test_nile():
 
 
 def test_penicillin():
-    value, found = mixed_models.maximise(*mixed_models.penicillin())
-    assert -2 * value == pytest.approx(332.18835, abs=1e-5)
-    assert np.exp(found["log_deviations"]) == pytest.approx([0.84557, 1.77065, 0.54993], abs=1e-4)
+    value, found = mixed_models.penicillin()
+    assert (-2 * value, *found["beta"]) == pytest.approx((330.860589, 22.972222), abs=1e-6)
+    assert found["errors"][0] == pytest.approx(0.8086, abs=1e-4)
+
+
+@pytest.mark.whole
+def test_dyestuff():
+    value, found = mixed_models.dyestuff()
+    assert -2 * value == pytest.approx(161.828278, abs=1e-5)
+    assert np.exp(found["log_deviations"][0]) < 0.01
 
 
 @pytest.mark.whole
 def test_sleepstudy():
-    value, _ = mixed_models.maximise(*mixed_models.sleepstudy())
-    assert -2 * value == pytest.approx(1751.93934, abs=1e-5)
+    value, found = mixed_models.sleepstudy()
+    assert (-2 * value, *found["beta"]) == pytest.approx(
+        (1743.628272, 251.4051, 10.467286), abs=1e-5
+    )
+    assert np.array(found["errors"]) == pytest.approx([6.8246, 1.5458], abs=1e-4)
 
 
 @pytest.mark.whole
 def test_cbpp():
-    value, found = mixed_models.maximise(*mixed_models.cbpp())
+    value, found = mixed_models.cbpp()
     assert (value, np.exp(found["log_deviation"])) == pytest.approx((-92.026282, 0.64226), abs=1e-5)
     assert np.array(found["beta"]) == pytest.approx(
         [-1.39853, -0.99233, -1.12867, -1.58031], abs=1e-5

@@ -1,5 +1,6 @@
 """A sparse symmetric matrix, and its Cholesky factorisation."""
 
+from functools import partial
 from math import log
 from typing import Any, Self, final
 
@@ -16,6 +17,7 @@ from tangents.kernels.arrays import cast, nan_unless, times
 from tangents.kernels.bands import band_factor
 from tangents.kernels.indexing import take
 from tangents.kernels.singularity import most_negative_eigenvalue
+from tangents.kernels.sparse import columns as by_columns
 from tangents.kernels.sparse import completion, fronts, multifrontal, ordering
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
 from tangents.matrices import patterns
@@ -47,6 +49,13 @@ def analysis_of(pattern: SparsePattern, natural: bool = False) -> fronts.Analysi
         return fronts.analyse(rows, columns, order)
     except fronts.TooMuchFill as error:
         raise _too_much_fill(pattern, error.args[0], "2**30", natural) from None
+
+
+@patterns.cached
+def _layout_of(pattern: SparsePattern) -> by_columns.Layout | None:
+    """For a matrix that is small enough to be factorised entry by entry."""
+    order = patterns.elimination_order(pattern)
+    return by_columns.layout(pattern.rows, pattern.columns, order, partial(analysis_of, pattern))
 
 
 def _too_much_fill(pattern: SparsePattern, size: int, limit: str, natural: bool) -> TangentError:
@@ -215,8 +224,8 @@ class SparseSymmetric(AbstractSparse):
         values = self._in_units()[0].values_on(pattern)
         terms = np.bincount(np.append(pattern.rows, pattern.columns)).max()
         lift = most_negative_eigenvalue(values, terms) * (2 - _counts(pattern, values.dtype))
-        return multifrontal.checked_factor(
-            analysis_of(pattern), values + lift.astype(values.dtype)
+        return FactorisedSparse.checked_factor(
+            SparseSymmetric(values + lift.astype(values.dtype), pattern)
         )[1]
 
     def to_free(self) -> Array:
@@ -278,6 +287,9 @@ class FactorisedSparse(AbstractFactorised):
 
     @staticmethod
     def checked_factor(matrix: SparseSymmetric) -> tuple[list[Any], Array]:
+        if layout := _layout_of(matrix.pattern):
+            entries, logdet, valid = by_columns.checked_factor(layout, matrix.values)
+            return [entries[None, None], logdet[None, None, None]], valid  # with a panel's axes
         panels, valid = multifrontal.checked_factor(analysis_of(matrix.pattern), matrix.values)
         return list(map(tuple, panels)), valid
 
@@ -291,13 +303,20 @@ class FactorisedSparse(AbstractFactorised):
 
     def moving_panels(self) -> list[multifrontal.Panel]:
         """The factor, with derivatives."""
+        if _layout_of(self.matrix.pattern):
+            return multifrontal.factorise(self.analysis, self.in_units()[0].values)
         return multifrontal.moving_factor(self.analysis, self.in_units()[0].values, self._panels)
 
     def logdet_in_units(self, matrix: SparseSymmetric) -> Array:
         counts = _counts(matrix.pattern, matrix.dtype)
+        if layout := _layout_of(matrix.pattern):
+            entries, known = (x[0, 0] for x in self.factor)
+            return by_columns.logdet(layout, matrix.values, entries, known[0], counts)
         return multifrontal.logdet(self.analysis, matrix.values, self._panels, counts)
 
     def substitute(self, b: Array) -> Array:
+        if layout := _layout_of(self.matrix.pattern):
+            return by_columns.substitute(layout, self.in_units()[0].values, self.factor[0][0, 0], b)
         return multifrontal.substitute(self.analysis, self._panels, b)
 
     def widened(self, pattern: SparsePattern) -> "FactorisedSparse":
@@ -313,7 +332,10 @@ class FactorisedSparse(AbstractFactorised):
         """
         both = patterns.union(self.matrix.pattern, patterns.folded(pattern))
         A = self if len(both) == len(self.matrix.pattern) else self.widened(both)
-        inverse = multifrontal.selected_inverse(A.analysis, A.moving_panels())
+        if layout := _layout_of(A.matrix.pattern):
+            inverse = by_columns.selected_inverse(layout, A.in_units()[0].values, A.factor[0][0, 0])
+        else:
+            inverse = multifrontal.selected_inverse(A.analysis, A.moving_panels())
         values = SparseSymmetric(nan_unless(A.valid, inverse), A.matrix.pattern).values_on(pattern)
         scale = power_of_two(-A.in_units()[1], values.dtype)
         return cast(on_both_sides(values, pattern, scale), self.dtype)

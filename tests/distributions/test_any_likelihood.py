@@ -44,7 +44,7 @@ def test_varying_scale():
 
 
 def by_newton(log_joint, start):
-    """The mode near `start`, its covariance and the evidence, with derivatives through the steps."""
+    """The mode near `start`, its covariance and the evidence, differentiated through the steps."""
     for _ in range(2):
         start -= jnp.linalg.solve(jax.hessian(log_joint)(start), jax.grad(log_joint)(start))
     precision = -jax.hessian(log_joint)(start)
@@ -161,7 +161,7 @@ def test_start_chooses_the_mode_and_a_saddle_is_refused():
     p, H = tg.MvNormal(0, [[100]]), np.ones((2, 1))
     modes = p.laplace(H, terms, start=[[-1], [0.1], [30]])[0].mean[:, 0]
     assert_close(jax.vmap(jax.grad(lambda x: terms(x).sum() - x * x / 200))(modes), np.zeros(3))
-    assert_close(modes, np.array([-1, 1, 1]) * modes[2])
+    assert_close(modes, np.array([-1.0, 1, 1]) * modes[2])
     with pytest.raises(tg.TangentError, match=r"saddle.*`start`"):
         p.laplace(H, terms)
 

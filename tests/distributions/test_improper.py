@@ -301,7 +301,7 @@ FAULTS = {
         "redundant",
     ),
     "still flat": (
-        lambda s: WALK_OF_3.restrict(s * np.array([[1, -1, 0]])).variance(),
+        lambda s: WALK_OF_3.restrict(s * np.array([[1.0, -1, 0]])).variance(),
         "still flat",
     ),
 }

@@ -4,7 +4,7 @@ If the precisions have a structured sum and there is no restriction, they are si
 Otherwise the prior is anchored and updated as a proper one, as `improper/subspace.py` explains.
 """
 
-from math import inf
+from sys import float_info
 from typing import Any
 
 import jax
@@ -42,7 +42,8 @@ from tangents.matrices.sparse_matrix import as_sparse
 MOST_FLAT_COLUMNS = 64
 
 
-@built_in("condition", AbstractMatrix, AbstractMatrix, inf)
+# This comes before users' rules, which are promised a proper prior.
+@built_in("condition", AbstractMatrix, AbstractMatrix, float_info.max)
 def _improper_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: Any, request: Request) -> Any:
     if (prior := request.anchored) is None:
         return NotImplemented

@@ -84,7 +84,9 @@ class Anchored(NamedTuple):
         Flat coordinates count as known to the precision `weights`, or exactly where that is zero.
         """
         of_flat = jnp.where(weights > 0, 1 / jnp.asarray(weights, self.rows.dtype), 0)
-        variances = jnp.where(self.is_flat, of_flat, _typical_variances(self.cov))
+        variances = jnp.where(
+            self.is_flat, of_flat, _typical_variances(self.cov).astype(self.rows.dtype)
+        )
         spread = jnp.sum(self.rows**2 * variances[None], axis=1)
         return lax.stop_gradient(jnp.where(spread > 0, 1 / spread, 0))
 

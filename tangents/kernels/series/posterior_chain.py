@@ -59,7 +59,7 @@ def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array, Array]:
     )
 
     def moving(noise: Array, Q: Array, J: Array) -> tuple[Array, Array]:
-        return symmetric_part(noise), -general.logdet(identity + matmul(Q, J))
+        return symmetric_part(noise), -general.logdet(jnp.eye(len(Q), dtype=Q.dtype) + matmul(Q, J))
 
     return transition, *with_derivatives_of(moving, (matmul(half.T, half), logdet), noise, Q, J)
 

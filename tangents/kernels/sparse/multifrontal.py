@@ -161,12 +161,21 @@ def checked_factor(analysis: Analysis, values: Array) -> tuple[list[Panel], Arra
     fixed vectors of variance 1 measure all the rows at once.
     """
     panels = factorise(analysis, lax.stop_gradient(values))
-    bytes_ = np.random.default_rng(0).integers(-127, 128, (analysis.n, PROBES), np.int8)
-    probes = lax.optimization_barrier(bytes_).astype(values.dtype) * (3**0.5 / 127)
-    images = apply_factor(analysis, panels, probes, True, False)
-    return panels, jnp.all(
-        jnp.mean(images * images, axis=1) < 1 / least_definite_eigenvalue(values)
-    )
+    images = apply_factor(analysis, panels, probes(analysis.n, values.dtype), True, False)
+    return panels, are_bounded(images)
+
+
+def probes(n: int, dtype: Any) -> Array:
+    bytes_ = np.random.default_rng(0).integers(-127, 128, (n, PROBES), np.int8)
+    return lax.optimization_barrier(bytes_).astype(dtype) * (3**0.5 / 127)
+
+
+def are_bounded(images: Array) -> Array:
+    return jnp.all(jnp.mean(images * images, axis=1) < 1 / least_definite_eigenvalue(images))
+
+
+def logdet_of(panels: list[Panel]) -> Array:
+    return 2 * jnp.sum(jnp.log(jnp.concatenate([diagonal(x.corner).ravel() for x in panels])))
 
 
 @partial(lasting_jvp, static=1)
@@ -222,7 +231,7 @@ def log_pivots(analysis: Analysis, values: Array) -> Array:
 @partial(lasting_jvp, static=1)
 def logdet(analysis: Analysis, values: Array, panels: list[Panel], counts: Array) -> Array:
     """`counts` has the number of entries that each value fills: 1 on the diagonal, and else 2."""
-    return 2 * jnp.sum(jnp.log(jnp.concatenate([diagonal(x.corner).ravel() for x in panels])))
+    return logdet_of(panels)
 
 
 @logdet.defjvp

@@ -75,7 +75,7 @@ define_batching(_primitive, _batch)
 def with_derivatives_of(reference: Callable[..., PyTree], value: PyTree, *args: PyTree) -> PyTree:
     """`value`, which is `reference(*args)` found in a better way, with the derivatives of that.
 
-    `reference` is traced only if a derivative is asked for.
+    `reference` is traced only if a derivative is asked for, and so must close over no traced array.
     """
 
     @lasting_jvp
