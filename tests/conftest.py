@@ -35,6 +35,21 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", True)
 
 
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """Sparse matrices are factorised as large ones are, whatever their size."""
+    jax.clear_caches()
+    monkeypatch.setattr("tangents.matrices.sparse_symmetric._layout_of", lambda _: None)
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["columns", "blocks"])
+def sparse_method(request):
+    if request.param == "blocks":
+        request.getfixturevalue("in_blocks")
+
+
 @pytest.fixture(autouse=True)
 def collect_only_new_garbage():
     """JAX's caches come to hold millions of objects, which each full collection would walk."""

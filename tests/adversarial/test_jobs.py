@@ -7,14 +7,14 @@ import scipy.linalg
 
 import tangents as tg
 from tangents.kernels.bands import band_blocks
-from tests.adversarial import long_bands, searches, series, tall, whole_series
+from tests.adversarial import improper, long_bands, searches, series, tall, whole_series
 from tests.adversarial.platforms import accelerator_methods
 from tests.zoo import assert_close
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")  # the oracles are in float64
 
 DRAWS = 15
-ROWS = series.ROWS | whole_series.ROWS | searches.ROWS | long_bands.ROWS
+ROWS = series.ROWS | whole_series.ROWS | searches.ROWS | long_bands.ROWS | improper.ROWS
 
 
 @pytest.mark.covering(

@@ -118,7 +118,7 @@ def factorisations(function, *args):
 
 
 @pytest.mark.parametrize("name", ["sparse", "banded"])
-def test_each_matrix_is_factorised_once(name):
+def test_each_matrix_is_factorised_once(name, in_blocks):
     A, x = Maker()(name, 8), np.ones(8)
     H = sp.eye_array(8) + sp.eye_array(8, k=1) if name == "sparse" else None
 

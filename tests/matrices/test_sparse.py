@@ -153,10 +153,10 @@ def test_any_cotangent_projects_without_being_formed(symmetric):
     assert largest_array(project, A, naturals) < n * n // 4
 
 
-@pytest.mark.covering("mesh-float64")
+@pytest.mark.covering("*mesh-float64*")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["chain", "star", "grid", "mesh", "crossed", "pieces"])
-def test_factorisation_matches_dense_autodiff(name, dtype):
+def test_factorisation_matches_dense_autodiff(name, dtype, sparse_method):
     """Values, gradients and Hessians, on trees of fronts with several levels."""
     A = graph(name, 80, dtype)
     assert len(analysis_of(A.pattern).levels) > 1
@@ -194,10 +194,10 @@ def test_roots(name):
     assert_close(tg.solve(factor.T, identity[0] + 1), np.linalg.solve(expected.T, identity[0] + 1))
 
 
-@pytest.mark.covering("mesh-float32")
+@pytest.mark.covering("*mesh-float32*")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["chain", "mesh"])
-def test_singular_matrix_gives_no_number(name, dtype):
+def test_singular_matrix_gives_no_number(name, dtype, sparse_method):
     """A graph's Laplacian is singular, but rounding often leaves it a positive last pivot."""
     pattern, rng = graph(name, 300).pattern, np.random.default_rng(0)
     rows, columns = pattern.rows, pattern.columns
@@ -211,12 +211,19 @@ def test_singular_matrix_gives_no_number(name, dtype):
 
 @pytest.mark.covering("chain")
 @pytest.mark.parametrize("name", ["chain", "star", "grid", "mesh", "crossed"])
-def test_program_grows_slowly(name):
+def test_program_grows_slowly(name, in_blocks):
     small, large = (len(equations(jax.grad(tg.logdet), graph(name, n))) for n in (500, 8000))
     assert large < 4 * small
 
 
-def test_one_analysis_and_one_factorisation_serve_a_gradient(optimised):
+def test_small_program_does_not_grow():
+    def operations(n):
+        return jax.jit(jax.grad(tg.logdet)).lower(graph("grid", n)).as_text().count("stablehlo.")
+
+    assert operations(2500) < 1.1 * operations(100)
+
+
+def test_one_analysis_and_one_factorisation_serve_a_gradient(optimised, in_blocks):
     A = graph("grid", 50)
     work = jax.value_and_grad(lambda A: tg.MvNormal.from_precision(0, A).log_prob(jnp.ones(49)))
     before = analysis_of.cache_info().misses
