@@ -61,7 +61,8 @@ def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array, Array]:
     def moving(noise: Array, Q: Array, J: Array) -> tuple[Array, Array]:
         return symmetric_part(noise), -general.logdet(jnp.eye(len(Q), dtype=Q.dtype) + matmul(Q, J))
 
-    return transition, *with_derivatives_of(moving, (matmul(half.T, half), logdet), noise, Q, J)
+    noise, logdet = with_derivatives_of(moving, (matmul(half.T, half), logdet), noise, Q, J)
+    return transition, noise, logdet
 
 
 @jax.jit  # so that it is traced once for each shape
