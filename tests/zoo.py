@@ -229,6 +229,9 @@ def twin(A):
             prior, noise = twin(A.prior), twin(A.noise)
             H = jnp.eye(len(prior), dtype=prior.dtype) if A.design is None else twin(A.design)
             return prior - prior @ H.T @ jnp.linalg.solve(H @ prior @ H.T + noise, H @ prior)
+        case tg.Restricted():
+            cov = jnp.linalg.inv(jnp.linalg.inv(twin(A.cov)) - A.released.T @ A.released)
+            return cov - cov @ A.rows.T @ jnp.linalg.solve(A.rows @ cov @ A.rows.T, A.rows @ cov)
         case tg.Quasiseparable():
             sources = jax.scipy.linalg.block_diag(A.start, *A.noise)
             read = jnp.einsum("td,tds->ts", A.readout, state_map(A.transition))

@@ -26,6 +26,7 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *
     "seen_in_part": lambda make: make.seen_in_part(4),
     "seen_whole": lambda make: make.seen_whole(4),
     "quasiseparable": lambda make: make.quasiseparable(4),
+    "restricted": lambda make: tg.Restricted(make.dense(4), make.normal(1, 4).real),
     "one_time": lambda make: make.quasiseparable(1),
     "chain": lambda make: make.chain(6),
     "one_block": lambda make: make.chain(2),
@@ -81,7 +82,9 @@ def test_type_passes_the_checkers(name, dtype, batch):
 @pytest.mark.whole
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_embeddings_match_their_definitions(dtype):
-    real = ("seen", "quasi", "one_time") if dtype == "complex128" else ()  # these are always real
+    real = (
+        ("seen", "quasi", "one_time", "restricted") if dtype == "complex128" else ()
+    )  # these are always real
     examples = [
         build(Maker(2, dtype)) for name, build in TYPES.items() if not name.startswith(real)
     ]

@@ -199,7 +199,7 @@ def test_program_does_not_grow_with_the_series(platform):
     def program(T):
         return (
             gradient.trace(model, jax.ShapeDtypeStruct((T,), float))
-            .lower(lowering_platforms=[platform])
+            .lower(lowering_platforms=(platform,))
             .as_text()
         )
 
@@ -219,4 +219,4 @@ def loop_lengths(program):
 def test_states_take_few_rounds_on_an_accelerator(call):
     model, ys = example("flat")[0], jax.ShapeDtypeStruct((10**6,), float)
     traced = jax.jit(lambda model, ys: getattr(model, call)(ys)).trace(model, ys)
-    assert max(loop_lengths(traced.lower(lowering_platforms=["cuda"]).as_text())) < 100
+    assert max(loop_lengths(traced.lower(lowering_platforms=("cuda",)).as_text())) < 100

@@ -57,8 +57,32 @@ def new_in_version_2():
     ]
 
 
+def new_in_version_3():
+    from tangents.processes import Matern, Oscillator
+
+    start = tg.MvNormal(v, tg.BlockDiagonal([tg.Flat(1), [[2.0]]]))
+    return [
+        tg.Conditioned(S, 2 * S, tg.Diagonal(v)),
+        tg.Quasiseparable(S, [2 * S], [3 * S], 4 * S, v),
+        tg.Intrinsic([[2.0, -2], [-2, 2]], [[1.0], [1]]),
+        tg.Restricted(S, [v], [v / 10]),
+        tg.StateSpace(
+            start,
+            [2 * S],
+            S,
+            3 * S,
+            tg.Diagonal(v),
+            drift=2 * v,
+            offset=3 * v,
+            varying="transition",
+        ),
+        tg.unconstrained(Matern(1.5, 2, 3) * Oscillator(4, 5, 6) + Matern(0.5, 7, 8)),
+    ]
+
+
 def objects(version):
-    return [x for new in (of_version_1, new_in_version_2)[:version] for x in new()]
+    additions = of_version_1, new_in_version_2, new_in_version_3
+    return [x for new in additions[:version] for x in new()]
 
 
 def ring():
@@ -72,6 +96,6 @@ if __name__ == "__main__":
     version = int(sys.argv[1])
     (FOLDER / f"version_{version}.pickle").write_bytes(pickle.dumps(objects(version)))
     eqx.tree_serialise_leaves(FOLDER / f"version_{version}.eqx", objects(version))
-    if version > 1:
+    if version == 2:
         free = pickle.dumps(tg.unconstrained(ring()))
         (FOLDER / f"version_{version}_free_sparse.pickle").write_bytes(free)

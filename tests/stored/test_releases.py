@@ -14,7 +14,7 @@ from tests.stored.objects import FOLDER, S, objects, ring
 from tests.zoo import assert_close, twin
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_pickles_and_leaves_open(version):
     expected = objects(version)
     blank = jax.tree.map(lambda x: 0 * x, expected)
