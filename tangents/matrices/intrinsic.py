@@ -124,7 +124,7 @@ class Intrinsic(AbstractImproper):
             as_result(as_matrix(self.precision).positive_multiple(factor, root)), self.null_space
         )
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TangentError(
             "An Intrinsic precision is improper: it has no inverse, so its Gaussian has no "
             "variances, samples, entropy or KL divergence. Call `restrict` or `update` first."

@@ -45,7 +45,7 @@ def test_smoother_from_a_singular_state_warns(model):
         p, noise = tg.MvNormal(0, tg.Semidefinite(start)), tg.Semidefinite(Q)
         return run_smoother(run_filter(p, F, noise, np.eye(1, len(F)), None, ys)[0], F, noise)
 
-    with pytest.warns(tg.UnstableSmootherWarning, match="Cholesky") as caught:
+    with pytest.warns(tg.UnstableSmootherWarning, match="StateSpace.smooth") as caught:
         jax.eval_shape(smooth, np.ones((61, 1)))
     assert caught[0].filename.endswith("series.py")  # the line that called `reverse`
 
