@@ -77,7 +77,7 @@ class Quasiseparable(AbstractMatrix):
     diag: Array
 
     leaf_ranks = {"start": 2, "transition": 3, "noise": 3, "readout": 2, "diag": 1}
-    method_costs = {"*": Cost.LINEAR}
+    method_costs = {"*": Cost.LINEAR, "smooth_root": Cost.DENSE}
     matrix_traits = Traits(
         hermitian=True, symmetric=True, may_be_singular=True, solved_as_definite=True
     )
@@ -146,6 +146,10 @@ class Quasiseparable(AbstractMatrix):
     def root(self) -> AbstractMatrix:
         roots = jax.vmap(sampling_root)(sources(self))
         return _SourceRoot(self.transition, roots, self.readout, root_or_zero(self.diag))
+
+    def smooth_root(self) -> AbstractMatrix:
+        """Only dense results use it. The spare columns of `root` would leave them rounding."""
+        return Semidefinite(self.checked_dense()).root()
 
     def semidefiniteness(self) -> Array:
         fixed = lax.stop_gradient(self)
