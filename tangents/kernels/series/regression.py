@@ -48,16 +48,17 @@ def fit(innovations: Array, precisions: Array) -> Fit:
     return Fit(mean, root, residual, basis, -squares / 2 - jnp.sum(jnp.log(pivots)), is_fixed)
 
 
-def _with_rows(triangle: Array, rows: Array) -> tuple[Array, Array]:
+def _with_rows(triangle: Array, rows: Array, has_prior: bool = True) -> tuple[Array, Array]:
     """Rotate rows [v X] into [ρ R], with R upper triangular. Also give the log integral's change.
 
-    A row of R is zero while its direction is flat. Rounding must not fill it.
+    A row of R is zero while its direction is flat. Rounding must not fill it. Without the prior,
+    a row of zeros is no sign of that, so nothing is dropped.
     """
     places = jnp.arange(len(triangle))
 
     def add(state: tuple[Array, Array], row: Array) -> tuple[Any, None]:
         triangle, change = state
-        floors = least_nonzero_eigenvalue(row) * (jnp.sum(triangle**2, axis=0) + row**2)
+        floors = has_prior * least_nonzero_eigenvalue(row) * (jnp.sum(triangle**2, axis=0) + row**2)
 
         def rotate(state: tuple[Array, Array], inputs: Any) -> tuple[Any, Array]:
             (row, change), (j, old, floor) = state, inputs
@@ -84,8 +85,12 @@ def _triangles(target: Target, first: Array, innovations: Array) -> tuple[Array,
 
     if target.cpu:
         return compiled_whole(target, len(first), serial, first, innovations)
-    alone = jax.vmap(_with_rows, (None, 0))(jnp.zeros_like(first), innovations[:-1])[0]
-    before = in_rounds(lambda a, b: _with_rows(a, b)[0], prepended(first, alone))
+
+    def merged(triangle: Array, rows: Array) -> Array:
+        return _with_rows(triangle, rows, has_prior=False)[0]
+
+    of_data = in_rounds(merged, jax.vmap(merged, (None, 0))(jnp.zeros_like(first), innovations))
+    before = prepended(first, jax.vmap(_with_rows, (None, 0))(first, of_data[:-1])[0])
     return jax.vmap(_with_rows)(before, innovations)
 
 
