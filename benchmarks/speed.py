@@ -175,6 +175,11 @@ def sparse():
         for theirs in others if job.work != "field variances" else []:
             check_agreement(job, ours._replace(sample=ours.sample[:1]), theirs)
         row(name, *_costs(ours), *(_times_as_long(ours, theirs) for theirs in others))
+    header("A restricted 200 × 200 field: the evidence and its gradient", "time", "over a ridge's")
+    with Workers() as first, Workers() as second:
+        (ours,) = first.time(["tangents"], Job("restricted field", 200**2), turns=3)
+        (ridged,) = second.time(["tangents"], Job("ridged field", 200**2), turns=3)
+    row(duration(ours.seconds[0]), _times_as_long(ours, ridged))
 
 
 def growth():
