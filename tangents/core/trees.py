@@ -47,6 +47,11 @@ def flatten(tree: PyTree) -> tuple[list[Any], Any]:
     return jax.tree.flatten(tree)
 
 
+def held_fixed(tree: PyTree) -> PyTree:
+    """`lax.stop_gradient` on the array leaves alone, so that the others stay as they are."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_array(x) else x, tree)
+
+
 def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 

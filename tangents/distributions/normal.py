@@ -32,7 +32,7 @@ from tangents.distributions.improper.densities import (
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.singular import refuse_nan, with_density
 from tangents.distributions.validation import validated
-from tangents.distributions.validity import is_covariance, may_be_singular
+from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
 from tangents.distributions.variances import variances
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import AbstractMatrix, Inverse
@@ -338,7 +338,7 @@ def _applied(cov: Any, x: Array, inverse: bool) -> Array:
 
 @operation
 def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    cov = p.cov if may_be_singular(p.cov) else factorised(p.cov)
+    cov = factorised_if_definite(p.cov)
     root = cov.sampling_root()
     noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
     draws = root.matmul_columns(noise)[..., 0]

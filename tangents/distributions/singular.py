@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from tangents.core.errors import NotPositiveDefiniteError
-from tangents.core.trees import is_array, is_inexact, is_traced
+from tangents.core.trees import held_fixed, is_inexact, is_traced
 from tangents.distributions.validity import may_be_singular
 from tangents.kernels.dense.semidefinite import Rooted, any_root
 from tangents.matrices import AbstractMatrix
@@ -23,7 +22,7 @@ TOO_VAGUE_FOR_ENTRIES = (
 
 def rooted(cov: AbstractMatrix) -> Rooted:
     """One covariance as an array, with the most accurate root that its type offers."""
-    fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, cov)
+    fixed = held_fixed(cov)
     traits = cov.matrix_traits
     if traits.diagonal:
         root = jnp.diag(jnp.sqrt(fixed.diagonal()))

@@ -9,14 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import batch_shape, vectorize
 from tangents.core.conversions import field_tangent
 from tangents.core.errors import NotPositiveDefiniteError, SingularCovarianceWarning
 from tangents.core.staging import compiled
-from tangents.core.trees import is_array, is_inexact, is_traced
+from tangents.core.trees import held_fixed, is_inexact, is_traced
 from tangents.distributions.validity import is_covariance, may_be_singular
 from tangents.kernels.arrays import align, diagonal, symmetric_part
 from tangents.kernels.dense.semidefinite import is_singular
@@ -79,7 +78,7 @@ def _dense_findings(A: AbstractMatrix, may_form: bool = True) -> Array:
 @compiled
 def _findings(cov: Any) -> Array:
     """Which of the last three `_FAULTS` each member has, and whether it is singular."""
-    cov = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, cov)
+    cov = held_fixed(cov)
     invalid = ~is_covariance(as_matrix(cov))[..., None]
     found = _dense_findings(with_equivalents(as_matrix(cov)))
     return jnp.concatenate([found[..., :2], invalid, found[..., 2:]], axis=-1)

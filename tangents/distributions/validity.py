@@ -50,6 +50,11 @@ def may_be_singular(cov: Any) -> bool:
     return isinstance(cov, AbstractMatrix) and cov.matrix_traits.may_be_singular
 
 
+def factorised_if_definite(cov: AbstractMatrix) -> AbstractMatrix:
+    """With its factor, unless its type may be singular and so need not have one."""
+    return cov if may_be_singular(cov) else factorised(cov)
+
+
 def is_covariance(cov: AbstractMatrix) -> Array:
     """Whether its values are valid for its type: semidefinite if that is allowed, else definite."""
     return (

@@ -12,7 +12,7 @@ from tangents.core.batching import MATRIX, align_batches, vectorize
 from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled, eagerly_if_known
-from tangents.core.trees import is_array, is_traced
+from tangents.core.trees import held_fixed, is_array, is_traced
 from tangents.kernels.arrays import epsilon
 from tangents.kernels.singularity import least_definite_eigenvalue, least_nonzero_eigenvalue
 from tangents.kernels.units import power_of_two, unit_of_variance
@@ -211,9 +211,7 @@ def anchors_of(precision: Any, null_space: Array) -> Anchors:
     total = sum_of(Q, Diagonal(jnp.sum(rows * rows, axis=0)))
     solved = factorised(total)
 
-    fixed_Q, fixed_solved, N = jax.tree.map(
-        lambda x: lax.stop_gradient(x) if is_array(x) else x, (Q, solved, null_space)
-    )
+    fixed_Q, fixed_solved, N = held_fixed((Q, solved, null_space))
     residuals = jnp.linalg.norm(fixed_Q.matmul_columns(N) / roots[:, None], axis=0)
     tolerance = max(epsilon(N) ** 0.8, 8 * least_nonzero_eigenvalue(N))
     is_null = jnp.all(residuals <= tolerance * jnp.linalg.norm(roots[:, None] * N, axis=0))

@@ -7,13 +7,12 @@ Otherwise the prior is anchored and updated as a proper one, as `improper/subspa
 from sys import float_info
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
-from tangents.core.trees import is_array
+from tangents.core.trees import held_fixed
 from tangents.distributions.conditioning.by_precisions import added_precision
 from tangents.distributions.conditioning.posterior import (
     KEEP_IMPLICIT,
@@ -25,7 +24,7 @@ from tangents.distributions.conditioning.posterior import (
 from tangents.distributions.improper.anchoring import Anchored
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.improper.subspace import Subspace
-from tangents.distributions.validity import may_be_singular
+from tangents.distributions.validity import factorised_if_definite, may_be_singular
 from tangents.kernels.arrays import diagonal, matmul
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.indexing import sum_into, take
@@ -67,13 +66,9 @@ def _improper_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: Any, request:
     return spoiled(_fixes_every_direction(prior, null, H, weights, information), found)
 
 
-def _fixed(A: Any) -> Any:
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, A)
-
-
 def _row_weights(noise: AbstractMatrix) -> Array:
     """About the precision of each observation. An exact one counts as one of the others."""
-    noise = _fixed(noise)
+    noise = held_fixed(noise)
     variances = 1 / noise.inverse_diagonal() if holds_inverse(noise) else noise.diagonal()
     return 1 / jnp.where(
         variances > 0, variances, jnp.where(jnp.any(variances > 0), jnp.mean(variances), 1)
@@ -82,7 +77,7 @@ def _row_weights(noise: AbstractMatrix) -> Array:
 
 def _column_weights(H: AbstractMatrix, weights: Array) -> Array:
     """The diagonal of Hᵀ diag(weights) H."""
-    if (form := as_sparse(H := _fixed(H))) is None:
+    if (form := as_sparse(H := held_fixed(H))) is None:
         return jnp.sum(weights[:, None] * H.checked_dense() ** 2, axis=0)
     A = form.as_general()
     return sum_into(
@@ -100,7 +95,7 @@ def _fixes_every_direction(
     if not len(null):
         return jnp.array(True)
     null, rows = lax.stop_gradient((null, prior.rows))
-    seen = jnp.sqrt(weights)[:, None] * _fixed(H).matmul_columns(null.T)
+    seen = jnp.sqrt(weights)[:, None] * held_fixed(H).matmul_columns(null.T)
     if len(rows):
         of_rows = prior.restriction_weights(information)
         rows *= jnp.sqrt(jnp.where(of_rows > 0, of_rows, 1))[:, None]
@@ -124,9 +119,7 @@ def _through_anchors(
         proper, apply = added.posterior, added.apply
     else:
         proper = find_posterior(cov, H, request.noise, request)
-        apply = (
-            proper.cov if may_be_singular(proper.cov) else factorised(proper.cov)
-        ).matmul_columns
+        apply = factorised_if_definite(proper.cov).matmul_columns
     after = Subspace.of(apply, prior.rows, released)
 
     def log_evidence(surprise: Array) -> Array:

@@ -22,7 +22,7 @@ from jaxtyping import Array
 from tangents.core.batching import align_batches, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.distributions.arguments import as_covariance, as_linear_map
-from tangents.distributions.validity import is_covariance, may_be_singular
+from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
 from tangents.kernels.arrays import epsilon, matmul, nan_unless
 from tangents.kernels.chunks import sum_over_columns
 from tangents.kernels.dense.orthonormal import orthonormalise
@@ -134,9 +134,7 @@ class Conditioned(AbstractMatrix):
 
     def parts(self) -> tuple[AbstractMatrix, AbstractMatrix, AbstractMatrix]:
         """Σ, H and R. A covariance that must be solved to be applied comes factorised."""
-        prior, noise = (
-            A if may_be_singular(A) else factorised(A) for A in (self.prior, self.noise)
-        )
+        prior, noise = (factorised_if_definite(A) for A in (self.prior, self.noise))
         if self.design is None:
             return prior, ScaledIdentity(jnp.ones((), self.dtype), self.matrix_shape[0]), noise
         return prior, as_matrix(self.design), noise

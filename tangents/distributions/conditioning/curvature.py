@@ -17,7 +17,7 @@ from jaxtyping import Array
 from tangents.core.errors import require_formable
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.improper.subspace import Subspace
-from tangents.distributions.validity import may_be_singular
+from tangents.distributions.validity import factorised_if_definite, may_be_singular
 from tangents.kernels.arrays import diagonal, matmul, nan_unless, symmetric_part
 from tangents.kernels.dense import general
 from tangents.kernels.dense.semidefinite import any_root
@@ -162,7 +162,7 @@ def implicitly(cov: AbstractMatrix, H: AbstractMatrix, D: Any) -> Changed | None
 
 
 def _released(cov: AbstractMatrix, rows: Array) -> Changed:
-    solved = cov if may_be_singular(cov) else factorised(cov)
+    solved = factorised_if_definite(cov)
     return Restricted(cov, rows[:0], rows), Subspace.of(
         solved.matmul_columns, rows[:0], rows
     ).correction / 2

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from tangents.core.errors import TangentError
 from tangents.distributions.improper.subspace import Subspace, row_basis
-from tangents.distributions.validity import is_covariance, may_be_singular
+from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
 from tangents.kernels.arrays import matmul, nan_unless, promote
 from tangents.kernels.dense.triangular import cholesky, solve_cholesky
 from tangents.kernels.singularity import least_nonzero_eigenvalue
@@ -29,7 +29,7 @@ from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.block_diagonal import BlockDiagonal, as_listed
 from tangents.matrices.diagonal import Diagonal, ScaledIdentity
-from tangents.matrices.equivalents import equivalent, factorised
+from tangents.matrices.equivalents import equivalent
 from tangents.matrices.flat import Flat
 from tangents.matrices.intrinsic import Intrinsic, anchors_of
 from tangents.matrices.inverse import Inverse, holds_inverse, opened
@@ -159,7 +159,7 @@ def require_placed(A: Any, is_precision: bool = False) -> None:
 
 @singledispatch
 def anchored(A: AbstractMatrix, dtype: Any) -> Anchored:
-    solved, n = A if may_be_singular(A) else factorised(A), A.matrix_shape[0]
+    solved, n = factorised_if_definite(A), A.matrix_shape[0]
     none, whole = jnp.zeros((0, n), dtype), None if may_be_singular(A) else solved
     return Anchored(A, solved, whole, none, none, none, np.zeros(n, bool), is_covariance(solved))
 

@@ -2,14 +2,12 @@
 
 from typing import Any, final
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import require_formable
-from tangents.core.trees import is_array
+from tangents.core.trees import held_fixed
 from tangents.kernels import definiteness
 from tangents.kernels.arrays import nan_unless
 from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix
@@ -43,7 +41,7 @@ class Checked(AbstractChecked):
 
 
 def _is_definite(A: AbstractMatrix) -> Array:
-    A = jax.tree.map(lambda x: lax.stop_gradient(x) if is_array(x) else x, A)
+    A = held_fixed(A)
     if A.matrix_traits.diagonal:
         return jnp.all(A.diagonal().real > 0)
     fast = A.implements("matmul_columns") and A.cost_of("diagonal") < Cost.CHUNKED
