@@ -15,6 +15,7 @@ from benchmarks.series import PROCESSES
 from benchmarks.sweep import sweep
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Workers, check_agreement
+from benchmarks.variational import MODELS, RATES, descent
 from benchmarks.workloads import FILTERS, STEPS, Job
 
 PEERS = ("PyTorch", "NumPyro")
@@ -182,6 +183,30 @@ def sparse():
     row(duration(ours.seconds[0]), _times_as_long(ours, ridged))
 
 
+def variational():
+    title = "variational with its gradient, in float64, and the same over laplace's"
+    header(
+        title, "model", "time", "first call", "peak memory", "over: time", "first call", "memory"
+    )
+    for model, n in MODELS.items():
+        with Workers() as first, Workers() as second:
+            (ours,) = first.time(["tangents"], Job(f"variational: {model}", n), turns=3)
+            (mode,) = second.time(["tangents"], Job(f"laplace: {model}", n), turns=3)
+        ratios = ours.first_call / mode.first_call, ours.peak_gib / mode.peak_gib
+        row(
+            f"{model}, n = {n:,}",
+            *_costs(ours),
+            _times_as_long(ours, mode),
+            *(f"{x:.2f}×" for x in ratios),
+        )
+
+    title = "From a low-rank q to a KL of 1e-3, at n = 1000 and rank 5"
+    header(title, "optimiser", "best rate", "steps", "time", "first call")
+    for name in RATES:
+        rate, steps, *seconds = descent(name)
+        row(name, rate, steps, *map(duration, seconds))
+
+
 def growth():
     title = "Ten times the size: log_prob with every gradient, the variances and a sample"
     header(title, "type", "dimension", "time", "grows by", "arithmetic grows by", "first call")
@@ -237,6 +262,7 @@ def main():
         sparse,
         filters,
         series,
+        variational,
         growth,
         eig,
         sweep,

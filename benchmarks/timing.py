@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import growth, series, sparse
+from benchmarks import growth, series, sparse, variational
 from benchmarks.workloads import function, inputs
 
 TIME_LIMIT = 180
@@ -94,6 +94,8 @@ def runner(library, job):
         return lambda: sparse.prepare(library, job)
     if job.work in series.WORK:
         return lambda: series.prepare(library, job)
+    if job.work in variational.WORK:
+        return lambda: variational.prepare(job)
     if library == "LAPACK":
         return lambda *arrays: lambda: [function(library, job.work)(*arrays)]
     return (torch_runner if library == "PyTorch" else jax_runner)(function(library, job.work), job)
@@ -130,7 +132,7 @@ def load(library, job, nearness):
     """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
         prepare = runner(library, job)
-        own_inputs = job.sizes or job.work in sparse.WORK + series.WORK
+        own_inputs = job.sizes or job.work in sparse.WORK + series.WORK + variational.WORK
         _runs[:] = [prepare() if own_inputs else prepare(*inputs(job, near)) for near in nearness]
         start = time.perf_counter()
         results = _runs[0]()

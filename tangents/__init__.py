@@ -31,6 +31,7 @@ from tangents.distributions.divergences.kl import (
     kl_divergence,
     register_kl,
 )
+from tangents.distributions.divergences.renyi import renyi_divergence
 from tangents.distributions.divergences.wasserstein import wasserstein2
 from tangents.distributions.free.parameters import constrained, log_jacobian, unconstrained
 from tangents.distributions.improper.restricted import Restricted
@@ -185,6 +186,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "broadcast",
     "kl_divergence",
     "cross_entropy",
+    "renyi_divergence",
     "wasserstein2",
     "explain_kl",
     "register_kl",

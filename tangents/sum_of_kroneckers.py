@@ -14,7 +14,7 @@ has no derivative. So the basis is never differentiated:
 
 from collections.abc import Callable
 from functools import partial, reduce
-from math import pi, prod
+from math import isqrt, pi, prod
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -168,9 +168,8 @@ class SumOfKroneckers(tg.AbstractPDMatrix):
         a unit that all coordinates share keeps the noise a multiple of the identity.
         """
         largest = lax.stop_gradient(jnp.max(self.diagonal().real))
-        limit = jnp.finfo(largest.dtype).maxexp // 2 - 2
-        unit = jnp.clip(jnp.frexp(largest)[1] // 2, -limit, limit).astype(jnp.int32)
-        r = jnp.ldexp(jnp.ones_like(largest), -unit)
+        balanced = tg.Diagonal(largest[None]).balanced_form()
+        r, unit = balanced.divided(jnp.ones_like(largest[None]))[0], balanced.unit[0]
         return self.positive_multiple(r * r, r), r.astype(self.dtype), unit
 
     def balanced_form(self) -> Balanced:
@@ -592,7 +591,7 @@ def _diagonal_by_solves(core: _Core, left: Factors, right: Factors) -> Array:
         solved = _solve(core, spectrum, _apply(_adjoints(right), column))
         return jnp.sum(column * _apply(left, solved))
 
-    return lax.map(entry, jnp.arange(n))
+    return lax.map(entry, jnp.arange(n), batch_size=max(1, min(isqrt(n), 2**22 // n)))
 
 
 _inverse_diagonal = _with_derivatives(_diagonal_value, _diagonal_tangent, _diagonal_by_solves)

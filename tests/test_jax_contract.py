@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import tangents as tg
+from tangents.optim import fisher_gradient
 from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
 N, key = tg.MvNormal, jax.random.key(0)
@@ -18,6 +19,11 @@ H, x = np.array([[1.0, 2, 0, 1], [0, 1, 1, 0]]), np.array([1.0, -1, 2, 0.5])
 def updated(A):
     q, evidence = N(0, A).update(H, x[:2], tg.Diagonal([1, 2]), observed=np.array([True, False]))
     return q.mean, q.variance(), evidence
+
+
+def best_gaussian(A):
+    q, bound = N(0, A).variational(None, lambda eta: eta - jnp.exp(eta))
+    return q.mean, bound
 
 
 OPERATIONS = {
@@ -57,11 +63,18 @@ OPERATIONS = {
         *jax.tree.leaves(tg.project_tangent(A, tg.to_dense(A))),
         tg.to_dense(tg.constrained(tg.unconstrained(A))),
     ),
+    "variational": best_gaussian,
+    "divergences": lambda A: (
+        tg.renyi_divergence(N(x, A), N(0, tg.scale(A, 2)), 1.01),
+        N(x, A).expected(H, jnp.cos),
+        *jax.tree.leaves(fisher_gradient(N(x, A), N(x, A)).cov),
+    ),
 }
 TYPES = ["array", *STRUCTURES[1:], "inverse_banded", "inverse_sparse", "noisy_grid", "semidefinite"]
 # Every operation on an array, and each other type with two of them.
 CASES = [("array", name) for name in OPERATIONS]
 CASES += [(name, [*OPERATIONS][(i + k) % 9]) for i, name in enumerate(TYPES[1:]) for k in (0, 3)]
+CASES += [("low_rank", "divergences"), ("inverse_banded", "variational")]
 
 
 def example(name, *batch):

@@ -41,8 +41,11 @@ def imports(path):
 def test_imports_point_down_and_use_public_jax():
     for path in (ROOT / "tangents").glob("*/**/*.py"):
         layer = path.relative_to(ROOT).parts[1]
+        assert "jax.core." not in path.read_text() or path.parent.name == "xla", path
         for name in imports(path):
             assert not re.search(r"\._src|hijax", name), path
+            is_unstable = re.match(r"jax\.(core|interpreters|extend|experimental)\b", name)
+            assert not is_unstable or path.parent.name == "xla", path
             if name.startswith("tangents."):
                 assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(layer), path
 

@@ -7,10 +7,10 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 from tangents.core import registry
 from tangents.core.trees import Packed, is_traced
+from tangents.kernels.xla.internals import eval_context, jaxprs_in_params
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,7 +40,7 @@ def direct_pullbacks() -> Iterator[None]:
 
 def eagerly_if_known(tree: Any) -> AbstractContextManager[Any]:
     """Keep a constant's values known inside `jit`, where converting it would trace it."""
-    return nullcontext() if is_traced(tree) else jax.core.eval_context()
+    return nullcontext() if is_traced(tree) else eval_context()
 
 
 def compiled(function: F) -> F:

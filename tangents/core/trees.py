@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from tangents.core.errors import TangentError
 from tangents.kernels.arrays import cast
+from tangents.kernels.xla.internals import Tracer
 
 
 def is_array(x: Any) -> bool:
@@ -53,7 +54,7 @@ def held_fixed(tree: PyTree) -> PyTree:
 
 
 def is_traced(tree: PyTree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def to_numpy(x: Any) -> np.ndarray:

@@ -34,6 +34,7 @@ from tangents.distributions.singular import refuse_nan, with_density
 from tangents.distributions.validation import validated
 from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
 from tangents.distributions.variances import variances
+from tangents.distributions.variational.calls import expected, variational
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices import AbstractMatrix, Inverse
 from tangents.matrices.abstract.base import MatrixLike
@@ -273,6 +274,67 @@ class MvNormal(AbstractDistribution):
         """
         mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood, width, start, dense)
         return MvNormal(mean, cov, validate=False), evidence
+
+    def variational(
+        self,
+        H: MatrixLike | None,
+        log_likelihood: Callable[[Array], Array],
+        *,
+        points: int = 20,
+        dense: bool = True,
+    ) -> tuple["MvNormal", Array]:
+        """The Gaussian q that maximises the evidence lower bound, and that maximum.
+
+        The bound is `q.expected(H, log_likelihood).sum() - kl_divergence(q, self)`. q has
+        `laplace`'s class. Derivatives, in this Gaussian, in H and in whatever the function closes
+        over, come from the optimality condition.
+
+        Args:
+            H: An array or matrix `(..., m, n)`. `None` is the identity.
+            log_likelihood: From H x, of shape `(m,)`, to the m terms of the log-likelihood. Each
+                must be smooth, finite everywhere, and depend on its own entry alone.
+            points: The count of quadrature points for each term.
+            dense: As for `condition`.
+
+        Raises:
+            TangentError: If the search does not converge, if the function is found not to be as
+                above, or if twice the points change the terms by over 0.001 √m in all. Traced, the
+                result is NaN.
+
+        Examples:
+            >>> import jax.numpy as jnp, tangents as tg
+            >>> q, bound = tg.MvNormal(0, [[1]]).variational(None, lambda x: 3 * x - jnp.exp(x))
+            >>> round(float(q.mean[0]), 4), round(float(bound), 4)
+            (0.6874, -0.7364)
+        """
+        mean, cov, bound = variational(self.mean, self.cov, H, log_likelihood, points, dense)
+        return MvNormal(mean, cov, validate=False), bound
+
+    def expected(
+        self, H: MatrixLike | None, f: Callable[[Array], Array], *, points: int = 20
+    ) -> Array:
+        """The expectation of each term of `f(H x)`, of shape `batch_shape + (m,)`.
+
+        It is found by Gauss–Hermite quadrature, which is exact for polynomials of degree below
+        twice the `points`. Only the variances of H x are needed, so no covariance is formed.
+
+        Args:
+            H: An array or matrix `(..., m, n)`. `None` is the identity.
+            f: From H x, of shape `(m,)`, to m terms, each of which depends on its own entry alone.
+            points: The count of quadrature points for each term.
+
+        Raises:
+            TangentError: If a term is found to depend on another entry. Traced, the result is NaN.
+        """
+        require_proper(self.cov, "expectations")
+        found, spread = expected(self.mean, self.cov, H, f, points)
+        _with_digits(spread, self.cov)
+        if holds_improper(self.cov) and not is_traced(spread) and not jnp.isfinite(spread).all():
+            raise TangentError(
+                "This Gaussian is improper: it is flat along some direction, so it has no "
+                "expectations. Call `update` first, or take the `marginal` of its proper part."
+            )
+        return found
 
     def reverse(
         self, A: MatrixLike, b: ArrayInput | None = None, *, noise: MatrixLike | None

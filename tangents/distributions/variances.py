@@ -39,24 +39,26 @@ from tangents.matrices.sparse_matrix import sparse_or_full
 def variances(cov: Any, A: Any) -> Array:
     """The diagonal of A Σ Aᵀ."""
     cov, A = map(as_matrix, in_common_precision(cov, A))
-    found = at_least(0.0, vectorize(_variances, MATRIX, MATRIX)(cov, A))
+    found = at_least(0.0, vectorize(unchecked_variances, MATRIX, MATRIX)(cov, A))
     return nan_unless(has_image(cov)[..., None], found)
 
 
-def _variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
+def unchecked_variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     traits, (m, _) = A.matrix_traits, A.matrix_shape
     if holds_improper(cov, Restricted) and not traits.stores_dense:
         read, identity = (
             Reading.of(cov, A.dtype),
             ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[1]),
         )
-        return read.variances(_variances(read.cov, A), A.matmul_columns, _variances(identity, A))
+        return read.variances(
+            unchecked_variances(read.cov, A), A.matmul_columns, unchecked_variances(identity, A)
+        )
     if holds_inverse(cov) and not may_be_singular(cov):
         cov = opened(factorised(cov))  # its solves then use the operand's Cholesky factor
     if traits.stores_dense:
         return cov.quad_columns(A.to_dense().T)
     if traits.diagonal:
-        return A.diagonal() * cov.diagonal() * A.diagonal()
+        return times(A.diagonal(), cov.diagonal()) * A.diagonal()
     if traits.half_bandwidth is not None:
         # Row i of A reaches only the coordinates near i, and so only entries near Σ's diagonal.
         width, rows = traits.half_bandwidth, jnp.arange(m)[:, None]

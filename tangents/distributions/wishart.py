@@ -31,7 +31,7 @@ from tangents.distributions.normal import as_sample_shape
 from tangents.distributions.singular import with_density
 from tangents.distributions.student import log_gamma_draws
 from tangents.distributions.validation import validated
-from tangents.distributions.validity import spoiled_unless
+from tangents.distributions.validity import factorised_if_definite, spoiled_unless
 from tangents.kernels.arrays import at_least, diagonal_matrix, matmul, nan_unless, plus, times
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio, remainder
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse
@@ -102,6 +102,10 @@ class AbstractWishart(AbstractDistribution):
     def expectation(self) -> AbstractMatrix:
         """E X, in the class of `scale`."""
 
+    @abc.abstractmethod
+    def variance(self) -> Array:
+        """That of each entry of X, of shape `batch_shape + (n, n)`."""
+
 
 @final
 class Wishart(AbstractWishart):
@@ -122,6 +126,11 @@ class Wishart(AbstractWishart):
         """df times `scale`, in its class."""
         return _multiple(self.scale, nan_unless(self.df > self.n - 1, self.df))
 
+    def variance(self) -> Array:
+        """That of each entry of X, of shape `batch_shape + (n, n)`."""
+        df = nan_unless(self.df > self.n - 1, self.df)
+        return _variances(self.scale, df, df)
+
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Cholesky:
         """Reparameterised draws, as one `Cholesky` of batch shape `shape + batch_shape`."""
         return self._with_density(_bartlett(self, key, as_sample_shape(shape)), "Cholesky factor")
@@ -141,12 +150,21 @@ class InverseWishart(AbstractWishart):
 
     def expectation(self) -> AbstractMatrix:
         """`scale` / (df − n − 1), in its class. It raises, or is NaN when traced, if df ≤ n + 1."""
-        if not is_traced(self.df) and np.any(np.asarray(self.df) <= self.n + 1):
+        return _multiple(self.scale, 1 / self._spare_df(1, "an expectation"))
+
+    def variance(self) -> Array:
+        """That of each entry of X. It raises, or is NaN when traced, if df ≤ n + 3."""
+        k = self._spare_df(3, "a variance")
+        common = 1 / (k + 3) / (k + 2) / k
+        return _variances(self.scale, common * (k + 4) / (k + 2), common)
+
+    def _spare_df(self, needed: int, what: str) -> Array:
+        if not is_traced(self.df) and np.any(np.asarray(self.df) <= self.n + needed):
             raise TangentError(
-                f"An InverseWishart has an expectation only if df > n + 1 = {self.n + 1}, but df "
-                f"is {np.min(np.asarray(self.df))}."
+                f"An InverseWishart has {what} only if df > n + {needed} = {self.n + needed}, but "
+                f"df is {np.min(np.asarray(self.df))}."
             )
-        return _multiple(self.scale, 1 / nan_unless(self.df > self.n + 1, self.df - (self.n + 1)))
+        return nan_unless(self.df > self.n + needed, self.df - (self.n + needed))
 
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Inverse:
         """Reparameterised draws, as an `Inverse(Cholesky)` of batch shape `shape + batch_shape`."""
@@ -158,6 +176,18 @@ class InverseWishart(AbstractWishart):
 def _multiple(A: Any, factor: Array) -> Any:
     multiple = as_result(as_matrix(A).positive_multiple(factor, jnp.sqrt(factor)))
     return spoiled_unless(as_matrix(A).semidefiniteness(), multiple)
+
+
+@operation
+def _variances(scale: Any, of_own: Array, of_diagonal: Array) -> Array:
+    """`of_own` Sᵢⱼ² + `of_diagonal` Sᵢᵢ Sⱼⱼ, for the scale S."""
+
+    def one(A: Any, of_own: Array, of_diagonal: Array) -> Array:
+        S = factorised_if_definite(as_matrix(A)).checked_dense()
+        crossed = (of_diagonal * jnp.diagonal(S))[:, None] * jnp.diagonal(S)[None]
+        return nan_unless(as_matrix(A).semidefiniteness(), of_own * S * S + crossed)
+
+    return vectorize(one, MATRIX, 0, 0)(scale, of_own, of_diagonal)
 
 
 @operation

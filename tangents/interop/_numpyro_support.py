@@ -10,13 +10,33 @@ from numpyro.distributions import constraints, transforms
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
+from tangents.core.staging import compiled
+from tangents.core.trees import is_array
 from tangents.distributions.free.parameters import (
     Template,
     constrained,
     log_jacobian,
     unconstrained,
 )
-from tangents.matrices import AbstractMatrix
+from tangents.matrices import AbstractMatrix, Cholesky, Inverse, PDMat
+from tangents.matrices.inverse import inverted
+
+
+def held_as(like: Any, A: AbstractMatrix) -> AbstractMatrix:
+    """A full matrix in the class of `like`."""
+    if isinstance(like, Inverse):
+        return Inverse(held_as(like.operand, inverted(A)))
+    if not isinstance(like, PDMat | Cholesky):
+        raise TangentError(
+            f"A Wishart draw or a dense array fills the whole matrix, so a {type(like).__name__} "
+            "cannot hold it. Pass as `like` a PDMat, a Cholesky, or the Inverse of one."
+        )
+    return PDMat(A.to_dense()) if isinstance(like, PDMat) else Cholesky.from_matrix(A)
+
+
+@compiled  # so that an invalid value gives NaN, and not an error
+def _has_free_values(transform: "ToStructured", x: Any) -> Array:
+    return jnp.all(jnp.isfinite(transform.inv(x)), axis=-1)
 
 
 class Structured(constraints.Constraint):
@@ -25,8 +45,12 @@ class Structured(constraints.Constraint):
     def __init__(self, like: Template, free: Template, of: Any):
         self.like, self.free, self.of = like, free, of
 
-    def __call__(self, x: AbstractMatrix) -> Array:
-        return jnp.all(jnp.isfinite(ToStructured(self).inv(x)), axis=-1)
+    def __call__(self, x: Any) -> Array:
+        try:
+            valid = _has_free_values(ToStructured(self), x)
+        except TangentError:  # it has another class or shape
+            return jnp.zeros(jnp.shape(x)[:-2], bool)
+        return valid & jnp.all(jnp.isclose(x, x.mT), axis=(-2, -1)) if is_array(x) else valid
 
     def feasible_like(self, prototype: Any) -> AbstractMatrix:
         transform = ToStructured(self)
@@ -61,7 +85,11 @@ class ToStructured(transforms.Transform):
     def __call__(self, x: Array) -> AbstractMatrix:
         return vectorize(lambda x: constrained(self._free(x)), 1)(jnp.asarray(x))
 
-    def _inverse(self, y: AbstractMatrix) -> Array:
+    def _inverse(self, y: Any) -> Array:
+        if is_array(y):  # as a mean is, or a value that the user gave
+            y = held_as(self.constraint.like(), PDMat(y))
+        if y.shape[-2:] != self.forward_shape(self.inverse_shape((0, 0))):
+            raise TangentError(f"This site's values have `like`'s shape, but one has {y.shape}.")
         if jax.tree.structure(y) != self.constraint.like.structure:
             raise TangentError(
                 f"This site holds a {type(self.constraint.like()).__name__}, but was given a "

@@ -15,6 +15,7 @@ from tangents.kernels.arrays import cast, promote
 from tangents.matrices import (
     AbstractMatrix,
     Diagonal,
+    LowRankPlusDiagonal,
     PDMat,
     ScaledIdentity,
     Symmetric,
@@ -23,9 +24,11 @@ from tangents.matrices import (
 )
 from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.linear import is_symmetric
+from tangents.matrices.abstract.operators import unchecked_add
 from tangents.matrices.dispatch.algebra import add
 from tangents.matrices.pdmat import hermitian_result
 from tangents.matrices.reading.operands import as_matrix, as_operand, as_result
+from tangents.matrices.signed_low_rank import SignedLowRank
 from tangents.rules.linalg import diag, solve
 
 require("lineax", extra="lineax")
@@ -132,12 +135,27 @@ def _factors(operator: lx.AbstractLinearOperator) -> list[AbstractMatrix]:
 
 
 def _without_claims(A: Any) -> Any:
-    """The same matrix, with each `PDMat` in a class that need not be definite."""
+    """The same matrix, with each dense or low-rank part in a class that need not be definite."""
 
     def plain(x: Any) -> Any:
+        if isinstance(x, LowRankPlusDiagonal):
+            return SignedLowRank(x.factor, x.diag)
         return hermitian_result(x.matrix, definite=False) if isinstance(x, PDMat) else x
 
-    return jax.tree.map(plain, A, is_leaf=lambda x: isinstance(x, PDMat))
+    return jax.tree.map(plain, A, is_leaf=lambda x: isinstance(x, PDMat | LowRankPlusDiagonal))
+
+
+def _sum_of_any_sign(A: Any, B: Any) -> Any:
+    """`add` takes a diagonal term to be positive, but Lineax promises that only by its tags."""
+    terms = [
+        LowRankPlusDiagonal(x.factor, x.diag) if isinstance(x, SignedLowRank) else x for x in (A, B)
+    ]
+    total = unchecked_add(*(_without_claims(x) if isinstance(x, PDMat) else x for x in terms))
+    with eagerly_if_known(total):
+        is_known_valid = not is_traced(total) and not _claims_too_much(as_matrix(total))
+        if not is_known_valid and _claims_too_much(as_matrix(total := _without_claims(total))):
+            return hermitian_result(total.checked_dense(), definite=False)
+    return total
 
 
 def _claims_too_much(A: AbstractMatrix) -> bool:
@@ -189,8 +207,7 @@ def from_lineax(operator: lx.AbstractLinearOperator) -> MatrixOrArray:
         return ScaledIdentity(jnp.ones((), dtype), n)
     if isinstance(operator, lx.AddLinearOperator):
         terms = from_lineax(operator.operator1), from_lineax(operator.operator2)
-        # `add` takes a diagonal term to be positive, but Lineax promises that only by its tags.
-        return add(*(terms if lx.is_positive_semidefinite(operator) else _without_claims(terms)))
+        return add(*terms) if lx.is_positive_semidefinite(operator) else _sum_of_any_sign(*terms)
     if lx.is_diagonal(operator):
         return Diagonal(lx.diagonal(operator))
     if lx.is_tridiagonal(operator) and lx.is_symmetric(operator):

@@ -1,16 +1,22 @@
 """Our distributions as NumPyro's, and back."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from tangents._extras import require
+from tangents.core.batching import MATRIX, align_batches, leaf_ranks
 from tangents.core.errors import TangentError
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.divergences.kl import kl_divergence
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.series.arguments import as_data, require_length
+from tangents.distributions.series.state_space import StateSpace
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import AbstractWishart, InverseWishart, Wishart
 from tangents.kernels.arrays import nan_unless, times
@@ -18,11 +24,10 @@ from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
     Diagonal,
-    Inverse,
     LowRankPlusDiagonal,
     PDMat,
 )
-from tangents.matrices.inverse import inverted
+from tangents.matrices.reading.inputs import ArrayInput
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import cholesky
 
@@ -32,7 +37,8 @@ import numpyro.distributions as dist
 from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.kl import kl_divergence as numpyro_kl
 
-from tangents.interop._numpyro_support import Structured, structured
+from tangents.interop import _numpyro_guides  # noqa: F401 (it extends NumPyro's guides)
+from tangents.interop._numpyro_support import Structured, held_as, structured
 
 __all__ = ["from_numpyro", "structured", "to_numpyro"]
 
@@ -144,7 +150,7 @@ class StructuredWishart(dist.Distribution):
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Any:
         draws = self.ours.sample(key, sample_shape)
         if isinstance(self.support, Structured):
-            return _held_as(self.support.like(), draws)
+            return held_as(self.support.like(), draws)
         return draws.to_dense()
 
     def log_prob(self, value: Any) -> Array:
@@ -157,34 +163,86 @@ class StructuredWishart(dist.Distribution):
     def mean(self) -> Array:
         return _dense(self, self.ours.expectation())
 
+    @property
+    def variance(self) -> Array:
+        return self.ours.variance()
 
-def _held_as(like: Any, A: AbstractMatrix) -> AbstractMatrix:
-    if isinstance(like, Inverse):
-        return Inverse(_held_as(like.operand, inverted(A)))
-    if not isinstance(like, PDMat | Cholesky):
-        raise TangentError(
-            f"A Wishart draw fills the whole matrix, so a {type(like).__name__} cannot hold it. "
-            "Pass as `like` a PDMat, a Cholesky, or the Inverse of one."
-        )
-    return PDMat(A.to_dense()) if isinstance(like, PDMat) else Cholesky.from_matrix(A)
+    def expand(self, batch_shape: Sequence[int]) -> dist.Distribution:
+        """NumPyro's own way transposes the draws, which it can do only to arrays."""
+        expanded = super().expand(batch_shape)
+        if expanded is self or not isinstance(self.support, Structured):
+            return expanded
+        return StructuredWishart(_expanded(self.ours, expanded.batch_shape), self.support)
+
+
+class StructuredSeries(dist.Distribution):
+    support = dist.constraints.real_matrix
+    pytree_data_fields = ("ours", "observed")
+    has_rsample = True
+
+    def __init__(self, ours: StateSpace, observed: Array, *, validate_args: bool | None = None):
+        self.ours, self.observed = align_batches([ours, observed], [MATRIX, 2])
+        batch = jnp.broadcast_shapes(ours.batch_shape, observed.shape[:-2])
+        super().__init__(batch, observed.shape[-2:], validate_args=validate_args)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        return _expanded(self.ours, self.batch_shape).sample(
+            key, self.event_shape[0], sample_shape
+        )[1]
+
+    def log_prob(self, value: Array) -> Array:
+        ys = as_data(value, None, self.event_shape[1])[0]
+        if ys.shape[-2] != self.event_shape[0]:
+            raise TangentError(
+                f"This site has steps={self.event_shape[0]}, but its value has {ys.shape[-2]}."
+            )
+        return self.ours.log_prob(ys, observed=self.observed)
+
+
+def _expanded(p: Any, batch: Sequence[int]) -> Any:
+    """A model as a batch of this shape. Only its first leaf grows, so the rest is still shared."""
+    first, rank = jax.tree.leaves(p)[0], leaf_ranks(p)[0] or 0
+    p = align_batches([p, jnp.zeros(tuple(batch))], [MATRIX, 0])[0]
+    grown = jnp.broadcast_to(first, (*batch, *first.shape[first.ndim - rank :]))
+    return eqx.tree_at(lambda p: jax.tree.leaves(p)[0], p, grown)
 
 
 # NumPyro's `scan` stacks the leaves, and then asks for the batch shape that they now have.
 promote_batch_shape.register(StructuredNormal, lambda d: StructuredNormal(d.gaussian))
 promote_batch_shape.register(StructuredStudentT, lambda d: StructuredStudentT(d.ours))
+promote_batch_shape.register(StructuredSeries, lambda d: StructuredSeries(d.ours, d.observed))
 promote_batch_shape.register(StructuredWishart, lambda d: StructuredWishart(d.ours, d.support))
 
 
-def to_numpyro(p: AbstractDistribution, *, like: AbstractMatrix | None = None) -> dist.Distribution:
+def _series_mask(model: StateSpace, steps: Any, observed: Any) -> Array:
+    if not isinstance(steps, int | np.integer):
+        raise TangentError(
+            f"A StateSpace needs `steps`, the length of its series, but got {steps!r}."
+        )
+    require_length(model, int(steps))
+    m = as_matrix(model.observation).matrix_shape[0]
+    return as_data(jnp.zeros((steps, m)), observed, m)[1]
+
+
+def to_numpyro(
+    p: AbstractDistribution | StateSpace,
+    *,
+    like: AbstractMatrix | None = None,
+    steps: int | None = None,
+    observed: ArrayInput | None = None,
+) -> dist.Distribution:
     """A NumPyro distribution that keeps the structure of `p`, for a prior, a likelihood or a guide.
 
     NumPyro's `kl_divergence`, and so `TraceMeanField_ELBO`, uses ours between it and any Gaussian
     that `from_numpyro` accepts, and between Wisharts of one kind.
 
     Args:
-        p: An `MvNormal`, `MvStudentT`, `Wishart` or `InverseWishart`.
-        like: For the last two, one `PDMat`, `Cholesky` or inverse of those. The site's values then
+        p: An `MvNormal`, `MvStudentT`, `Wishart`, `InverseWishart` or `StateSpace`.
+        like: For the Wisharts, one `PDMat`, `Cholesky` or inverse of those. The site's values then
             have its class. By default they are dense arrays.
+        steps: For a `StateSpace`, which needs it, the length T of the series. The site's values
+            have shape `(T, m)`. If m is 1, an observed vector serves too.
+        observed: For a `StateSpace`, a mask of the entries that count, as in its `log_prob`.
 
     Examples:
         >>> import tangents as tg
@@ -192,17 +250,21 @@ def to_numpyro(p: AbstractDistribution, *, like: AbstractMatrix | None = None) -
         >>> to_numpyro(tg.MvNormal(0, tg.Diagonal([1, 4]))).event_shape
         (2,)
     """
+    if isinstance(p, StateSpace) and like is None:
+        return StructuredSeries(p, _series_mask(p, steps, observed))
+    if steps is not None or observed is not None:
+        raise TangentError("`steps` and `observed` are for a StateSpace, which takes no `like`.")
     if isinstance(p, AbstractWishart):
         if like is None:
             return StructuredWishart(p, dist.constraints.positive_definite)
-        if jax.eval_shape(lambda: _held_as(like, PDMat(jnp.eye(p.n)))).shape != like.shape:
+        if jax.eval_shape(lambda: held_as(like, PDMat(jnp.eye(p.n)))).shape != like.shape:
             raise TangentError(
                 f"like must be one {p.n} × {p.n} matrix, but has shape {like.shape}."
             )
         return StructuredWishart(p, structured(like, of="matrix"))
     if not isinstance(p, MvNormal | MvStudentT) or like is not None:
         raise TangentError(
-            "to_numpyro takes an MvNormal or an MvStudentT, or a Wishart or InverseWishart with an "
+            "to_numpyro takes an MvNormal, an MvStudentT, a StateSpace, or either Wishart with an "
             f"optional `like`, but got a {type(p).__name__}."
         )
     return StructuredNormal(p) if isinstance(p, MvNormal) else StructuredStudentT(p)
@@ -211,9 +273,9 @@ def to_numpyro(p: AbstractDistribution, *, like: AbstractMatrix | None = None) -
 def from_numpyro(d: dist.Distribution) -> MvNormal | MvStudentT | Wishart | InverseWishart:
     """Our distribution for one of NumPyro's, with its structure.
 
-    It takes a result of `to_numpyro`, a `MultivariateNormal`, a `LowRankMultivariateNormal`, a
-    `Normal(...).to_event(1)`, a `MultivariateStudentT`, a `Wishart`, an `InverseWishart`, or any of
-    them expanded.
+    It takes a result of `to_numpyro` other than a series, a `MultivariateNormal`, a
+    `LowRankMultivariateNormal`, a `Normal(...).to_event(1)`, a `MultivariateStudentT`, a `Wishart`,
+    an `InverseWishart`, or any of them expanded.
 
     Examples:
         >>> import jax.numpy as jnp, numpyro.distributions as dist

@@ -121,7 +121,7 @@ def diagonal_matrix(d: Array) -> Array:
 
 def identity_like(a: Array) -> Array:
     """Identity matrices with the batch axes of `a`, and their sharding."""
-    return jnp.ones_like(a) * lax.broadcast_to_rank(np.eye(a.shape[-1], dtype=a.dtype), a.ndim)
+    return jnp.ones_like(a) * lax.broadcast_to_rank(jnp.eye(a.shape[-1], dtype=a.dtype), a.ndim)
 
 
 def varying_like(b: Array, a: Array) -> Array:
@@ -150,10 +150,9 @@ def nan_unless(ok: Array, x: Array) -> Array:
         [1.0, nan]
     """
     # The factor is chosen as an integer's bits, since a constant NaN would set off
-    # `jax.debug_nans`.
-    real = jnp.finfo(x.dtype).dtype
-    one, nan = np.array([1, np.nan], real).view(f"int{8 * real.itemsize}")
-    return times(x, lax.bitcast_convert_type(jnp.where(ok, one, nan), real).astype(x.dtype))
+    # `jax.debug_nans`. They are a float32's, since a TPU cannot read 64 bits as a float.
+    one, nan = np.array([1, np.nan], np.float32).view(np.int32)
+    return times(x, lax.bitcast_convert_type(jnp.where(ok, one, nan), np.float32).astype(x.dtype))
 
 
 def with_value(value: ArrayLike, x: Array) -> Array:

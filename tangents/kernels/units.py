@@ -12,22 +12,7 @@ from jax import lax
 from jaxtyping import Array, DTypeLike
 
 from tangents.kernels.arrays import diagonal
-
-
-def binary_exponent(x: Array) -> Array:
-    """floor(log₂ |x|), read from the bits. It has no derivative."""
-    magnitude = jnp.abs(lax.stop_gradient(x))
-    info = jnp.finfo(magnitude.dtype)
-    bits = lax.bitcast_convert_type(magnitude, f"int{info.bits}")
-    return (bits >> info.nmant).astype(jnp.int32) - (info.maxexp - 1)
-
-
-def power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
-    """Exactly 2 ** `exponent`, which is 0 or infinity beyond the range of `dtype`."""
-    info = jnp.finfo(dtype)
-    biased = jnp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 1)
-    bits = biased.astype(f"int{info.bits}") << info.nmant
-    return lax.bitcast_convert_type(bits, info.dtype).astype(dtype)
+from tangents.kernels.xla.exponents import binary_exponent, power_of_two
 
 
 def unit_of_variance(variance: Array) -> Array:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn, Self, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import vectorize
@@ -72,9 +71,8 @@ class AbstractBanded(AbstractLinearMatrix):
     def lower_bands(self, width: int) -> Array:
         return banded.widened(self._sides()[0], width)[: width + 1]
 
-    def _read(self) -> np.ndarray:
-        offsets, columns = np.indices(self.bands.shape)
-        return offsets + columns < self.bands.shape[1]
+    def _packing(self) -> packing.Packing:
+        return packing.Packing(self.bands.shape, lambda k, j: k + j < self.bands.shape[1])
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -121,10 +119,10 @@ class TriangularBanded(AbstractBanded):
         return replace(super().matrix_traits, triangle="lower" if self.lower else "upper")
 
     def to_free(self) -> Array:
-        return packing.pack(self.bands, self._read())
+        return self._packing().pack(self.bands)
 
     def from_free(self, free: Array) -> "TriangularBanded":
-        return TriangularBanded(packing.unpack(free, self._read()), self.lower)
+        return TriangularBanded(self._packing().unpack(free), self.lower)
 
     def free_log_jacobian(self, free: Array) -> Array:
         return jnp.zeros((), free.dtype)
@@ -197,8 +195,7 @@ class SymmetricBanded(AbstractBanded):
         scale = power_of_two(-balanced.unit, x.dtype)[:, None]
 
         def solve(_: object, b: Array) -> Array:
-            upper, right = band_pivoting.eliminate(balanced.matrix.bands, b)
-            return band_factor.solve_triangular(upper, right, lower=False)
+            return band_pivoting.solve(balanced.matrix.bands, b)
 
         x = varying_like(x, self.bands)
         product = balanced.matrix.matmul_columns
@@ -206,9 +203,7 @@ class SymmetricBanded(AbstractBanded):
 
     def logdet(self) -> Array:
         balanced: Any = self.balanced_form()
-        no_columns = jnp.zeros_like(self.bands, shape=(self.matrix_shape[0], 0))
-        upper, _ = band_pivoting.eliminate(balanced.matrix.bands, no_columns)
-        return sum_of_logs(upper[0]) + balanced.logdet_of_units()
+        return band_pivoting.logdet(balanced.matrix.bands) + balanced.logdet_of_units()
 
     def inverse_bands(self, width: int) -> Array:
         # The gradient of logdet is the inverse, projected onto the bands.
@@ -224,19 +219,18 @@ class SymmetricBanded(AbstractBanded):
     def covariance_form(self) -> AbstractMatrix:
         return FactorisedBand.of(SymmetricBanded(cast(self.bands.real, self.dtype)))
 
-    def _factor_masks(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._read(), np.indices(self.bands.shape)[0] == 0
+    def _packing(self) -> packing.Packing:
+        return super()._packing()._replace(is_pivot=lambda k, _: k == 0)
 
     def to_free(self) -> Array:
         """The bands of the Cholesky factor, with logarithms on its diagonal."""
-        return packing.pack(self.cholesky().lower_bands(len(self.bands) - 1), *self._factor_masks())
+        return self._packing().pack(self.cholesky().lower_bands(len(self.bands) - 1))
 
     def from_free(self, free: Array) -> "SymmetricBanded":
-        return SymmetricBanded(banded.gram(packing.unpack(free, *self._factor_masks())))
+        return SymmetricBanded(banded.gram(self._packing().unpack(free)))
 
     def free_log_jacobian(self, free: Array) -> Array:
-        logs = free[: self.matrix_shape[0]]
-        return jnp.sum(logs) + packing.log_volume_of_square(logs, self._read().sum(axis=0))
+        return self._packing().log_jacobian_of_square(free)
 
 
 @final

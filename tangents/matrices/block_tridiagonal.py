@@ -4,7 +4,6 @@ from typing import Any, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import align_batches
@@ -148,23 +147,23 @@ class BlockTridiagonal(AbstractLinearMatrix):
     def per_entry(self) -> "BlockTridiagonal":
         return BlockTridiagonal(self.blocks, self.below / 2)
 
-    def _factor_masks(self) -> tuple[np.ndarray, np.ndarray]:
+    def factor_packing(self) -> packing.Packing:
         """The entries of the factor's bands that lie within its blocks, and its pivots."""
         (n, _), d = self.matrix_shape, self.blocks.shape[-1]
-        offsets, columns = np.indices((min(2 * d, n), n))
-        return (offsets + columns < np.minimum((columns // d + 2) * d, n)), offsets == 0
+        return packing.Packing(
+            (min(2 * d, n), n), lambda k, j: (k + j < n) & (k + j % d < 2 * d), lambda k, _: k == 0
+        )
 
     def to_free(self) -> Array:
         """The blocks of the Cholesky factor, with logarithms on its diagonal."""
-        return packing.pack(band_factor.cholesky(self._bands()), *self._factor_masks())
+        return self.factor_packing().pack(band_factor.cholesky(self._bands()))
 
     def from_free(self, free: Array) -> "BlockTridiagonal":
-        product = SymmetricBanded(banded.gram(packing.unpack(free, *self._factor_masks())))
-        return _blocks_of(product, self.blocks.shape[-1])
+        product = SymmetricBanded(banded.gram(self.factor_packing().unpack(free)))
+        return blocks_of(product, self.blocks.shape[-1])
 
     def free_log_jacobian(self, free: Array) -> Array:
-        logs, lengths = free[: self.matrix_shape[0]], self._factor_masks()[0].sum(axis=0)
-        return jnp.sum(logs) + packing.log_volume_of_square(logs, lengths)
+        return self.factor_packing().log_jacobian_of_square(free)
 
 
 def _bands_of(blocks: Array, below: Array) -> Array:
@@ -183,7 +182,7 @@ def stored_triangles(A: BlockTridiagonal) -> list[Array]:
     return [_bands_of(blocks, A.below) for blocks in (A.blocks, A.blocks.mT)]
 
 
-def _blocks_of(A: AbstractMatrix, d: int) -> BlockTridiagonal:
+def blocks_of(A: AbstractMatrix, d: int) -> BlockTridiagonal:
     """A Hermitian band that fits within blocks of size d."""
     pieces = A.lower_bands(2 * d - 1).T.reshape(-1, d, 2 * d)
     panels = jax.vmap(banded.skewed)(pieces).mT
@@ -216,7 +215,7 @@ def _add(A: BlockTridiagonal, B: AbstractMatrix) -> Any:
             return NotImplemented
         if traits.half_bandwidth > d:
             return _as_band_sum(A, B)
-        B = _blocks_of(B, d)
+        B = blocks_of(B, d)
     return jax.tree.map(plus, A, B)
 
 

@@ -151,19 +151,17 @@ class Cholesky(AbstractPDMatrix):
 
     def to_free(self) -> Array:
         """The lower triangle, with each column's sign set so that its pivot has a logarithm."""
-        return packing.pack(self.cholesky().to_dense(), *packing.lower_factor(self.matrix_shape[0]))
+        return packing.lower_factor(self.matrix_shape[0]).pack(self.cholesky().to_dense())
 
     def from_free(self, free: Array) -> "Cholesky":
-        return Cholesky(
-            packing.unpack(free, *packing.lower_factor(self.matrix_shape[0])), lower=True
-        )
+        return Cholesky(packing.lower_factor(self.matrix_shape[0]).unpack(free), lower=True)
 
     def free_log_jacobian(self, free: Array) -> Array:
-        return jnp.sum(packing.log_pivots(free, *packing.lower_factor(self.matrix_shape[0])))
+        return jnp.sum(packing.lower_factor(self.matrix_shape[0]).log_pivots(free))
 
     def log_volume(self, inverted: bool) -> Array:
         n, logs = self.matrix_shape[0], jnp.log(jnp.abs(diagonal(self.factor)))
-        volume = packing.log_volume_of_square(logs, n - np.arange(n))
+        volume = packing.lower_factor(n).log_volume_of_square(logs)
         return volume + log_volume_of_inverse(self) if inverted else volume
 
 

@@ -20,6 +20,7 @@ from tangents.kernels.arrays import (
 )
 from tangents.kernels.bands import banded
 from tangents.kernels.units import power_of_two, quotient, reciprocal, sum_of_logs, unit_of_variance
+from tangents.kernels.xla.internals import Tracer
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.linear import AbstractLinearMatrix, is_real
@@ -152,7 +153,7 @@ class ScaledIdentity(AbstractDiagonal):
 
     def __init__(self, scale: ArrayInput, n: int):
         self.scale = as_field(scale, "ScaledIdentity's scale", "")
-        if isinstance(n, jax.core.Tracer) or not hasattr(n, "__index__") or n < 0:
+        if isinstance(n, Tracer) or not hasattr(n, "__index__") or n < 0:
             raise TangentError(
                 f"ScaledIdentity's n must be a size that is known while tracing, but "
                 f"is {n!r}. The scale comes first: ScaledIdentity(scale, n)."

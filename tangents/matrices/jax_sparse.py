@@ -4,7 +4,6 @@ from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax.experimental.sparse import BCOO, BCSR
 from jaxtyping import Array
 
 from tangents.core.custom_vjp import with_constraints
@@ -12,6 +11,7 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.trees import flatten, is_float0
 from tangents.kernels.arrays import times
 from tangents.kernels.indexing import add_at, take, traced_stages
+from tangents.kernels.xla.internals import BCOO, BCSR
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.linear import adjoint_projection

@@ -5,7 +5,6 @@ from typing import final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from tangents.core.registry import register
@@ -48,16 +47,14 @@ class PDMat(AbstractDenseMatrix, AbstractPDMatrix):
 
     def to_free(self) -> Array:
         """The lower triangle of the Cholesky factor, with logarithms on its diagonal."""
-        return packing.pack(self.cholesky().to_dense(), *packing.lower_factor(self.matrix_shape[0]))
+        return packing.lower_factor(self.matrix_shape[0]).pack(self.cholesky().to_dense())
 
     def from_free(self, free: Array) -> "PDMat":
-        factor = packing.unpack(free, *packing.lower_factor(self.matrix_shape[0]))
+        factor = packing.lower_factor(self.matrix_shape[0]).unpack(free)
         return PDMat(hermitian_part(matmul(factor, factor.T)))
 
     def free_log_jacobian(self, free: Array) -> Array:
-        n = self.matrix_shape[0]
-        logs = packing.log_pivots(free, *packing.lower_factor(n))
-        return jnp.sum(logs) + packing.log_volume_of_square(logs, n - np.arange(n))
+        return packing.lower_factor(self.matrix_shape[0]).log_jacobian_of_square(free)
 
     def as_direction(self) -> AbstractMatrix:
         return Hermitian(self.matrix)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import lax
-from jax.experimental.sparse import BCOO, BCSR
 from jaxtyping import Array
 
 from tangents.core.errors import TangentError
@@ -18,8 +17,11 @@ from tangents.core.registry import Shortcuts, adopted, is_embedded, register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.kernels.arrays import varying_like
+from tangents.kernels.bands import band_factor
 from tangents.kernels.indexing import add_at, search_rows, sum_into, take, take_or_zero
+from tangents.kernels.sparse import substitution
 from tangents.kernels.units import sum_of_logs
+from tangents.kernels.xla.internals import BCOO, BCSR
 from tangents.matrices import patterns
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike
 from tangents.matrices.abstract.costs import Cost
@@ -191,19 +193,21 @@ def _has_substitution(pattern: SparsePattern) -> bool:
     return bool(is_diagonal or _triangle(pattern))
 
 
+@patterns.cached
+def _schedule(pattern: SparsePattern) -> substitution.Schedule:
+    is_lower = _triangle(pattern) != "upper"
+    return substitution.schedule(pattern.rows, pattern.columns, pattern.shape[0], is_lower)
+
+
 def _substitute(A: Any, b: Array) -> Array:
-    """Solve with a triangular matrix, one entry at a time, after its diagonal is scaled to 1."""
-    pattern, pivots = A.pattern, A.diagonal()
-    order = patterns.by_rows(pattern)[0]
-    order = order[(pattern.rows != pattern.columns)[order]]
-    rows, columns = pattern.rows[order], pattern.columns[order]
-
-    def step(x: Array, entry: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        row, column, value = entry
-        return x.at[row].add(-value * x[column]), None
-
-    entries = rows, columns, take(A.values, order) / take(pivots, rows)
-    return lax.scan(step, b / pivots[:, None], entries, reverse=_triangle(pattern) == "upper")[0]
+    """Solve with a triangle. A long, narrow one has a deep graph, and is taken as a band."""
+    rows, columns, lower = A.pattern.rows, A.pattern.columns, _triangle(A.pattern) != "upper"
+    width = int(np.abs(rows - columns).max(initial=0))
+    if width < min(band_factor.BLOCKS_FROM, len(b) // 8) and width * len(b) <= 8 * len(rows):
+        return band_factor.solve_triangular(
+            (A if lower else A.transpose()).lower_bands(width), b, lower
+        )
+    return substitution.substitute(_schedule(A.pattern), rows, columns, A.values, A.diagonal(), b)
 
 
 def _scipy_triplets(A: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -26,11 +26,15 @@ from tangents.kernels.dense.spectral import (
 from tangents.kernels.xla import lapack
 
 
+def _as_array(chosen: range) -> Array:
+    return chosen.start + chosen.step * jnp.arange(len(chosen))
+
+
 @partial(rule, nondiff_argnums=(1, 2))
 def eigh_rule(a: Array, chosen: range, tolerance: float) -> tuple[Array, Array]:
     """The chosen eigenpairs. Eigenvalues within a relative `tolerance` count as repeated."""
     values, vectors = lapack.eigh(a)
-    picks = jnp.asarray(chosen, int)
+    picks = _as_array(chosen)
     return values[picks], fix_gauge(vectors[:, picks])
 
 
@@ -50,9 +54,12 @@ def _eigh_pullback(chosen: range, tolerance: float, residuals: Any, cts: Any) ->
     spectrum, basis = lapack.eigh(a)
     size = jnp.max(jnp.abs(spectrum))
     unit = jnp.where(size > 0, size, 1)  # stands in for the zero gap between w and itself
-    itself = jnp.arange(len(a))[:, None] == jnp.asarray(chosen, int)[None]
+    itself = jnp.arange(len(a))[:, None] == _as_array(chosen)[None]
     gaps = jnp.where(itself, unit, lax.stop_gradient(values)[None] - spectrum[:, None])
-    gaps = cast(nan_unless(jnp.abs(gaps) > tolerance * size, gaps), a.dtype)
+    # The NaN goes in before the solve, whose transpose JAX may run even for an unused vector.
+    is_apart = jnp.abs(gaps) > tolerance * size
+    ct_vectors = nan_unless(jnp.all(is_apart, axis=0, keepdims=True), ct_vectors)
+    gaps = cast(jnp.where(is_apart, gaps, unit), a.dtype)
 
     def along(x: Array) -> Array:
         return vectors * jnp.sum(vectors.conj() * x, axis=0, keepdims=True)

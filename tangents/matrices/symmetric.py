@@ -5,7 +5,6 @@ from typing import Any, Self, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from tangents.core.registry import register
@@ -23,10 +22,10 @@ class AbstractMirrored(AbstractDenseMatrix):
     """Outside a covariance, the free parameters are the lower triangle as it stands."""
 
     def to_free(self) -> Array:
-        return packing.pack(self.to_dense(), np.tri(self.matrix_shape[0], dtype=bool))
+        return packing.lower_triangle(self.matrix_shape[0]).pack(self.to_dense())
 
     def from_free(self, free: Array) -> Self:
-        lower = packing.unpack(free, np.tri(self.matrix_shape[0], dtype=bool))
+        lower = packing.lower_triangle(self.matrix_shape[0]).unpack(free)
         return jax.tree.map(lambda _: lower + jnp.tril(lower, -1).T, self)
 
     def free_log_jacobian(self, free: Array) -> Array:

@@ -5,7 +5,6 @@ from typing import Any, NoReturn, final
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from tangents.core.errors import TangentError
@@ -78,15 +77,15 @@ class Triangular(AbstractDenseMatrix):
             linear=not self.unit_diagonal,
         )
 
-    def _read(self) -> np.ndarray:
-        lower = np.tri(self.matrix_shape[0], k=-int(self.unit_diagonal), dtype=bool)
-        return lower if self.lower else lower.T
+    def _packing(self) -> packing.Packing:
+        side, gap = 1 if self.lower else -1, int(self.unit_diagonal)
+        return packing.Packing(self.matrix_shape, lambda i, j: side * (i - j) >= gap)
 
     def to_free(self) -> Array:
-        return packing.pack(self.matrix, self._read())
+        return self._packing().pack(self.matrix)
 
     def from_free(self, free: Array) -> "Triangular":
-        return Triangular(packing.unpack(free, self._read()), self.lower, self.unit_diagonal)
+        return Triangular(self._packing().unpack(free), self.lower, self.unit_diagonal)
 
     def free_log_jacobian(self, free: Array) -> Array:
         return jnp.zeros((), free.dtype)

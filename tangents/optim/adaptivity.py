@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import optax
-from jax.extend.core import Literal, jaxprs_in_params
-from jax.interpreters import ad
 from jaxtyping import PyTree
 
 from tangents.core.trees import is_inexact, split
+from tangents.kernels.xla.internals import Literal, ad, jaxprs_in_params
 
 
 class Use(IntEnum):

@@ -4,6 +4,9 @@ With G the natural derivative of the loss in the covariance, and g that in the m
 rate ρ in the natural parameters is
 
     Σ⁻¹ ← Σ⁻¹ + 2ρ G        μ ← μ − ρ Σ g, with the new Σ.
+
+Most structures cannot hold that new precision. They step along −ρ F⁺ g in their own fields, which
+is the same to first order. Such a step is shortened until that order describes it.
 """
 
 from collections.abc import Callable
@@ -13,25 +16,39 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import MATRIX, leaf_batches, reduce_shared, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
-from tangents.core.trees import flatten, is_inexact
-from tangents.distributions.free.roles import rewrapped, unwrapped
+from tangents.core.trees import flatten, is_inexact, push_forward
+from tangents.distributions.free.roles import COVARIANCE, rewrapped, unwrapped
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import cast, hermitian_part, matmul, times
 from tangents.kernels.dense.triangular import cholesky, invert_triangular
-from tangents.matrices import BlockDiagonal, Cholesky, Inverse, PDMat
-from tangents.matrices.abstract.definite import definite
+from tangents.matrices import (
+    AbstractMatrix,
+    BlockDiagonal,
+    Cholesky,
+    Inverse,
+    LowRankPlusDiagonal,
+    PDMat,
+)
 from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.equivalents import factorised
+from tangents.matrices.reading.operands import as_matrix
+from tangents.optim.fisher_forms import solve_for_low_rank
+from tangents.optim.information import require_information, require_solved, solve_for_covariance
 from tangents.optim.positive import difference, require_params
-from tangents.optim.shortening import as_applied, longest_valid
+from tangents.optim.retraction import retract_part, walk
+from tangents.optim.shortening import as_applied, longest_valid, map_floats
 
 # Given the fraction of the step to take, the stored matrix after it.
 Path = Callable[[Array], Any]
+# The most by which a step in the fields may multiply a variance, less 1.
+MOST_GROWTH = 3
 
 
 def _diagonal_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
@@ -69,6 +86,46 @@ def _dense_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
     return at
 
 
+def _spread(A: AbstractMatrix, change: Callable[[Array], Array]) -> Array:
+    """About the largest factor by which a change multiplies a variance of A, less 1."""
+
+    def iterate(_: Any, x: Array) -> Array:
+        x /= jnp.sqrt(jnp.maximum(A.invquad_columns(x), jnp.finfo(x.dtype).tiny))[None]
+        return change(A.solve_columns(x))
+
+    start = jnp.sin(jnp.arange(1, A.matrix_shape[0] + 1, dtype=A.dtype) ** 1.5)[:, None]
+    x = lax.fori_loop(0, 8, iterate, A.smooth_root().matmul_columns(start))
+    return jnp.sqrt(A.invquad_columns(x)[0])
+
+
+def _path_in_fields(A: Any, g: Any, rate: Array, inverted: bool) -> tuple[Path, Array]:
+    """The path, and the largest fraction that may be taken along it."""
+    if inverted and as_matrix(A).matrix_traits.linear:  # these fields are natural parameters
+        x = solve_for_covariance(A, g)
+        return lambda f: map_floats(lambda a, x: a - f * rate * x, A, x), jnp.ones_like(rate)
+    x = solve_for_low_rank(A, g, rate) if isinstance(A, LowRankPlusDiagonal) else NotImplemented
+    x = solve_for_covariance(A, g, rate) if x is NotImplemented else x
+
+    def moved(f: Array) -> Any:
+        return walk(retract_part, A, COVARIANCE, map_floats(lambda x: -f * rate * x, x))
+
+    def first_order(v: Array) -> Array:
+        return push_forward(lambda A: as_matrix(A).matmul_columns(v), A, x)
+
+    def is_too_long(f: Array) -> Array:
+        """A factor that is nearly zero takes a huge step, which shows only at second order."""
+        new = as_matrix(moved(f))
+        return _spread(old, lambda v: new.matmul_columns(v) - old.matmul_columns(v)) > MOST_GROWTH
+
+    old = factorised(A)
+    longest = jnp.minimum(1, 1 / jnp.abs(rate * _spread(old, first_order)))
+    test, constants = jax.closure_convert(is_too_long, longest)
+    constants = lax.stop_gradient(constants)
+    return moved, lax.while_loop(
+        lambda f: test(f, *constants) & (f > 0), lambda f: f / 2, lax.stop_gradient(longest)
+    )
+
+
 _PATHS = {AbstractDiagonal: _diagonal_path, PDMat: _dense_path, Cholesky: _dense_path}
 
 
@@ -82,17 +139,15 @@ def _step(A: Any, g: Any, rate: Array, inverted: bool = False) -> tuple[Any, Arr
         blocks, pieces = steps if A.is_stacked else map(list, zip(*steps, strict=True))
         return BlockDiagonal(blocks), A.join_blocks(pieces)
     find_path = next((path for kind, path in _PATHS.items() if isinstance(A, kind)), None)
-    if find_path is None:
-        raise TangentError(
-            f"fisher_descent has no step that stays within {type(A).__name__}. Use "
-            "keep_positive(optax.adam(...)) for it, or a dense, diagonal or block covariance."
-        )
-    path = find_path(A, g, rate, inverted)
-    fraction = longest_valid(A, lambda f: as_applied(A, path(f)))
-    return path(fraction), jnp.broadcast_to(fraction, A.matrix_shape[:1])
+    path, most = (
+        (find_path(A, g, rate, inverted), 1) if find_path else _path_in_fields(A, g, rate, inverted)
+    )
+    fraction = most * longest_valid(A, lambda f: as_applied(A, path(most * f)))
+    return path(fraction), jnp.broadcast_to(fraction, as_matrix(A).matrix_shape[:1])
 
 
 def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
+    require_information(q)
     g, members = project(q, gradient), prod(q.batch_shape)
     if q.mean.shape[:-1] != q.batch_shape:
         raise TangentError(
@@ -107,7 +162,7 @@ def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
     )
     rate = cast(rate, q.mean.dtype)
     cov, fractions = vectorize(lambda A, g: _step(A, g, rate), MATRIX, MATRIX)(q.cov, g_cov)
-    shift = definite(cov).matmul_columns(times(-rate * fractions, g.mean)[..., None])[..., 0]
+    shift = factorised(cov).matmul_columns(times(-rate * fractions, g.mean)[..., None])[..., 0]
     update = difference(q.cov, reduce_shared(q.cov, cov, jnp.mean))
     return jax.tree.unflatten(jax.tree.structure(q), [shift, *jax.tree.leaves(update)])
 
@@ -137,8 +192,12 @@ def fisher_descent(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
     """Fisher descent for each `MvNormal` in the parameters, and plain descent for other leaves.
 
     From a `PDMat`, a `Cholesky` or the inverse of either, one step at rate 1 reaches a conjugate
-    posterior. Diagonal, scaled and block covariances step within their family; others are
-    refused. A step is halved only for as long as it would leave a covariance invalid.
+    posterior. Every other type steps within its family, along `fisher_gradient`. A step is
+    shortened if it would leave a covariance invalid. For a type that is not dense, diagonal or a
+    linearly stored precision, a step is also shortened to about doubling or halving a variance.
+
+    Raises:
+        TangentError: If an iterative solve does not converge. Traced, the step is NaN.
 
     Examples:
         >>> import jax, optax, tangents as tg
@@ -158,6 +217,7 @@ def fisher_descent(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTrans
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         state = optax.ScaleByScheduleState(optax.safe_increment(state.count))
         steps = _updates(unwrapped(params), unwrapped(updates), jnp.asarray(rate, float))
+        require_solved(steps, (params, updates, rate))
         return rewrapped(steps, params), state
 
     return optax.GradientTransformation(init, update)

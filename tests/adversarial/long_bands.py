@@ -34,6 +34,8 @@ OPERATIONS = {
         lambda A, x: tg.inv(tg.MvNormal(0, A).cov) @ x,
         lambda a, x: jnp.linalg.solve(a, x),
     ),
+    "plain solve": (tg.solve, jnp.linalg.solve),
+    "plain inverse's diagonal": (lambda A, x: tg.diag(tg.inv(A)), lambda a, x: jnp.diag(inv(a))),
     "whiten": (tg.whiten, lambda a, x: jnp.linalg.solve(jnp.linalg.cholesky(a), x)),
     "variance": (
         lambda A, x: tg.MvNormal.from_precision(0, A).variance(),

@@ -136,7 +136,43 @@ def noise_of(x, units=1.0):
     return tg.Diagonal((1 + x**2) * units**2)
 
 
+def renyi(alpha):
+    """Against a multiple of the matrix plus a diagonal, which is wider, so that it is finite."""
+
+    def ours(A, x, s):
+        wider = tg.add(tg.scale(A, 2), tg.Diagonal(tg.diag(A) / 2)) if alpha > 1 else noise_of(x, s)
+        return tg.renyi_divergence(N(A, x * s), N(wider), jnp.asarray(alpha, x.dtype))
+
+    def dense(a, x, _):
+        wider = 2 * a + jnp.diag(jnp.diag(a)) / 2 if alpha > 1 else jnp.diag(1 + x**2)
+        t = 1 - float(np.float32(alpha))
+        M = (1 - t) * wider + t * a
+        return scalar(
+            alpha * x @ inv(M) @ x / 2,
+            (logdet(M) - logdet(wider)) / t / 2,
+            logdet(wider) / 2,
+            -logdet(a) / 2,
+        )
+
+    return Operation(ours, dense)
+
+
 ALGEBRA = {
+    **{f"renyi, of order {alpha}": renyi(alpha) for alpha in (0.5, 0.999, 2)},
+    "expected": Operation(
+        lambda A, x, s: N(A, x * s).expected(mixing(x, 4) / s, lambda eta: eta**4),
+        lambda a, x, _: Answer(
+            jnp.stack(
+                [
+                    (m := mixing(x, 4) @ x) ** 4,
+                    6 * m * m * (v := jnp.diag(mixing(x, 4) @ a @ mixing(x, 4).T)),
+                    3 * v * v,
+                ]
+            ),
+            (abs(mixing(x, 4)) @ (deviations(a) + abs(x))) ** 4,
+            floor=1.0,
+        ),
+    ),
     "affine, with noise": Operation(
         lambda A, x, s: tg.to_dense(N(A).affine(mixing(x, 4) / s, noise=noise_of(x[:4])).cov),
         lambda a, x, _: covariance(mixing(x, 4) @ a @ mixing(x, 4).T + jnp.diag(1 + x[:4] ** 2)),

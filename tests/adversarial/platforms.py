@@ -10,11 +10,11 @@ from tangents.kernels.xla import primitives
 
 @contextmanager
 def accelerator_methods():
-    """Inside this, every kernel is lowered as it would be for a GPU or a TPU."""
+    """Inside this, every kernel is lowered as for a TPU, whose methods include a GPU's."""
     target = primitives.Target
 
-    def elsewhere(cpu=False, partitioned=False):
-        return target(False, partitioned)
+    def elsewhere(cpu=False, partitioned=False, tpu=False):
+        return target(False, partitioned, tpu=True)
 
     jax.clear_caches()
     try:

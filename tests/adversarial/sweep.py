@@ -12,7 +12,15 @@ from multiprocessing import get_context
 import jax
 
 from benchmarks.tables import header, row
-from tests.adversarial import improper, long_bands, searches, series, tall, whole_series
+from tests.adversarial import (
+    improper,
+    long_bands,
+    searches,
+    series,
+    tall,
+    variational,
+    whole_series,
+)
 from tests.adversarial.measure import BOUND, kl_errors, operation_errors
 from tests.adversarial.operations import OPERATIONS
 from tests.adversarial.platforms import accelerator_methods
@@ -24,6 +32,7 @@ JOBS = {
     "whole series": whole_series.ROWS,
     "Laplace's searches": searches.ROWS,
     "improper priors and any likelihood": improper.ROWS,
+    "variational inference": variational.ROWS,
     "tall problems": tall.ROWS,
     "long bands": long_bands.ROWS,
 }

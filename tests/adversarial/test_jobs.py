@@ -7,7 +7,15 @@ import scipy.linalg
 
 import tangents as tg
 from tangents.kernels.bands import band_blocks
-from tests.adversarial import improper, long_bands, searches, series, tall, whole_series
+from tests.adversarial import (
+    improper,
+    long_bands,
+    searches,
+    series,
+    tall,
+    variational,
+    whole_series,
+)
 from tests.adversarial.platforms import accelerator_methods
 from tests.zoo import assert_close
 
@@ -15,12 +23,13 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")  # the oracles are in
 
 DRAWS = 15
 ROWS = series.ROWS | whole_series.ROWS | searches.ROWS | long_bands.ROWS | improper.ROWS
+ROWS |= variational.ROWS
 
 
 @pytest.mark.covering(
     "filter for a moving*",
     "smoother for an auto*",
-    "*binomial*diagonal*",
+    "search with binomial*diagonal*",
     "StateSpace for a level*",
 )
 @pytest.mark.parametrize("name", ROWS)
@@ -29,7 +38,7 @@ def test_job_is_within_the_bound(name):
     assert worst.passes, worst
 
 
-@pytest.mark.covering("*1,000,000*sparse*diagonal*", "*1,000,000*dense*Cholesky*")
+@pytest.mark.covering("*1,000,000*sparse*diagonal*")
 @pytest.mark.parametrize("name", tall.ROWS)
 @pytest.mark.usefixtures("optimised")
 def test_tall_problem_is_within_the_bound(name):

@@ -35,6 +35,16 @@ LIKE = [name for name in NAMES if not name.startswith("inverse_")] + [
 ]
 
 
+@pytest.mark.covering(
+    "dense-*",
+    "cholesky-*",
+    "diagonal-*",
+    "low_rank-solve",
+    "low_rank-log_prob",
+    "kronecker-*",
+    "banded-*",
+    "user*",
+)
 @pytest.mark.parametrize(("name", "operation"), sorted(ROWS))
 def test_operation_is_within_the_bound(name, operation):
     worst = operation_errors(name, operation, DRAWS)

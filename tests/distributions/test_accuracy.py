@@ -32,7 +32,7 @@ def test_log_prob_is_as_accurate_as_cho_solve(case):
     assert np.all(ours <= 10 * theirs), (ours, theirs)
 
 
-@pytest.mark.covering("*n=6,*")
+@pytest.mark.covering("*float32*")
 @pytest.mark.parametrize(
     "case",
     [c for c in accuracy.cases([6]) if c.form != "diagonal" and c.scale == 1]
@@ -47,7 +47,7 @@ def test_batches_of_small_matrices_are_within_the_bound(case):
         assert np.all(errors <= case.bound), errors
 
 
-@pytest.mark.covering("300")
+@pytest.mark.whole
 @pytest.mark.parametrize("n", [100, 300])
 def test_nearly_singular_kernel_has_a_density(n):
     """Blocks that are multiplied by an inverse, without refinement, make this indefinite."""

@@ -68,21 +68,19 @@ MAPS = {
     "many": DESIGN[:, :6],
     "sparse": sp.csr_array(DESIGN[:6, :6]),
 }
-CASES = [
-    (name, "direct", 1, True)
-    for name in (
-        "diagonal",
-        "cholesky",
-        "inverse_dense",
-        "low_rank",
-        "blocks",
-        "inverse_banded",
-        "inverse_sparse",
-        "quasiseparable",
-        "semidefinite",
-        "wide_factor",
-    )
+PRIORS = [
+    "diagonal",
+    "cholesky",
+    "inverse_dense",
+    "low_rank",
+    "blocks",
+    "inverse_banded",
+    "inverse_sparse",
+    "quasiseparable",
+    "semidefinite",
+    "wide_factor",
 ]
+CASES = [(name, "direct", 1, True) for name in PRIORS]
 CASES += [("diagonal", "many", 1, True), ("diagonal", "sparse", 1, True), ("dense", "few", 1, True)]
 CASES += [
     ("diagonal", "few", 1, False),
@@ -98,7 +96,7 @@ CASES += [
 ]
 
 
-@pytest.mark.covering("diagonal-direct-1-True", "diagonal-few-1-False", "diagonal-direct-2-True")
+@pytest.mark.covering("diagonal-direct-1-True")
 @pytest.mark.parametrize(("name", "design", "width", "dense"), CASES)
 def test_mode_covariance_evidence_and_their_derivatives(name, design, width, dense):
     cov, H = Maker()(name, 6), MAPS[design]
@@ -154,6 +152,7 @@ def test_improper_and_restricted_priors(name, design):
     )
 
 
+@pytest.mark.whole
 def test_start_chooses_the_mode_and_a_saddle_is_refused():
     def terms(eta):
         return -jnp.log1p((np.array([-5.0, 5]) - eta) ** 2)

@@ -244,6 +244,7 @@ def test_large_equal_matrices_in_any_units():
         assert kl(p, q) <= 2 * U * 10**6
 
 
+@pytest.mark.whole
 def test_dense_covariance_in_mixed_units():
     variances, x = f32([1e-20, 1e20]), f32([1e-10, -2e10])
     other = f32([3e-20, 2e20])
@@ -289,6 +290,7 @@ class Deviations(tg.AbstractPDMatrix):
         return tg.Diagonal(self.deviations)
 
 
+@pytest.mark.covering("Stored*", "Factored*")
 @pytest.mark.parametrize(
     ("cls", "field"),
     [

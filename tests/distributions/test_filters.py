@@ -130,7 +130,7 @@ def test_hessian_of_the_evidence_at_singular_states(case):
     assert_close(orders(ours)(x), orders(lambda x: dense_evidence(*model(x), ys))(x), 1e-9)
 
 
-@pytest.mark.covering("Semidefinite")
+@pytest.mark.whole
 @states
 def test_smoother_and_its_gradient_under_vmap(state):
     """Semidefinite starts with a coordinate that is known, and stays so: the gain is a pinv's."""

@@ -57,7 +57,7 @@ def observations(design, make):
     return H, make.normal(2 if design in ("few", "exact") else 6), noise
 
 
-@pytest.mark.covering("noisy_grid-whole", "low_rank-few")
+@pytest.mark.covering("noisy_grid-whole")
 @pytest.mark.parametrize(
     ("name", "design"),
     [(name, "whole") for name in ("kronecker", "noisy_grid", "singular grid", "banded", "ring")]
@@ -83,7 +83,7 @@ def test_posterior_matches_dense_algebra(name, design):
     assert_close(with_gradient(ours)(p, data), with_gradient(dense)(p, data), 1e-9)
 
 
-@pytest.mark.covering("singular grid-whole", "banded-few")
+@pytest.mark.covering("singular grid-whole")
 @pytest.mark.parametrize("design", ["whole", "few", "exact"])
 @pytest.mark.parametrize("name", ["banded", "singular grid"])
 def test_samples_have_the_posteriors_covariance(name, design):
@@ -94,7 +94,7 @@ def test_samples_have_the_posteriors_covariance(name, design):
     assert_close((np.mean(x, 0), np.cov(x.T)), (mean, cov), 0.03)
 
 
-@pytest.mark.covering("few-multiple", "multiple-whole", "few-few")
+@pytest.mark.covering("few-few")
 @pytest.mark.parametrize("second", ["whole", "multiple", "few"])
 @pytest.mark.parametrize("first", ["multiple", "few"])
 def test_posterior_can_be_updated_again(first, second):

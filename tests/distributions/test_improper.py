@@ -123,7 +123,7 @@ def with_jacobian(function, *point):
     return jax.jit(jax.jacfwd(lambda x: (function(*x),) * 2, has_aux=True))(np.array(point))
 
 
-@pytest.mark.covering("fixed and random-sparse", "spline-direct", "map-sparse", "dense walk-dense")
+@pytest.mark.covering("fixed and random-sparse", "spline-direct")
 @pytest.mark.parametrize("design", DESIGNS)
 @pytest.mark.parametrize("name", PRIORS)
 def test_update_and_its_derivatives(name, design):
@@ -142,7 +142,7 @@ def test_update_and_its_derivatives(name, design):
     assert_close(with_jacobian(ours, 1.7, 0.4), with_jacobian(theirs, 1.7, 0.4), 1e-9)
 
 
-@pytest.mark.covering("dense walk")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", PRIORS)
 def test_hessian_of_the_evidence(name):
     def ours(x):
@@ -167,7 +167,7 @@ def test_prior_density(name):
     )
 
 
-@pytest.mark.covering("dense walk")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", ["map", "dense walk", "proper"])
 def test_posterior_lives_on_its_subspace(name):
     H, noise, A = DESIGNS["sparse"], tg.ScaledIdentity(0.4, 9), PRIORS[name][1]
@@ -249,6 +249,7 @@ def test_flat_prior_far_from_the_data_in_float32():
     assert_close((posterior.mean, twin(posterior.cov)), (beta, np.linalg.inv(X.T @ X)), 1e-6)
 
 
+@pytest.mark.whole
 def test_large_restricted_field_forms_nothing_dense():
     grid = sp.linalg.LaplacianNd((200, 200), boundary_conditions="neumann")
     G, n = tg.SparseSymmetric.from_matrix(-grid.tosparse()), 40_000
@@ -307,6 +308,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.covering("collinear", "redundant", "too small")
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_names_its_cause(name):
     with pytest.raises(tg.NotPositiveDefiniteError, match=FAULTS[name][1]):

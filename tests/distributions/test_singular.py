@@ -53,7 +53,7 @@ def test_what_needs_a_density_raises_or_is_nan(call, name):
     assert np.isnan(value) and np.isnan(jax.tree.leaves(gradient.cov)[0]).any()
 
 
-@pytest.mark.covering("float32")
+@pytest.mark.whole
 @pytest.mark.usefixtures("optimised")
 @dtypes
 def test_no_singular_draw_gives_a_number(dtype):

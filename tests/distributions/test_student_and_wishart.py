@@ -113,7 +113,7 @@ def test_known_wishart_density():
     assert_close(tg.Wishart(5, [[2, 1], [1, 2]]).log_prob([[4, 2], [2, 5]]), -6.6300590, 1e-8)
 
 
-@pytest.mark.covering("Wishart")
+@pytest.mark.whole
 @pytest.mark.parametrize("family", FAMILIES)
 def test_wishart_samples_have_the_closed_forms_for_their_means(family):
     p, q = family(9.5, tg.Cholesky([[1, 0], [2, 1]])), family(8, S)
@@ -222,7 +222,7 @@ def test_bad_arguments_of_the_wisharts():
             call()
 
 
-@pytest.mark.covering("inverse_banded")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", ["low_rank", "inverse_banded", "blocks"])
 def test_no_dense_matrix_is_formed(name):
     n = 144

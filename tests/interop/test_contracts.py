@@ -15,6 +15,7 @@ import tangents as tg
 from tangents.interop.distrax import to_distrax
 from tangents.interop.lineax import StructuredSolver, from_lineax, to_lineax
 from tangents.interop.numpyro import from_numpyro, structured, to_numpyro
+from tangents.testing import check_matrix
 from tests.zoo import Maker, S, assert_close, largest_array, twin
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -151,3 +152,32 @@ def test_lineax_tags_are_true_in_both_directions():
     solve = jax.jit(lambda operator: tg.solve(from_lineax(operator), jnp.ones(2)))
     assert_close(solve(tagged + lx.DiagonalLinearOperator(jnp.array([-3.0, 0]))), [-1 / 3, 2 / 3])
     assert isinstance(from_lineax(tagged + tagged), tg.PDMat)
+
+
+@pytest.mark.covering("cholesky", "low_rank")
+@pytest.mark.parametrize(
+    "name", ["cholesky", "low_rank", "factor_only", "blocks", "ragged", "noisy_grid"]
+)
+def test_lineax_sum_with_a_negative_diagonal(name):
+    A, b = Maker()(name, 4), jnp.arange(4.0)
+    shift = -jnp.array([3, 0.1, 0, 7]) - (
+        A.diag * np.array([0, 0, 1, 0]) if name == "low_rank" else 0
+    )
+
+    def total(A, shift):
+        B = from_lineax(to_lineax(A) + lx.DiagonalLinearOperator(shift))
+        return tg.solve(B, b).sum() + tg.logdet(B)
+
+    def dense(A, shift):
+        B = twin(A) + jnp.diag(shift)
+        return jnp.linalg.solve(B, b).sum() + jnp.linalg.slogdet(B)[1]
+
+    assert_close(total(A, shift), dense(A, shift))
+    assert_close(*(jax.jit(jax.grad(f, (0, 1)))(A, shift) for f in (total, dense)))
+
+
+@pytest.mark.whole
+def test_signed_low_rank_passes_the_checker():
+    check_matrix(
+        from_lineax(to_lineax(Maker().low_rank(5)) + lx.DiagonalLinearOperator(-jnp.arange(5.0)))
+    )

@@ -69,7 +69,7 @@ def gradient_of_density(A):
     return jax.grad(lambda A: tg.MvNormal.from_precision(0, A).log_prob(jnp.ones(A.shape[0])))(A)
 
 
-@pytest.mark.covering("banded")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", ["banded", "chain"])
 def test_depth_on_an_accelerator_is_logarithmic(name):
     """A program with no loop is no deeper than it is long."""
@@ -187,7 +187,7 @@ def test_chain_keeps_its_class():
         tg.BlockTridiagonal(np.ones((3, 2, 2)), np.ones((3, 2, 2)))
 
 
-@pytest.mark.covering("5-2")
+@pytest.mark.whole
 @pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(("n", "width"), [(1, 0), (2, 0), (2, 1), (5, 2), (70, 9)])
 def test_constant_arguments_of_a_recurrence(n, width):

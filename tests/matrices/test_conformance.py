@@ -56,21 +56,7 @@ CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)
 
 
 @pytest.mark.covering(
-    "dense-complex*",
-    "cholesky-float*",
-    "diagonal-*",
-    "scaled-*",
-    "low_rank-float*",
-    "kronecker-float*",
-    "blocks-*",
-    "toeplitz-*",
-    "symmetric-float*",
-    "unit_upper-complex*",
-    "banded-*",
-    "noisy_grid-*",
-    "factor_only-*",
-    "sparse-*",
-    "sparse_matrix-complex*",
+    "dense-complex*", "diagonal-float*", "toeplitz-*", "banded-float*", "factor_only-float*"
 )
 @pytest.mark.parametrize(("name", "dtype", "batch"), CASES, ids=str)
 def test_type_passes_the_checkers(name, dtype, batch):

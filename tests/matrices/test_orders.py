@@ -36,6 +36,7 @@ def fill(A, order):
     return np.count_nonzero(np.linalg.cholesky(dense))
 
 
+@pytest.mark.covering("grid")
 @pytest.mark.parametrize("name", ["grid", "mesh", "star", "pieces"])
 def test_order_without_metis_keeps_the_factor_sparse(name):
     A = graph(name, 400)

@@ -136,6 +136,7 @@ def test_scipy_matrix_is_accepted_wherever_a_matrix_is():
     assert_close(tg.project(d, A).diag, WHOLE.diagonal())
 
 
+@pytest.mark.covering("False")
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_any_cotangent_projects_without_being_formed(symmetric):
     n, make = 100, Maker()
@@ -194,7 +195,7 @@ def test_roots(name):
     assert_close(tg.solve(factor.T, identity[0] + 1), np.linalg.solve(expected.T, identity[0] + 1))
 
 
-@pytest.mark.covering("*mesh-float32*")
+@pytest.mark.covering("columns-mesh-float32")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["chain", "mesh"])
 def test_singular_matrix_gives_no_number(name, dtype, sparse_method):
@@ -232,6 +233,7 @@ def test_one_analysis_and_one_factorisation_serve_a_gradient(optimised, in_block
     assert 0 < calls <= len(analysis_of(A.pattern).groups)
 
 
+@pytest.mark.whole
 def test_too_much_fill_is_refused_while_tracing():
     pytest.importorskip("pymetis", reason="minimum degree takes many minutes on this graph")
     n, rng = 150_000, np.random.default_rng(0)

@@ -112,6 +112,7 @@ def test_pair_above_the_size_that_is_formed(build):
     assert not tg.explain_kl(p, q).forms_dense
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize("copied", [False, True], ids=["ours", "a user's copy"])
 def test_million_points_need_no_large_array(copied):
     m = 1000

@@ -157,7 +157,7 @@ def test_matmul_of_plain_arrays_is_numpys(a, b):
     assert_close(tg.matmul(A.tolist(), B), A @ B)
 
 
-@pytest.mark.covering("BCSR")
+@pytest.mark.whole
 @pytest.mark.parametrize("sparse", [BCOO, BCSR])
 @pytest.mark.usefixtures("standard_promotion")  # JAX's sparse module promotes implicitly
 def test_sparse_formats_are_primals_cotangents_and_operands(sparse):

@@ -75,7 +75,7 @@ def log_volume(function, point):
     return np.linalg.slogdet(rows[np.abs(rows).max(axis=1) > 1e-12])[1]
 
 
-@pytest.mark.covering("dense", "inverse_cholesky", "banded", "grid", "user", "mesh")
+@pytest.mark.covering("banded", "dense", "inverse_cholesky", "user")
 @pytest.mark.parametrize("name", TYPES)
 def test_bijection(name):
     p = N(0, TYPES[name](Maker()), validate=False)
@@ -261,7 +261,7 @@ HOLDERS = {
 }
 
 
-@pytest.mark.covering("inverse_cholesky")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", HOLDERS)
 def test_nuts_recovers_the_wisharts_moments(name):
     """One pivot too many in the Jacobian would move a mean by a sixth of itself."""

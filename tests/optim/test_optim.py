@@ -170,8 +170,3 @@ def test_fisher_step_is_shortened_only_where_it_must_be():
         < one_step(fisher_descent(1.0), lambda q: tg.kl_divergence(q, sharp), start).cov.diag[0]
         < 1e-6
     )
-
-
-def test_fisher_refuses_other_classes():
-    with pytest.raises(tg.TangentError, match=r"LowRankPlusDiagonal.*keep_positive"):
-        one_step(fisher_descent(1.0), lambda q: q.entropy(), Maker().gaussian("low_rank", 3))

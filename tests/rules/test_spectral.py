@@ -148,6 +148,7 @@ def test_divided_differences_where_values_agree_or_are_graded():
     assert_close(corner(jnp.log, [1, 1e-20, 1e-18]), np.log(100) / 99e-20)
 
 
+@pytest.mark.whole
 def test_matrix_functions_pass_check_rule():
     def functions(A, t):
         return tg.logmh(A), tg.expmh(A), tg.powmh(A, t), tg.funmh(A, lambda w: jnp.sin(t * w))

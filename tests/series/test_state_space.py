@@ -32,7 +32,7 @@ def with_pullback(function, model, ys):
     return jax.jit(jax.grad(mixed, (0, 1), has_aux=True))(model, ys)
 
 
-@pytest.mark.covering("flat-cpu", "varying-cpu", "dense noise-cpu", "exact-accelerator")
+@pytest.mark.covering("varying-cpu", "flat-cpu", "dense noise-cpu")
 @platforms
 @examples
 def test_log_prob_and_its_gradient(name, platform):
@@ -124,7 +124,7 @@ def test_paths_have_the_posteriors_moments(name):
         assert_close((np.array(draws[0]) @ model.observation.T)[seen], ys[seen])
 
 
-@pytest.mark.covering("varying")
+@pytest.mark.whole
 @pytest.mark.parametrize("name", ["plain", "dense noise", "known start", "varying"])
 def test_samples_and_covariance_of_the_series(name):
     model = example(name)[0]

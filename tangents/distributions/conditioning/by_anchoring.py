@@ -77,7 +77,9 @@ def _row_weights(noise: AbstractMatrix) -> Array:
 
 def _column_weights(H: AbstractMatrix, weights: Array) -> Array:
     """The diagonal of Hᵀ diag(weights) H."""
-    if (form := as_sparse(H := held_fixed(H))) is None:
+    if (H := held_fixed(H)).matrix_traits.diagonal:
+        return weights * H.diagonal() ** 2
+    if (form := as_sparse(H)) is None:
         return jnp.sum(weights[:, None] * H.checked_dense() ** 2, axis=0)
     A = form.as_general()
     return sum_into(
@@ -131,7 +133,7 @@ def _through_anchors(
         # Far from the anchors, those two terms would be large and cancel. These are both positive.
         residual, own = (
             surprise[:, None] - H.matmul_columns(shift),
-            jnp.where(prior.is_flat[:, None], 0, shift),
+            jnp.where(prior.flat_mask()[:, None], 0, shift),
         )
         squares = solved.invquad_columns(own)[0] - jnp.sum(matmul(prior.released, own) ** 2)
         squares += request.definite_noise.invquad_columns(residual)[0]

@@ -22,13 +22,16 @@ from tangents.distributions.conditioning.posterior import (
     Posterior,
     Request,
     find_posterior,
+    normalising_constant,
 )
+from tangents.distributions.validity import may_be_singular
 from tangents.kernels.arrays import at_least, diagonal
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices import AbstractMatrix, ScaledIdentity
 from tangents.matrices.block_diagonal import BlockDiagonal
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.symmetric import Symmetric
+from tangents.rules.linalg import invquad_rule
 
 
 def applied(W: Array, x: Array) -> Array:
@@ -90,6 +93,20 @@ class Model(NamedTuple):
         request = self.request._replace(curvature=curvature, is_search=is_search)
         noise = ScaledIdentity(jnp.ones((), scales.dtype), len(scales))
         return find_posterior(self.cov, scaled_rows(self.H, scales), noise, request)
+
+    def squares(self, shift: Array, pull: Array) -> Array:
+        """shiftᵀ Σ⁻¹ shift. Where Σ has no inverse, it is read from Σ⁻¹ shift = Hᵀ `pull`."""
+        prior = self.request.anchored.whole if self.request.anchored else self.request.prior
+        if prior is None or may_be_singular(prior):
+            return jnp.sum(pull * self.image(shift))
+        balanced = prior.balanced_form()
+        return invquad_rule(balanced.matrix, balanced.divided(shift))
+
+    def kept_volume(self, found: Posterior) -> Array:
+        """½ log det of the posterior's covariance over the prior's: the evidence of no surprise."""
+        assert found.log_evidence
+        nothing = jnp.zeros_like(self.image(self.mean).ravel())
+        return found.log_evidence(nothing) + normalising_constant(nothing)
 
     def newton(
         self, weights: Weights, shift: Array, weight: Array | float = 1.0

@@ -3,45 +3,44 @@
 `expansion.py` says how it is made of `update`, and `mode.py` finds the mode.
 """
 
-from collections.abc import Callable
 from functools import reduce
 from operator import or_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
-from tangents.core.errors import TangentError
-from tangents.core.trees import is_traced
-from tangents.distributions.arguments import as_linear_map
 from tangents.distributions.conditioning.expansion import Model, Weights
+from tangents.distributions.conditioning.likelihoods import (
+    Likelihood,
+    coupled_message,
+    probe,
+    raise_first,
+    read_terms,
+)
 from tangents.distributions.conditioning.mode import MOST_STEPS, mode
 from tangents.distributions.conditioning.posterior import (
     CurvedPosterior,
     Posterior,
     Request,
-    normalising_constant,
 )
 from tangents.distributions.conditioning.updating import LEFT_FLAT, unchanged
-from tangents.distributions.validity import may_be_singular, spoiled_unless
+from tangents.distributions.validity import spoiled_unless
 from tangents.kernels.arrays import diagonal, epsilon, nan_unless
-from tangents.matrices import ScaledIdentity
 from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal
-from tangents.matrices.reading.inputs import in_common_dtype
-from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
-from tangents.rules.linalg import invquad_rule
+from tangents.matrices.reading.operands import as_real_vectors, operation
 
-Likelihood = Callable[[Array], Array]
-_FAULTS = (
-    "log_likelihood must act entry by entry, but one of its terms depends on several entries of "
-    "H x. Put any mixing of the coordinates into H. For terms of several predictors, pass `width`.",
+CLASS_IS_TOO_NARROW = (
     "log_likelihood is not concave where the search ended, and the posterior's class, such as a "
     "low-rank precision, cannot hold negative curvature. Pass dense=False, or a dense prior. Check "
-    "its sign too: it is a log-likelihood, not a loss.",
+    "its sign too: it is a log-likelihood, not a loss."
+)
+_FAULTS = (
+    coupled_message("log_likelihood") + " For terms of several predictors, pass `width`.",
+    CLASS_IS_TOO_NARROW,
     "The search ended at a saddle, or found no maximum: log_likelihood is not concave there, and "
     "the posterior's precision is not positive definite. Pass another `start`. Check the sign too: "
     "it is a log-likelihood, not a loss.",
@@ -62,23 +61,21 @@ def _is_coupled(model: Model, eta: Array, scales: Array) -> Array:
 
     def leaks(bit: Array) -> Array:
         is_moved = (places >> bit) % 2 == 1
-        leak = jax.jvp(model.slope, (eta,), (jnp.where(is_moved, _probe(eta) / scales, 0),))[1]
+        leak = jax.jvp(model.slope, (eta,), (jnp.where(is_moved, probe(eta) / scales, 0),))[1]
         return jnp.any(~is_moved & (jnp.abs(leak) > epsilon(eta) ** 0.5 * scales))
 
     return jnp.any(lax.map(leaks, jnp.arange((len(eta) - 1).bit_length())))
 
 
-def _probe(eta: Array) -> Array:
-    return 2 + jnp.cos(jnp.arange(eta.size, dtype=eta.dtype)).reshape(eta.shape)
+def loses_curvature(model: Model, found: Posterior, weights: Weights) -> Array:
+    """Whether the posterior's class has dropped negative curvature that would change it.
 
-
-def _is_felt(model: Model, found: Posterior, weights: Weights) -> Array:
-    """Whether negative curvature would change the posterior, which shows in how it moves the mean.
-
-    A saturated term can round to a negative curvature that does not.
+    That shows in how the curvature moves the mean. A saturated term's, made of rounding, does not.
     """
+    if isinstance(found, CurvedPosterior):
+        return jnp.array(False)
     is_negative = weights.shape[:, 0] < 0
-    moved = model.image(found.shift(jnp.where(is_negative, _probe(weights.scales), 0))[:, 0])
+    moved = model.image(found.shift(jnp.where(is_negative, probe(weights.scales), 0))[:, 0])
     return jnp.any(is_negative & (jnp.abs(weights.scales * moved) > epsilon(moved) ** 0.25))
 
 
@@ -86,24 +83,12 @@ def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, 
     shift, converged = mode(model, start)
     eta, request = model.image(model.mean + shift), model.request
     weights = Weights.of(model.curvature(eta))
-    found, prior = (
-        model.posterior(weights),
-        request.anchored.whole if request.anchored else request.prior,
-    )
-    if prior is None or may_be_singular(prior):
-        squares = jnp.sum(model.slope(eta) * model.image(shift))
-    else:
-        balanced = prior.balanced_form()
-        squares = invquad_rule(balanced.matrix, balanced.divided(shift))
-    # With no surprise, a Gaussian observation's evidence is what it takes from the prior's volume.
-    assert found.log_evidence
-    volume = found.log_evidence(jnp.zeros_like(eta.ravel())) + normalising_constant(eta.ravel())
-    evidence = jnp.sum(model.terms(eta)) - squares / 2 + volume
+    found = model.posterior(weights)
+    volume = model.kept_volume(found)
+    evidence = jnp.sum(model.terms(eta)) - model.squares(shift, model.slope(eta)) / 2 + volume
 
     eta, weights = lax.stop_gradient((eta, weights))
-    is_lost = (
-        jnp.array(False) if isinstance(found, CurvedPosterior) else _is_felt(model, found, weights)
-    )
+    is_lost = loses_curvature(model, found, weights)
     is_singular = jnp.isnan(volume) & request.valid & jnp.all(jnp.isfinite(weights.scales))
     is_saddle = is_singular & jnp.any(_least_curvature(weights.shape) < -(epsilon(eta) ** 0.5))
     is_thin = isinstance(getattr(found.cov, "operand", None), LowRankPlusDiagonal)
@@ -115,11 +100,8 @@ def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, 
         ~(converged & jnp.isfinite(evidence)),
     ]
     valid = ~reduce(or_, faults)
-    mean, flags = (
-        nan_unless(valid, model.mean + shift),
-        jnp.stack([fault & ~valid for fault in faults]),
-    )
-    return mean, spoiled_unless(valid, found.cov), nan_unless(valid, evidence), flags
+    mean, cov = nan_unless(valid, model.mean + shift), spoiled_unless(valid, found.cov)
+    return mean, cov, nan_unless(valid, evidence), jnp.stack([fault & ~valid for fault in faults])
 
 
 def _least_curvature(C: Array) -> Array:
@@ -132,39 +114,19 @@ def laplace(
     mean: Array, cov: Any, H: Any, log_likelihood: Likelihood, width: int, start: Any, dense: bool
 ) -> tuple[Array, Any, Array]:
     direct, n = H is None, mean.shape[-1]
-    H = ScaledIdentity(jnp.ones((), mean.dtype), n) if direct else as_linear_map(H, "H", n)
     start = None if start is None else as_real_vectors(start, "start", n, "the Gaussian")
-    mean, cov, H = in_common_dtype(mean, as_matrix(cov), as_matrix(H))
-    rows = H.matrix_shape[0]
-    if not isinstance(width, int | np.integer) or width < 1 or rows % width:
-        raise TangentError(
-            f"width must be a whole number that divides the {rows} rows of H x, but is {width!r}."
-        )
-    shape = (rows,) if width == 1 else (rows // width, int(width))
-    result = jax.eval_shape(
-        lambda eta: log_likelihood(eta), jax.ShapeDtypeStruct(shape, mean.dtype)
-    )
-    if getattr(result, "shape", None) != shape[:1]:
-        raise TangentError(
-            f"log_likelihood must give one term for each {'entry' if width == 1 else 'group'} of "
-            f"H x, "
-            f"of shape {shape[:1]}, but gave {getattr(result, 'shape', result)}. Do not sum the "
-            f"terms."
-        )
-    mean, cov, H, _ = in_common_dtype(mean, cov, H, jnp.zeros((), result.dtype))
-    if rows == 0:
+    mean, cov, H, terms = read_terms(mean, cov, H, log_likelihood, "log_likelihood", width)
+    if H.matrix_shape[0] == 0:
         return unchanged(mean, cov, [H])
 
     # This is a new function at each call, and so is traced afresh: the data may have changed.
     def one(mean: Array, cov: Any, H: Any, start: Any) -> tuple[Array, Any, Array, Array]:
-        def terms(eta: Array) -> Array:
-            return log_likelihood(eta.reshape(shape)).astype(eta.dtype)
-
         request = Request.of(cov, mean.dtype, direct=direct, dense=dense)
         start = None if start is None else lax.stop_gradient(start.astype(mean.dtype))
         return _approximate(Model(mean, cov, H, terms, int(width), request), start)
 
-    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX, 1))(mean, cov, H, start)
-    if not is_traced(faults) and faults.any():
-        raise TangentError(_FAULTS[int(jnp.argmax(faults.reshape(-1, len(_FAULTS)).any(axis=0)))])
-    return found[0], found[1], found[2]
+    mean, cov, evidence, faults = operation(vectorize(one, 1, MATRIX, MATRIX, 1))(
+        mean, cov, H, start
+    )
+    raise_first(faults, _FAULTS)
+    return mean, cov, evidence

@@ -127,25 +127,23 @@ def _step(model: Model, state: _Search) -> _Search:
     )
 
 
+def searched_mode(model: Model, start: Array | None) -> _Search:
+    """The state at the end of the search. It must not be differentiated."""
+    # Under `shard_map`, the state must differ between devices wherever any of the model does.
+    shift = 0 * model.mean if start is None else start - model.mean
+    like = model.newton(Weights.of(model.curvature(model.image(shift))), shift)[0]
+    zero = jnp.zeros_like(like, shape=())
+    pull, flag, count = jnp.zeros_like(model.image(like)), zero > 0, zero.astype(int)
+    return lax.while_loop(
+        lambda state: (state.calm_steps < CALM_STEPS) & (state.steps < MOST_STEPS),
+        partial(_step, model),
+        _Search(shift + zero, pull, flag | (start is None), zero + jnp.inf, flag, count, count),
+    )
+
+
 def mode(model: Model, start: Array | None) -> tuple[Array, Array]:
     """x − μ at the mode, differentiated by the optimality condition, and whether it was found."""
-
-    def search() -> _Search:
-        # Under `shard_map`, the state must differ between devices wherever any of the model does.
-        shift = 0 * model.mean if start is None else start - model.mean
-        like = model.newton(Weights.of(model.curvature(model.image(shift))), shift)[0]
-        zero = jnp.zeros_like(like, shape=())
-        pull, flag, count = jnp.zeros_like(model.image(like)), zero > 0, zero.astype(int)
-        state = _Search(
-            shift + zero, pull, flag | (start is None), zero + jnp.inf, flag, count, count
-        )
-        return lax.while_loop(
-            lambda state: (state.calm_steps < CALM_STEPS) & (state.steps < MOST_STEPS),
-            partial(_step, model),
-            state,
-        )
-
-    closed, constants = jax.closure_convert(search)
+    closed, constants = jax.closure_convert(lambda: searched_mode(model, start))
     found = closed(*lax.stop_gradient(constants))
     weights = lax.stop_gradient(Weights.of(model.curvature(model.image(model.mean + found.shift))))
 

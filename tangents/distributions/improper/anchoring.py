@@ -74,6 +74,11 @@ class Anchored(NamedTuple):
     is_flat: np.ndarray
     valid: Array
 
+    def flat_mask(self) -> Array:
+        """`is_flat`, built from its runs, so that the program holds no constant of its size."""
+        runs = np.split(self.is_flat, np.flatnonzero(np.diff(self.is_flat)) + 1)
+        return jnp.concatenate([jnp.full(len(run), run.any()) for run in runs])
+
     def flat_rows(self) -> Array:
         places = np.flatnonzero(self.is_flat)[:, None]
         return (places == jnp.arange(len(self.is_flat), dtype=int)[None]).astype(self.rows.dtype)
@@ -85,7 +90,7 @@ class Anchored(NamedTuple):
         """
         of_flat = jnp.where(weights > 0, 1 / jnp.asarray(weights, self.rows.dtype), 0)
         variances = jnp.where(
-            self.is_flat, of_flat, _typical_variances(self.cov).astype(self.rows.dtype)
+            self.flat_mask(), of_flat, _typical_variances(self.cov).astype(self.rows.dtype)
         )
         spread = jnp.sum(self.rows**2 * variances[None], axis=1)
         return lax.stop_gradient(jnp.where(spread > 0, 1 / spread, 0))

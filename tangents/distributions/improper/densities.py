@@ -24,6 +24,7 @@ from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.dispatch.table import BUILT_IN, KL, Plan, built_in
 from tangents.matrices.equivalents import factorised
+from tangents.matrices.pdmat import PDMat
 from tangents.matrices.reading.inputs import as_array, common_dtype, in_common_dtype
 from tangents.matrices.reading.labels import require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
@@ -78,7 +79,7 @@ def _restrict(mean: Array, cov: Any, A: Any, values: Array) -> tuple[Array, Rest
 
 def _squares(read: Reading, x: Array) -> Array:
     """xᵀ Q x for columns x, with the improper precision Q. A flat coordinate adds nothing."""
-    x = jnp.where(read.anchored.is_flat[:, None], 0, x)
+    x = jnp.where(read.anchored.flat_mask()[:, None], 0, x)
     return factorised(read.solved).invquad_columns(x) - jnp.sum(
         matmul(read.anchored.released, x) ** 2, axis=0
     )
@@ -111,6 +112,28 @@ def restricted_entropy(mean: Array, cov: AbstractMatrix) -> Array:
     return read.if_proper((_logdet(read) + n * log(2 * pi) + n - len(read.anchored.rows)) / 2)
 
 
+def _are_apart(p: Reading, q: Reading, p_mean: Array, q_mean: Array) -> Array:
+    """Whether two Gaussians lie on different subspaces."""
+    ours, theirs, *means = lax.stop_gradient((p.subspace, q.subspace, p_mean, q_mean))
+    turn = jnp.linalg.norm(ours.projected(theirs.basis))
+    is_turned = turn > least_nonzero_eigenvalue(p_mean) ** 0.5
+    return (
+        is_turned | _is_off(theirs.basis, *means) | (len(p.anchored.rows) != len(q.anchored.rows))
+    )
+
+
+def densely_on_subspace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> tuple[PDMat, PDMat, Array]:
+    """Two definite matrices with the same divergence as these, and whether their subspaces differ.
+
+    Each gains the same variance across the subspace, where it had none.
+    """
+    p, q = (Reading.of(A, p_mean.dtype) for A in (P, Q))
+    across = matmul(q.subspace.removed, q.subspace.removed.T)
+    first, second = (PDMat(A.checked_dense() + across) for A in (P, Q))
+    is_apart = _are_apart(p, q, p_mean, q_mean)
+    return PDMat(jnp.where(is_apart, second.matrix, first.matrix)), second, is_apart
+
+
 @built_in("kl", object, object, BUILT_IN + 0.5)
 def _on_one_subspace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
     """The KL of the two proper Gaussians, and what the terms of low rank change in it."""
@@ -135,14 +158,7 @@ def _on_one_subspace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
             + (q.subspace.correction - p.subspace.correction)
         )
         value = p.if_proper(q.if_proper(proper.run() + (changes + _squares(q, offset)[0]) / 2))
-        ours, theirs = lax.stop_gradient((p.subspace, q.subspace))
-        differs = (
-            jnp.linalg.norm(ours.projected(theirs.basis)) > least_nonzero_eigenvalue(zero) ** 0.5
-        )
-        differs |= _is_off(theirs.basis, *lax.stop_gradient((p_mean, q_mean))) | (
-            len(p.anchored.rows) != len(q.anchored.rows)
-        )
-        return -unless_infinite(differs, -value)
+        return -unless_infinite(_are_apart(p, q, p_mean, q_mean), -value)
 
     return Plan(f"on a subspace: {proper.method}", proper.cost, run)
 

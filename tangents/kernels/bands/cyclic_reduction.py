@@ -22,7 +22,8 @@ from tangents.kernels.arrays import cast, diagonal, matmul, squared_magnitude
 from tangents.kernels.bands import banded
 from tangents.kernels.dense.triangular import solve_triangular
 
-UNROLLED_COLUMNS = 8
+# Each round has its own code, so writing out more columns would make a program of megabytes.
+UNROLLED_COLUMNS = 2
 
 
 def triangularised(a: Array, count: int) -> Array:
@@ -34,14 +35,18 @@ def triangularised(a: Array, count: int) -> Array:
 
     def reflect(j: Array, a: Array) -> Array:
         column = jnp.where(rows >= j, lax.dynamic_slice_in_dim(a, j, 1, a.ndim - 1), 0)
-        largest = jnp.max(jnp.abs(column), axis=-2, keepdims=True)
+        largest = jnp.max(jnp.abs(lax.stop_gradient(column)), axis=-2, keepdims=True)
         column /= cast(jnp.where(largest == 0, 1, largest), a.dtype)
         pivot = lax.dynamic_slice_in_dim(column, j, 1, a.ndim - 2)
         norm = jnp.sqrt(jnp.sum(squared_magnitude(column), axis=-2, keepdims=True))
-        lifted = pivot + jnp.where(pivot == 0, 1, jnp.sign(pivot)) * cast(norm, a.dtype)
-        mirror = jnp.where(rows == j, lifted, column)
-        weight = 1 / jnp.where(largest == 0, 1, norm * jnp.abs(lifted))
-        return a - mirror * cast(weight, a.dtype) * jnp.sum(mirror.conj() * a, -2, keepdims=True)
+        # This is a reflection for any fixed phase, so it has derivatives even at a pivot of zero.
+        phase, norm = (
+            lax.stop_gradient(jnp.where(pivot == 0, 1, jnp.sign(pivot))),
+            cast(norm, a.dtype),
+        )
+        mirror = jnp.where(rows == j, lifted := pivot + phase * norm, column)
+        weight = phase / jnp.where(largest == 0, 1, norm * lifted)
+        return a - mirror * weight * jnp.sum(mirror.conj() * a, -2, keepdims=True)
 
     return lax.fori_loop(0, count, reflect, a, unroll=count <= UNROLLED_COLUMNS)
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels.arrays import matmul
 from tangents.kernels.xla import cpu
+from tangents.kernels.xla.internals import ad
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 # The spread of L is the mean eigenvalue of L Lᵀ times that of its inverse. It is a cheap stand-in

@@ -8,7 +8,6 @@ from math import prod
 
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels.arrays import matmul
@@ -23,6 +22,7 @@ from tangents.kernels.dense.triangular_methods import (
     serial_inverse,
 )
 from tangents.kernels.xla import lapack
+from tangents.kernels.xla.internals import ad
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 Pair = tuple[Array, Array]

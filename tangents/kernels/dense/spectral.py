@@ -65,13 +65,17 @@ def solve_self_adjoint(
     )
 
 
-def solve_lyapunov(a: Array, b: Array, values: Array, vectors: Array) -> Array:
+def solve_lyapunov(
+    a: Array, b: Array, values: Array, vectors: Array, least: Array | float = 0
+) -> Array:
     """The x with a x + x a = b, given the eigenpairs of the positive definite `a`.
 
     The eigenpairs are never differentiated, so repeated eigenvalues do no harm at any order.
+    If `a` is singular, x is zero between eigenvectors whose eigenvalues add up to `least` or less.
     """
     values, vectors = lax.stop_gradient((values, vectors))
-    sums = cast(values[:, None] + values[None], b.dtype)
+    sums = values[:, None] + values[None]
+    sums = cast(jnp.where(sums <= least, jnp.finfo(sums.dtype).max, sums), b.dtype)
 
     def solve(b: Array) -> Array:
         rotated = matmul(adjoint(vectors), matmul(b, vectors))

@@ -11,13 +11,13 @@ from math import prod
 from typing import Any
 
 import jax.numpy as jnp
-from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
 from tangents.kernels.dense.triangular_methods import choose, repays_unrolling, solve_by_blocks
 from tangents.kernels.singularity import most_negative_eigenvalue
 from tangents.kernels.units import in_units, unit_of_variance
+from tangents.kernels.xla.internals import ad
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 

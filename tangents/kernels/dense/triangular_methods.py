@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import max_dim
 from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, identity_like, is_at_most, matmul
 from tangents.kernels.xla.cpu import unfused
+from tangents.kernels.xla.internals import max_dim
 from tangents.kernels.xla.lapack import BATCHES_CAN_HANG, cholesky_work, in_safe_chunks
 from tangents.kernels.xla.primitives import Target
 

@@ -147,7 +147,10 @@ def apply_factor(
         else:
             new = matmul(corner, own)
             x = add_at(x, group.boundary, matmul(panel.below, -new if inverse else own))
-        x = x.at[group.pivots].set(new, mode="drop", wrap_negative_indices=False)
+        # JAX can transpose this only if no index repeats, so padding is sent beyond the end.
+        beyond = len(x) + np.arange(group.pivots.size, dtype=np.int32).reshape(group.pivots.shape)
+        places = np.where(group.pivots == analysis.n, beyond, group.pivots)
+        x = x.at[places].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
     return x[:-1]
 
 

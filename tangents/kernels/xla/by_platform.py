@@ -7,27 +7,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 
-def by_platform(method: Callable[..., PyTree], like: PyTree, *args: PyTree) -> PyTree:
-    """`method(target, *args)`, whose result has the shapes of `like`. It has no derivative.
+def by_platform(
+    method: Callable[..., PyTree],
+    like: PyTree,
+    *args: PyTree,
+    together: bool = False,
+    differentiable: bool = False,
+) -> PyTree:
+    """`method(target, *args)`, whose result has the shapes of `like`.
 
-    Only the method of the platform in use is ever traced.
+    Only the method of the platform in use is ever traced. A CPU takes the members of a batch in
+    turn, unless they are to go `together`. If it is `differentiable`, each derivative is that of
+    the chosen method, and runs it again. Otherwise it has none.
     """
-    arrays, structure = jax.tree.flatten(lax.stop_gradient(args))
+    arrays, structure = jax.tree.flatten(args if differentiable else lax.stop_gradient(args))
     shapes, of_result = jax.tree.flatten(like)
 
     def flat(target: Target, *arrays: Array) -> list[Array]:
         return jax.tree.leaves(method(target, *jax.tree.unflatten(structure, arrays)))
 
-    return jax.tree.unflatten(of_result, _bind(flat, arrays, shapes))
+    return jax.tree.unflatten(of_result, _bind(flat, arrays, shapes, together))
 
 
-def _bind(method: Callable[..., Any], arrays: Any, shapes: Any, one: Array | None = None) -> Any:
+def _bind(
+    method: Callable[..., Any], arrays: Any, shapes: Any, together: bool, one: Array | None = None
+) -> Any:
     # Each result takes its type from a blank operand. Under `shard_map`, that must differ between
     # devices wherever any argument does, and under `vmap` it must be sharded as the batch is.
     one = jnp.ones((), bool) if one is None else one
@@ -38,25 +49,29 @@ def _bind(method: Callable[..., Any], arrays: Any, shapes: Any, one: Array | Non
         * one.reshape(one.shape + (1,) * (x.ndim - one.ndim)).astype(x.dtype)
         for x in shapes
     ]
-    return _primitive.bind(*arrays, *blanks, method=method, count=len(arrays))
+    return _primitive.bind(*arrays, *blanks, method=method, count=len(arrays), together=together)
 
 
-def _lower(target: Target, *operands: Array, method: Callable[..., Any], count: int) -> Any:
+def _lower(
+    target: Target, *operands: Array, method: Callable[..., Any], count: int, together: bool
+) -> Any:
     return method(target, *operands[:count])
 
 
-def _batch(operands: Any, axes: Any, *, method: Callable[..., Any], count: int) -> Any:
+def _batch(
+    operands: Any, axes: Any, *, method: Callable[..., Any], count: int, together: bool
+) -> Any:
     moved = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)]
     mapped = {i: x for i, x in enumerate(moved) if axes[i] is not None}
     places = [i for i in mapped if i < count]
 
     def for_each(target: Target, *arrays: Array) -> Any:
         def member(own: dict[int, Array]) -> Any:
-            return method(target, *(own.get(i, x) for i, x in enumerate(arrays)))
+            return method(target, *_with_others(arrays, own))
 
         # One CPU is fastest at one member at a time, which also holds only that member's work.
         members = {i: arrays[i] for i in places}
-        in_turn = target.cpu and not target.partitioned
+        in_turn = target.cpu and not (target.partitioned or together)
         return lax.map(member, members) if in_turn else jax.vmap(member)(members)
 
     one = jax.vmap(partial(jnp.ones_like, dtype=bool, shape=()))(mapped[places[0]])
@@ -64,26 +79,71 @@ def _batch(operands: Any, axes: Any, *, method: Callable[..., Any], count: int) 
         jax.ShapeDtypeStruct(x.shape if i in mapped else (*one.shape, *x.shape), x.dtype)
         for i, x in enumerate(moved[count:], count)
     ]
-    return _bind(for_each, moved[:count], shapes, one), [0] * len(shapes)
+    return _bind(for_each, moved[:count], shapes, together, one), [0] * len(shapes)
+
+
+def _with_others(arrays: Any, others: dict[int, Array]) -> list[Array]:
+    return [others.get(i, x) for i, x in enumerate(arrays)]
+
+
+def _jvp(operands: Any, tangents: Any, *, method: Any, count: int, together: bool) -> Any:
+    places = [i for i in range(count) if not isinstance(tangents[i], ad.Zero)]
+
+    def moved(target: Target, *arrays: Array) -> Any:
+        def at(own: dict[int, Array]) -> Any:
+            return method(target, *_with_others(arrays[:count], own))
+
+        changes = dict(zip(places, arrays[count:], strict=True))
+        return jax.jvp(at, ({i: arrays[i] for i in places},), (changes,))[1]
+
+    found = _primitive.bind(*operands, method=method, count=count, together=together)
+    return found, _bind(moved, [*operands[:count], *(tangents[i] for i in places)], found, together)
+
+
+def _transpose(cts: Any, *operands: Any, method: Any, count: int, together: bool) -> Any:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    known = [x for i, x in enumerate(operands[:count]) if i not in linear]
+
+    def pulled(target: Target, *arrays: Array) -> Any:
+        def at(own: dict[int, Array]) -> Any:
+            supply = iter(arrays)
+            return list(
+                method(target, *(own[i] if i in own else next(supply) for i in range(count)))
+            )
+
+        zeros = {i: jnp.zeros(x.shape, x.dtype) for i, x in linear.items()}
+        return list(jax.vjp(at, zeros)[1](list(arrays[len(known) :]))[0].values())
+
+    found = iter(
+        _bind(pulled, [*known, *map(ad.instantiate_zeros, cts)], linear.values(), together)
+    )
+    return [next(found) if i in linear else None for i in range(len(operands))]
 
 
 _primitive = define("tangents_by_platform", _lower, results=2, plain_types=True)
-_primitive.def_abstract_eval(lambda *avals, method, count: list(avals[count:]))
+_primitive.def_abstract_eval(lambda *avals, count, **_: list(avals[count:]))
+ad.primitive_jvps[_primitive], ad.primitive_transposes[_primitive] = _jvp, _transpose
 define_batching(_primitive, _batch)
 
 
-def with_derivatives_of(reference: Callable[..., PyTree], value: PyTree, *args: PyTree) -> PyTree:
+def with_derivatives_of(
+    reference: Callable[..., PyTree],
+    value: PyTree,
+    *args: PyTree,
+    stationary_in: tuple[Any, ...] = (),
+) -> PyTree:
     """`value`, which is `reference(*args)` found in a better way, with the derivatives of that.
 
     `reference` is traced only if a derivative is asked for, and so must close over no traced array.
+    Arguments in which it is stationary come first, and matter only to higher derivatives.
     """
 
     @lasting_jvp
-    def known(value: PyTree, args: PyTree) -> PyTree:
+    def known(value: PyTree, args: PyTree, held: PyTree) -> PyTree:
         return value
 
     @known.defjvp
     def _(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-        return known(*primals), jax.jvp(reference, primals[1], tangents[1])[1]
+        return known(*primals), jax.jvp(partial(reference, *primals[2]), primals[1], tangents[1])[1]
 
-    return known(lax.stop_gradient(value), args)
+    return known(lax.stop_gradient(value), args, stationary_in)

@@ -17,6 +17,7 @@ from jax.interpreters import batching, mlir
 class Target(NamedTuple):
     cpu: bool = False
     partitioned: bool = False  # whether XLA will split the program over devices
+    tpu: bool = False
 
 
 def _devices_left_to_xla(axes: Any) -> int:
@@ -45,9 +46,9 @@ def define(
         result = avals[-1].update(weak_type=False)
         return [result] * results if results > 1 else result
 
-    def lowering(cpu: bool, context: Any, *args: Any, **params: Any) -> Any:
+    def lowering(platform: str | None, context: Any, *args: Any, **params: Any) -> Any:
         devices = _devices_left_to_xla(context.module_context.axis_context)
-        chosen = partial(implementation, Target(cpu, devices > 1))
+        chosen = partial(implementation, Target(platform == "cpu", devices > 1, platform == "tpu"))
         lower = mlir.lower_fun(chosen, primitive.multiple_results)
         if not plain_types:
             return lower(context, *args, **params)
@@ -66,8 +67,8 @@ def define(
 
     primitive.def_impl(eagerly)
     primitive.def_abstract_eval(abstract)
-    mlir.register_lowering(primitive, partial(lowering, False))
-    mlir.register_lowering(primitive, partial(lowering, True), platform="cpu")
+    for platform in (None, "cpu", "tpu"):
+        mlir.register_lowering(primitive, partial(lowering, platform), platform=platform)
     return primitive
 
 

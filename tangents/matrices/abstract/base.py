@@ -11,7 +11,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import JAXSparse
 from jaxtyping import Array, PyTree
 from scipy.sparse import sparray, spmatrix
 
@@ -34,6 +33,7 @@ from tangents.kernels.chunks import entries_by_products
 from tangents.kernels.dense import general
 from tangents.kernels.dense.triangular import is_semidefinite
 from tangents.kernels.units import log_of_power, power_of_two
+from tangents.kernels.xla.internals import JAXSparse
 from tangents.matrices.abstract.costs import PRICED, Cost, trace_member, traced_cost
 from tangents.matrices.abstract.operators import Operators
 from tangents.matrices.abstract.overrides import (

@@ -1,0 +1,79 @@
+"""Reading a function of H x whose terms stand apart, and refusing one that is found faulty."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from tangents.core.errors import TangentError
+from tangents.core.trees import is_traced
+from tangents.distributions.arguments import as_linear_map
+from tangents.kernels.arrays import epsilon
+from tangents.matrices import ScaledIdentity
+from tangents.matrices.reading.inputs import in_common_dtype
+from tangents.matrices.reading.operands import as_matrix
+
+Likelihood = Callable[[Array], Array]
+
+
+def read_terms(
+    mean: Array, cov: Any, H: Any, function: Likelihood, name: str, width: int = 1
+) -> tuple[Array, Any, Any, Likelihood]:
+    """The Gaussian and H in one dtype, and the function as one of `(m, width)` in that dtype."""
+    n = mean.shape[-1]
+    H = ScaledIdentity(jnp.ones((), mean.dtype), n) if H is None else as_linear_map(H, "H", n)
+    mean, cov, H = in_common_dtype(mean, as_matrix(cov), as_matrix(H))
+    rows = H.matrix_shape[0]
+    if not isinstance(width, int | np.integer) or width < 1 or rows % width:
+        raise TangentError(
+            f"width must be a whole number that divides the {rows} rows of H x, but is {width!r}."
+        )
+    shape = (rows,) if width == 1 else (rows // width, int(width))
+    result = jax.eval_shape(lambda eta: function(eta), jax.ShapeDtypeStruct(shape, mean.dtype))
+    if getattr(result, "shape", None) != shape[:1]:
+        raise TangentError(
+            f"{name} must give one term for each {'entry' if width == 1 else 'group'} of H x, of "
+            f"shape {shape[:1]}, but gave {getattr(result, 'shape', result)}. Do not sum the terms."
+        )
+    if jnp.issubdtype(result.dtype, jnp.complexfloating):
+        raise TangentError(f"{name} must be real. Take its real and imaginary parts in turn.")
+    mean, cov, H, _ = in_common_dtype(mean, cov, H, jnp.zeros((), result.dtype))
+    return mean, cov, H, lambda eta: function(eta.reshape(shape)).astype(eta.dtype)
+
+
+def coupled_message(name: str) -> str:
+    return (
+        f"{name} must act entry by entry, but one of its terms depends on several entries of H x. "
+        "Put any mixing of the coordinates into H."
+    )
+
+
+def probe(like: Array) -> Array:
+    """Positive numbers with no pattern that a user's function could cancel."""
+    return 2 + jnp.cos(jnp.arange(like.size, dtype=like.dtype)).reshape(like.shape)
+
+
+def mixes_entries(terms: Likelihood, eta: Array) -> Array:
+    """Whether some term has a slope in another's entry of η.
+
+    Any two indices differ in some bit, so two probes for each bit find every ordered pair.
+    """
+    places, (_, pullback) = jnp.arange(len(eta)), jax.vjp(terms, lax.stop_gradient(eta))
+    whole = jnp.abs(pullback(probe(eta))[0])
+
+    def leaks(count: Array) -> Array:
+        is_read = (places >> (count // 2)) % 2 == count % 2
+        leak = pullback(jnp.where(is_read, probe(eta), 0))[0]
+        return jnp.any(~is_read & (jnp.abs(leak) > epsilon(eta) ** 0.5 * whole))
+
+    return jnp.any(lax.map(leaks, jnp.arange(2 * (len(eta) - 1).bit_length())))
+
+
+def raise_first(faults: Array, messages: Sequence[str]) -> None:
+    """Raise the first of the faults `(..., k)` that any member has, if their values are known."""
+    if not is_traced(faults) and faults.any():
+        raise TangentError(messages[int(jnp.argmax(faults.reshape(-1, len(messages)).any(axis=0)))])

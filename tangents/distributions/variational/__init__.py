@@ -1,0 +1,1 @@
+"""Expectations by quadrature, and the Gaussian that maximises the evidence lower bound."""

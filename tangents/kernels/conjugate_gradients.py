@@ -1,0 +1,82 @@
+"""Solving with a semidefinite matrix, by its products or as it stands. A failed solve is NaN."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tangents.kernels.arrays import epsilon, matmul, nan_unless, symmetric_part
+from tangents.kernels.dense.orthonormal import orthonormalise
+from tangents.kernels.xla import lapack
+
+Product = Callable[[Array], Array]
+MOST_STEPS = 10_000
+
+
+def _scales(diagonal: Array) -> Array:
+    return jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0)
+
+
+def solve_iteratively(apply: Product, b: Array, diagonal: Array) -> Array:
+    """An x with `apply(x)` = b, by conjugate gradients. `diagonal` is roughly the matrix's.
+
+    JAX's own method does not say whether it converged. On a singular matrix it also runs away once
+    the residual is rounding, so this one keeps its best point.
+    """
+    scales, u = lax.stop_gradient(_scales(diagonal)), epsilon(b)
+
+    def solve(apply: Product, b: Array) -> Array:
+        size = jnp.max(jnp.abs(scales * b), initial=0)
+        b = scales * b / jnp.where(size == 0, 1, size)
+        start = jnp.sum(b * b)
+
+        def advance(state: Any) -> Any:
+            x, residual, direction, squares, best, least, steps = state
+            image = scales * apply(scales * direction)
+            length = squares / jnp.sum(direction * image)
+            x, residual = x + length * direction, residual - length * image
+            new = jnp.sum(residual * residual)
+            best, least = jnp.where(new < least, x, best), jnp.fmin(new, least)
+            return x, residual, residual + new / squares * direction, new, best, least, steps + 1
+
+        def goes_on(state: Any) -> Array:
+            *_, squares, _, least, steps = state
+            has_run_away = ~(squares * u < least) | ((least < u * start) & (squares > 1e4 * least))
+            return (least > (4 * u) ** 2 * start) & ~has_run_away & (steps < MOST_STEPS)
+
+        x = lax.while_loop(goes_on, advance, (0 * b, b, b, start, 0 * b, start, 0))[4]
+        # The residual that the steps carry drifts away from the true one, so that is checked.
+        error = jnp.linalg.norm(b - scales * apply(scales * x))
+        return nan_unless(
+            error <= u**0.5 * start**0.5 + 32 * u * jnp.linalg.norm(x), size * scales * x
+        )
+
+    return lax.custom_linear_solve(apply, b, solve, symmetric=True)
+
+
+def solve_least_norm(matrix: Array, b: Array) -> Array:
+    """A semidefinite matrix's pseudo-inverse times b. Its rank does not depend on the units."""
+    matrix = symmetric_part(matrix)
+    fixed, valid = lax.stop_gradient(matrix), jnp.all(jnp.isfinite(matrix))
+    scales = _scales(jnp.diagonal(fixed))
+    scales = jnp.where(scales > 0, scales, 1)
+    values, vectors = lapack.eigh(jnp.where(valid, scales[:, None] * fixed * scales[None], 0))
+    is_null, vectors = values <= 32 * epsilon(b) * values[-1], scales[:, None] * vectors
+    inverse = matmul(vectors * jnp.where(is_null, 0, 1 / values)[None], vectors.T)
+    null = jnp.where(is_null[None], vectors, 0)
+    # This changes no value. It gives the null space its derivative, as long as the rank holds.
+    null -= matmul(inverse, matmul(matrix - fixed, null))
+    null = orthonormalise(null, (~is_null).astype(b.dtype)).basis
+
+    def in_range(x: Array) -> Array:
+        return x - matmul(null, matmul(null.T, x))
+
+    x = lax.custom_linear_solve(
+        lambda x: matmul(matrix, x),
+        in_range(b[:, None]),
+        lambda _, x: matmul(inverse, x),
+        symmetric=True,
+    )
+    return nan_unless(valid, in_range(x)[:, 0])

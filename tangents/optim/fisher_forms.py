@@ -1,0 +1,162 @@
+"""F⁺ g in closed form, for one covariance. A change dΣ has the squared length ½ ‖L⁻¹ dΣ L⁻ᵀ‖²."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tangents.core.trees import is_inexact, pull_back, split
+from tangents.kernels.arrays import epsilon, matmul, symmetric_part
+from tangents.kernels.bands import band_factor, banded
+from tangents.kernels.dense.triangular import cholesky, lower_half, solve_cholesky
+from tangents.kernels.low_rank import low_rank_fisher
+from tangents.kernels.units import power_of_two, unit_of_variance
+from tangents.matrices import (
+    BlockDiagonal,
+    BlockTridiagonal,
+    Cholesky,
+    Inverse,
+    Kronecker,
+    LowRankPlusDiagonal,
+    SymmetricBanded,
+)
+from tangents.matrices.abstract.linear import AbstractDenseMatrix
+from tangents.matrices.block_tridiagonal import blocks_of
+from tangents.matrices.diagonal import AbstractDiagonal
+from tangents.matrices.equivalents import factorised
+from tangents.matrices.reading.operands import as_matrix, as_result
+from tangents.optim.information import closed_form, solve_for_covariance
+from tangents.optim.shortening import map_floats
+
+
+@closed_form.register
+def _(cov: AbstractDiagonal, gradient: Any) -> Any:
+    return jax.tree.map(lambda x, G: 2 * x * G * x, cov, gradient.per_entry())
+
+
+@closed_form.register(jax.Array)
+@closed_form.register(AbstractDenseMatrix)
+def _(cov: Any, gradient: Any) -> Any:
+    a = symmetric_part(as_matrix(cov).to_dense())
+    return jax.tree.map(lambda G: 2 * symmetric_part(matmul(a, matmul(G, a))), gradient)
+
+
+@closed_form.register
+def _(cov: Cholesky, gradient: Any) -> Any:
+    L = jnp.tril(cov.factor)
+    return jax.tree.map(lambda G: matmul(L, lower_half(matmul(L.T, G))), gradient)
+
+
+@closed_form.register
+def _(cov: Inverse, gradient: Any) -> Any:
+    """A change has the same length in the precision as in the covariance."""
+    return Inverse(solve_for_covariance(cov.operand, gradient.operand))
+
+
+@closed_form.register
+def _(cov: BlockDiagonal, gradient: Any) -> Any:
+    if cov.is_stacked:
+        return BlockDiagonal(solve_for_covariance(cov.blocks, gradient.blocks))
+    return BlockDiagonal(
+        cov.map_blocks(lambda A, g: solve_for_covariance(as_result(A), g), gradient.blocks)
+    )
+
+
+def _dot(x: Any, y: Any) -> Array:
+    return jnp.sum(jnp.stack(list(map(jnp.vdot, *(split(z, is_inexact)[0] for z in (x, y))))))
+
+
+@closed_form.register
+def _(cov: Kronecker, gradient: Any) -> Any:
+    """F is n_b F_a beside n_a F_b, joined by ½ l_a l_bᵀ, where l is the gradient of a log det.
+
+    If both factors can be rescaled, scale can move between them along (F_a⁺ l_a, −F_b⁺ l_b).
+    """
+    parts, (n_a, n_b) = cov.stored_parts, (A.matrix_shape[0] for A in cov.matrix_parts)
+    if not all(split(A, is_inexact)[0] for A in parts):
+        return NotImplemented
+    logs = [pull_back(lambda A: factorised(A).logdet(), A, 1) for A in parts]
+    logs = [
+        jax.tree.map(lambda x, y: x if y is None else y, A, log)
+        for A, log in zip(parts, logs, strict=True)
+    ]
+
+    e_a, e_b = map(solve_for_covariance, parts, logs)
+    null = [e_a, map_floats(jnp.negative, e_b)]
+    # This is how far each factor's log det falls for each unit by which the other's rises.
+    by_a, by_b = _dot(logs[0], e_a) / (2 * n_b), _dot(logs[1], e_b) / (2 * n_a)
+    is_redundant = 1 - by_a * by_b < epsilon(by_a) ** 0.5
+
+    def in_range(x: list[Any]) -> list[Any]:
+        along = jnp.where(is_redundant, _dot(null, x), 0) / jnp.where(
+            is_redundant, _dot(null, null), 1
+        )
+        return map_floats(lambda y, z: y - along * z, x, null)
+
+    x_a, x_b = map(solve_for_covariance, parts, in_range(gradient.stored_parts))
+    own_a, own_b = _dot(logs[0], x_a) / n_b, _dot(logs[1], x_b) / n_a
+    if_unique = (own_b - by_b * own_a) / jnp.where(is_redundant, 1, 1 - by_a * by_b)
+    rise_b = jnp.where(is_redundant, own_b / 2, if_unique)
+    rise_a = own_a - by_a * rise_b
+    x_a = map_floats(lambda x, e: (x - e * rise_b / 2) / n_b, x_a, e_a)
+    x_b = map_floats(lambda x, e: (x - e * rise_a / 2) / n_a, x_b, e_b)
+    return Kronecker(*in_range([x_a, x_b]))
+
+
+def solve_for_low_rank(cov: LowRankPlusDiagonal, gradient: Any, rate: Array | None = None) -> Any:
+    n, k = cov.factor.shape
+    if not k or (n - k) * (n - k + 1) < 2 * n or k > n:  # it has more fields than can all matter
+        return NotImplemented
+    balanced: Any = cov.balanced_form()
+    A, scale = balanced.matrix, power_of_two(balanced.unit, cov.dtype)
+    in_factor = scale[:, None] * low_rank_fisher.without_rotation(cov.factor, gradient.factor)
+    X, y = low_rank_fisher.solve(A.factor, A.diag, in_factor, scale * gradient.diag * scale, rate)
+    # A step takes the least change in balanced units, so that it does not depend on the user's.
+    if rate is not None:
+        return LowRankPlusDiagonal(
+            scale[:, None] * low_rank_fisher.without_rotation(A.factor, X), scale * y * scale
+        )
+    return LowRankPlusDiagonal(
+        low_rank_fisher.without_rotation(cov.factor, scale[:, None] * X), scale * y * scale
+    )
+
+
+closed_form.register(LowRankPlusDiagonal, solve_for_low_rank)
+
+
+def _for_bands(bands: Array, gradient: Array, is_stored: Array) -> Array:
+    """In the Cholesky factor L, whose entries `is_stored` marks, F has a block for each column.
+
+    That block is the inverse matrix on the column's rows, plus 1 / L_jj² at its pivot.
+    """
+    scale, (count, n) = power_of_two(-unit_of_variance(bands[0]), bands.dtype), bands.shape
+    factor = band_factor.cholesky(banded.scaled_on_both_sides(banded.masked(bands), scale))
+    gradient, inverse = (
+        banded.scaled_on_both_sides(gradient, 1 / scale),
+        band_factor.inverse_bands(factor),
+    )
+    in_factor = jax.vjp(banded.gram, factor)[1](gradient)[0]
+    rows = jnp.minimum(jnp.arange(n)[:, None] + jnp.arange(count)[None], n - 1)
+    blocks = banded.entries(inverse, inverse, *jnp.broadcast_arrays(rows[..., None], rows[:, None]))
+    blocks = blocks.at[:, 0, 0].add(1 / factor[0] ** 2)
+    used = is_stored.T[..., None]
+    blocks = jnp.where(used & used.mT, blocks, jnp.eye(count, dtype=bands.dtype)[None])
+    change = solve_cholesky(
+        cholesky(blocks, unrolled=False), jnp.where(used, in_factor.T[..., None], 0)
+    )
+    return banded.scaled_on_both_sides(banded.paired_product(change[..., 0].T, factor), 1 / scale)
+
+
+@closed_form.register
+def _(cov: SymmetricBanded, gradient: Any) -> Any:
+    return SymmetricBanded(_for_bands(cov.bands, gradient.bands, banded.inside(cov.bands.shape)))
+
+
+@closed_form.register
+def _(cov: BlockTridiagonal, gradient: Any) -> Any:
+    d, n = cov.blocks.shape[-1], cov.matrix_shape[0]
+    bands = cov.lower_bands(min(2 * d, n) - 1)
+    in_bands = jax.vjp(lambda x: blocks_of(SymmetricBanded(x), d), bands)[1](gradient)[0]
+    is_stored = cov.factor_packing().is_read(*jnp.indices(bands.shape))
+    return blocks_of(SymmetricBanded(_for_bands(bands, in_bands, is_stored)), d)
