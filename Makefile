@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-oldest lint bench accuracy examples docs install-check
+.PHONY: demo test test-all test-oldest test-new-rules lint bench accuracy device-check examples docs install-check
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/diabetes.py
@@ -20,6 +20,10 @@ test-all: $(VENV)/.has-test
 test-oldest:
 	PYTHON=$(PYTHON) bash .ci/test-oldest
 
+# JAX's next implementation of custom rules. A version that lacks a flag ignores it.
+test-new-rules: $(VENV)/.has-test
+	JAX_CUSTOM_VJP3=1 JAX_CUSTOM_JVP3=1 $(PYTEST) -m "not whole" tests/core tests/rules $(ARGS)
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,7 +33,11 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.speed $(ARGS)
 
-accuracy: $(VENV)/.has-bench
+# For a GPU, add DEVICE=cuda12 or DEVICE=cuda13. For a TPU, add DEVICE=tpu.
+device-check: $(VENV)/.has-test $(DEVICE:%=$(VENV)/.has-%)
+	$(BIN)/python -m benchmarks.device_check $(ARGS)
+
+accuracy: $(VENV)/.has-bench $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m tests.adversarial.sweep
 
