@@ -3,13 +3,13 @@ theme:
   name: material
   font: false
 nav:
-  - A first fit: index.md
+  - Start here: index.md
   - Choosing a covariance: covariances.md
   - The algebra of Gaussians: algebra.md
   - Time series: series.md
   - Sparse models: sparse.md
   - Heavy tails and priors: distributions.md
-  - Optimisers and samplers: fitting.md
+  - Fitting: fitting.md
   - Writing a rule: rules.md
   - Registering a type: types.md
   - Complex and spectral rules: complex.md
