@@ -1,12 +1,16 @@
 """Scalar terms that keep their relative accuracy where the textbook forms cancel."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
+from tangents.kernels.xla.lasting import lasting_jvp
 
 
+@lasting_jvp
+@jax.jit  # so that it is traced once for each shape
 def excess_over_log(e: Array, log_ratio: Array) -> Array:
     """e − log(1 + e), given log(1 + e) for use where e is far from zero.
 
@@ -21,6 +25,14 @@ def excess_over_log(e: Array, log_ratio: Array) -> Array:
     for k in range(jnp.finfo(e.dtype).nmant // 3, 0, -1):  # s² ≤ 1/9 gains 3 bits a term
         series = (series + 2 / (2 * k + 1)) * (s * s)
     return jnp.where(near, s * (small - series), e - log_ratio)
+
+
+@excess_over_log.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (e, _), (de, d_log) = primals, tangents
+    near = jnp.abs(e) < 0.5
+    small = jnp.where(near, e, 0)
+    return excess_over_log(*primals), jnp.where(near, small / (1 + small) * de, de - d_log)
 
 
 def relative_difference(p: Array, q: Array, unit: Array) -> Array:

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import nan_unless
-from tangents.kernels.dense.grid import Grid, Layout
+from tangents.kernels.dense.grid import Grid, Layout, cut, shared
 from tangents.kernels.dense.tiles import factorise, invert, with_layout
 from tangents.kernels.scalar import excess_over_log
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
@@ -68,23 +68,21 @@ def _sum_of_entries(parts: Any) -> Array:
     return reduce(add, map(jnp.sum, parts))
 
 
-def _stored_tiles(layout: Layout, stored: Array) -> Grid:
-    return Grid.lower_tiles(layout, lambda i, j: stored[i, j])
-
-
 def _symmetric_tiles(layout: Layout, stored: Array, scale: list[Array]) -> tuple[Grid, Grid]:
     """Half of each lower tile and half of its mirror image, with both sides scaled."""
     halves = [s / 2 for s in scale]
-    lower, mirror = (_stored_tiles(layout, x).scaled(scale, halves) for x in (stored, stored.T))
-    return lower, mirror
+    lower = Grid.lower_tiles(layout, partial(cut, stored))
+    mirror = Grid.lower_tiles(layout, lambda rows, columns: cut(stored, columns, rows).T)
+    return lower.scaled(scale, halves), mirror.scaled(scale, halves)
 
 
 def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
-    tiles = _stored_tiles(layout, stored)
-    unit = list(map(unit_of_deviation if is_factor else unit_of_variance, tiles.diagonal()))
-    scale = [power_of_two(-e, stored.dtype) for e in unit]
+    unit_of = unit_of_deviation if is_factor else unit_of_variance
+    on_diagonal = Grid(layout, {(i, i): cut(stored, at, at) for i, at in enumerate(layout)})
+    unit = shared(layout, list(map(unit_of, on_diagonal.diagonal())))
+    scale = shared(layout, [power_of_two(-e, stored.dtype) for e in unit])
     if is_factor:
-        factor = tiles.scaled(scale)
+        factor = Grid.lower_tiles(layout, partial(cut, stored)).scaled(scale)
         return _Root(unit, scale, factor, invert(factor))
     return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, stored, scale))))
 
@@ -97,7 +95,7 @@ def _nan_unless_definite(*roots: _Root) -> Array:
     """
     pivots = zip(*(root.inverse.diagonal() for root in roots), strict=True)
     total = _sum_of_entries(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
-    return nan_unless(jnp.isfinite(total), jnp.ones_like(total))
+    return shared(roots[0].factor.layout, nan_unless(jnp.isfinite(total), jnp.ones_like(total)))
 
 
 def _entrywise_products(xs: Any, ys: Any) -> list[Array]:
@@ -123,16 +121,17 @@ def _deviation_of_matrices(
     That form cancels where a ratio r is small. There Σq is left out, since Wq Σp Wpᵀ = Δ + I. The
     two forms differ only in the factor of Σq, −1 or 0, so choosing needs no branch.
     """
+    layout = p_root.factor.layout
     near = _sum_of_entries(1 / (r * r) for r in ratios) < 4 * len(p)
-    of_p, of_q = (_symmetric_tiles(p_root.factor.layout, x, q_root.scale) for x in (p, q))
+    of_p, of_q = (_symmetric_tiles(layout, x, q_root.scale) for x in (p, q))
     # The symmetric part of each matrix would be rounded, which could hide their difference. So the
     # lower tiles are subtracted, and the mirrored tiles, and only then are the two results added.
-    sign = jnp.where(near, -1, 0).astype(p.dtype)
+    sign = shared(layout, jnp.where(near, -1, 0).astype(p.dtype))
     middle = add(*(ours + theirs * sign for ours, theirs in zip(of_p, of_q, strict=True)))
     half = q_root.inverse.product(middle.mirrored(), lower=True).scaled(columns=to_p_units)
     both = half.divided_by(p_root.factor, p_root.inverse, transposed=True)
     parts = zip(both.diagonal(), ratios, strict=True)
-    return both, [jnp.where(near, b * (r / (1 + r)), r - 1) for b, r in parts]
+    return both, [jnp.where(sign < 0, b * (r / (1 + r)), r - 1) for b, r in parts]
 
 
 def _gradient_in_p(deviation: Grid, p_root: _Root, q_root: _Root, is_factor: bool) -> Grid:
@@ -160,7 +159,8 @@ def _gradient_in_q(deviation: Grid, q_root: _Root, is_factor: bool) -> Grid:
 def _conversion(source: _Root, target: _Root) -> list[Array]:
     """What multiplies each coordinate in the units of `source`, to give it in those of `target`."""
     pairs = zip(source.unit, target.unit, strict=True)
-    return [power_of_two(ours - theirs, source.scale[0].dtype) for ours, theirs in pairs]
+    powers = [power_of_two(ours - theirs, source.scale[0].dtype) for ours, theirs in pairs]
+    return shared(source.factor.layout, powers)
 
 
 def _divergence(
@@ -170,6 +170,7 @@ def _divergence(
     to_q_units = _conversion(p_root, q_root)
     reciprocals = zip(p_root.inverse.diagonal(), q_root.inverse.diagonal(), strict=True)
     ratios = _entrywise_products((wq / wp for wp, wq in reciprocals), to_q_units)
+    ratios = shared(layout, ratios)
     if any(factors):
         below = q_root.inverse.product(p_root.factor.scaled(to_q_units) + q_root.factor * -1)
         excess = below.diagonal()
@@ -189,7 +190,7 @@ def _divergence(
     )
     deviation = below.with_diagonal(excess)
     return Divergence(
-        value,
+        shared(layout, value),
         off_diagonal + _sum_of_entries(e * (2 + e) for e in excess),
         jnp.hstack(whitened),
         solved * valid,

@@ -10,18 +10,37 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import add, mul
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 from tangents.kernels.dense.division import divide
-from tangents.kernels.xla.cpu import tile_product
+from tangents.kernels.xla.cpu import stored, tile_product
 
 # Where each row of tiles lies: a slice, or an integer if the tiles are scalars.
 Layout = tuple[Any, ...]
 Tiles = dict[tuple[int, int], Array]
+T = TypeVar("T")
+
+
+def shared(layout: Layout, arrays: T) -> T:
+    """Arrays that many tiles use. They are `stored`, unless the work is unrolled along a batch."""
+    return arrays if isinstance(layout[0], int) else stored(arrays)
+
+
+def cut(a: Array, rows: Any, columns: Any) -> Array:
+    """One tile of a matrix.
+
+    XLA compiles equal kernels only once. Hiding where a tile lies makes those of all tiles equal.
+    """
+    if isinstance(rows, int) or rows == slice(0, len(a)):
+        return a[rows, columns]
+    starts = stored([jnp.int32(x.start) for x in (rows, columns)])
+    sizes = [x.stop - x.start for x in (rows, columns)]
+    return lax.dynamic_slice(a, starts, sizes, allow_negative_indices=False)
 
 
 def _transpose(tile: Array) -> Array:

@@ -22,6 +22,7 @@ from tangents.kernels.dense.triangular_methods import (
     serial_inverse,
 )
 from tangents.kernels.xla import lapack
+from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.internals import ad
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
@@ -39,6 +40,7 @@ def _halves(n: int) -> tuple[slice, slice]:
 
 
 def _by_halves(a: Array) -> Pair:
+    a = stored(a)
     if a.shape[-1] <= LIBRARY_UP_TO:
         # The transpose of a symmetric matrix is the same matrix, already in LAPACK's order.
         factor = lax.linalg.cholesky(a.mT, symmetrize_input=False)

@@ -23,6 +23,7 @@ from tangents.kernels.arrays import (
     squared_magnitude,
 )
 from tangents.kernels.dense.triangular import cholesky, invert_triangular, lower_half
+from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.lasting import lasting_jvp
 
 # Each step divides the condition number by 100 or more, so this many are enough for any dtype.
@@ -44,6 +45,7 @@ class _Step(NamedTuple):
 
 def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     """Factorise the Gram matrix of the basis, with `shift` added to its unit diagonal."""
+    so_far, deviations, shift = stored((so_far, deviations, shift))
     below = deviations[:, None] * so_far.inverse
     gram = matmul(adjoint(so_far.basis), so_far.basis) + matmul(adjoint(below), below)
     norms = cast(jnp.sqrt(diagonal(gram).real), gram.dtype)
@@ -54,7 +56,7 @@ def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     with jax.debug_nans(False):
         root = cholesky(correlations + cast(shift, gram.dtype) * identity)
         failed = is_number & jnp.isnan(root[0, 0])
-        root = jnp.where(failed, identity, root)
+        root = stored(jnp.where(failed, identity, root))
     inverse = invert_triangular(adjoint(root), lower=False)
     well_conditioned = jnp.sum(squared_magnitude(inverse)) < 2 * len(gram) + 2
     is_last = ~is_number | (well_conditioned & ~failed & (shift == 0))

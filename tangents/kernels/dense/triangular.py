@@ -17,6 +17,7 @@ from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
 from tangents.kernels.dense.triangular_methods import choose, repays_unrolling, solve_by_blocks
 from tangents.kernels.singularity import most_negative_eigenvalue
 from tangents.kernels.units import in_units, unit_of_variance
+from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.internals import ad
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
@@ -27,11 +28,7 @@ def cholesky(a: Array, *, unrolled: bool = True) -> Array:
     A large batch of small matrices runs fastest if its loop over rows is `unrolled`. That is slow
     to compile, so a program with many factorisations turns it off.
     """
-    factor = _cholesky_p.bind(a, unrolled=unrolled)
-    # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
-    # matrix spoils the pivot of its row, so it is enough to check the pivots.
-    pivots = diagonal(factor).real
-    return nan_unless(jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)[..., None, None], factor)
+    return _cholesky_p.bind(a, unrolled=unrolled)
 
 
 def is_semidefinite(a: Array) -> Array:
@@ -110,7 +107,12 @@ def _solve_batch(
 
 
 def _lower_cholesky(target: Target, a: Array, *, unrolled: bool) -> Array:
-    return choose(target, a, unrolled and repays_unrolling(a)).cholesky(a)
+    factor = choose(target, a, unrolled and repays_unrolling(a)).cholesky(a)
+    # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
+    # matrix spoils the pivot of its row, so it is enough to check the pivots.
+    pivots = diagonal(factor).real
+    valid = jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)
+    return stored(nan_unless(valid[..., None, None], factor))
 
 
 def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool, unrolled: bool) -> Array:

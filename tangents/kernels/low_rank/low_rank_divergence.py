@@ -1,7 +1,7 @@
 """KL divergence between two low-rank-plus-diagonal Gaussians, with its gradients in closed form.
 
 Write P = U Uᵀ + diag(p) and Q = V Vᵀ + diag(q). Everything is made from the differences of the
-fields, δ = U − V and e = p − q, in the weighted units of Q's factorisation (see `low_rank.py`,
+fields, δ = U − V and e = p − q, in the weighted units of Q's factorisation (see `woodbury.py`,
 whose letters are used here). Then
 
     P − Q = diag(e) + δ Vᵀ + U δᵀ
@@ -31,6 +31,7 @@ from tangents.kernels.arrays import (
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.low_rank.woodbury import Fit, Split, split
 from tangents.kernels.scalar import excess_over_log, log_of_ratio, relative_difference
+from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.row_chunks import over_rows
 
 
@@ -77,10 +78,11 @@ def _sandwich_diagonal(parts: Split, e: Array, correction: Array, middle: Array)
 
 def _trace_over_logdet(x: Array) -> tuple[Array, Array]:
     """tr x − log det(I + x) for a small symmetric x, as a sum of squares, and I + x's factor."""
+    x = stored(x)
     factor = cholesky(jnp.eye(len(x), dtype=x.dtype) + (x + x.T) / 2)
     below = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1)
-    pivots = diagonal(x) - below  # the squares of the factor's diagonal, minus 1
-    return jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots))), factor
+    pivots = stored(diagonal(x) - below)  # the squares of the factor's diagonal, minus 1
+    return stored(jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots)))), factor
 
 
 def _near_value(delta: Array, e: Array, parts: Split) -> tuple[Array, Array]:
@@ -104,7 +106,7 @@ def _near_value(delta: Array, e: Array, parts: Split) -> tuple[Array, Array]:
     c = matmul(matmul(j.T, diagonal_matrix(take_rows(e, parts.aside))), j)
     c += matmul(moved_aside, y) + matmul(y.T, b.T)
     small = jnp.sum(a * a) + jnp.sum(c * c) < 1 / 4
-    a, b, c = (jnp.where(small, x, 0) for x in (a, b, c))
+    a, b, c = stored([jnp.where(small, x, 0) for x in (a, b, c)])
 
     from_kept, factor = _trace_over_logdet(a)
     coupling = solve_triangular(factor, b.T)
@@ -197,7 +199,7 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
     of_p, of_q = split(u, p), split(v, q)
     small_logdets = of_q.weighted_logdet - of_p.weighted_logdet
     # Every result is multiplied by these weights, and so is NaN if either matrix is invalid.
-    of_q = of_q._replace(weights=nan_unless(jnp.isfinite(small_logdets), of_q.weights))
+    of_q = of_q._replace(weights=stored(nan_unless(jnp.isfinite(small_logdets), of_q.weights)))
     e = relative_difference(p, q, of_q.pivots)
     summary = _summarise(u, v, e, of_q)
 
@@ -221,4 +223,4 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
         *gradients,
     )
     result = _refined_if_near(far, (squares < 1) & jnp.all(jnp.abs(e_kept) < 0.5), u, v, e, of_q)
-    return result._replace(value=result.value + means.squares[0] / 2)
+    return result._replace(value=stored(result.value + means.squares[0] / 2))

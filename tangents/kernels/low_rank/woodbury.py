@@ -37,6 +37,7 @@ from tangents.kernels.arrays import (
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.singularity import rounding_of_root
 from tangents.kernels.units import inverse_root, sum_of_logs
+from tangents.kernels.xla.cpu import stored
 
 
 class Fit(NamedTuple):
@@ -172,6 +173,7 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
     logdet = 2 * (jnp.sum(jnp.log(first_pivots)) + jnp.sum(jnp.log(second_pivots)))
     valid = jnp.all((aside_diag > 0) | (second_pivots > rounding)) & jnp.isfinite(logdet)
     valid &= jnp.all((diag >= 0) & (pivots > 0) & jnp.isfinite(variances))
+    valid = stored(valid)
     return Split(
         kept,
         aside,
@@ -184,7 +186,7 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
         second.basis,
         second.factor,
         second.inverse,
-        nan_unless(valid, logdet),
+        stored(nan_unless(valid, logdet)),
     )
 
 

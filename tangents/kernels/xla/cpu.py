@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from jaxtyping import Array
 
 from tangents.kernels.arrays import is_at_most, matmul, promote, times
-from tangents.kernels.xla.primitives import define, define_batching
+from tangents.kernels.xla.primitives import Target, define, define_batching
 
 UNROLLED_PRODUCT_UP_TO = 7
 # In a batch with many entries, products of these sizes are written out and then stored.
@@ -34,17 +34,32 @@ def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
     return lax.cond(always, function, lambda like, *_: like, like, *args)
 
 
-@jax.jit  # so that it is traced once for each shape
-def stored(x: Array) -> Array:
-    """`x`, on any platform. It is computed once and stored, and so is its cotangent.
+def stored(arrays: T) -> T:
+    """The same arrays, on any platform. Each is computed once and stored, and so is its cotangent.
 
-    Otherwise XLA compiles the last steps that make `x` again for each piece that is cut from it.
+    XLA copies a cheap step into each later step that uses it, even past an optimisation barrier. It
+    then compiles and runs every copy. It cannot see through a call that it must not inline, and a
+    call that returns its argument costs no kernel and no copy.
     """
+    return jax.tree.map(_stored.bind, arrays)
 
-    def on_cpu(x: Array) -> Array:
-        return unfused(lambda _, x: x, jnp.zeros_like(x), x)
 
-    return lax.platform_dependent(x, cpu=on_cpu, default=lambda x: x)
+def _through_a_call(target: Target, x: Array) -> Array:
+    if not target.cpu or target.partitioned:
+        return x
+    return set_xla_metadata(_unchanged(x), inlineable="false")
+
+
+@jax.jit
+def _unchanged(x: Array) -> Array:
+    return x
+
+
+_stored = define("tangents_stored", _through_a_call)
+_stored.def_impl(lambda x: x)
+_stored.def_abstract_eval(lambda x: x)
+ad.deflinear2(_stored, lambda ct, _: [stored(ct)])
+define_batching(_stored, lambda xs, axes: (stored(xs[0]), axes[0]))
 
 
 def as_one_kernel(function: Callable[..., T], *args: Any) -> T:
