@@ -16,6 +16,7 @@ Both steps are QR factorisations, so no condition number is squared. With E for 
 identity at the rows set aside, and Z = E J − B Y, the weighted inverse is I_kept − B Bᴴ + Z Zᴴ.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -37,7 +38,9 @@ from tangents.kernels.arrays import (
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.singularity import rounding_of_root
 from tangents.kernels.units import inverse_root, sum_of_logs
+from tangents.kernels.xla.by_platform import by_platform
 from tangents.kernels.xla.cpu import stored
+from tangents.kernels.xla.primitives import Target
 
 
 class Fit(NamedTuple):
@@ -135,13 +138,10 @@ class Split(NamedTuple):
         return jnp.where(self.kept, 1 - jnp.sum(squared_magnitude(self.basis), 1), 0) + added
 
 
-def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
-    """A mask that leaves out the `count` smallest scores, and their indices.
-
-    `lax.top_k` would sort, and would gather an axis that is sharded.
-    """
-    largest = jnp.finfo(jnp.float32).max
-    scores = jnp.nan_to_num(lax.stop_gradient(scores).astype(jnp.float32), posinf=largest)
+def _places_of_smallest(count: int, target: Target, scores: Array) -> Array:
+    if not target.partitioned:
+        return lax.top_k(-scores, count)[1]
+    # `top_k` would gather an axis that is sharded.
     places = jnp.arange(len(scores), dtype=jnp.int32)
 
     def pick(scores: Array, _: None) -> tuple[Array, Array]:
@@ -150,8 +150,17 @@ def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
         )
         return jnp.where(places == place, jnp.inf, scores), place
 
-    remaining, indices = lax.scan(pick, scores, length=count)
-    return remaining < jnp.inf, indices
+    return lax.scan(pick, scores, length=count)[1]
+
+
+def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
+    """A mask that leaves out the `count` smallest scores, and their indices."""
+    largest = jnp.finfo(jnp.float32).max
+    scores = jnp.nan_to_num(lax.stop_gradient(scores).astype(jnp.float32), posinf=largest)
+    like = jax.ShapeDtypeStruct((count,), jnp.int32)
+    indices = by_platform(partial(_places_of_smallest, count), like, scores, together=True)
+    places = jnp.arange(len(scores), dtype=jnp.int32)
+    return jnp.all(places[:, None] != indices[None], axis=1), indices
 
 
 def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Split:
