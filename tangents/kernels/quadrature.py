@@ -18,9 +18,8 @@ from jaxtyping import Array
 from scipy.special import roots_hermitenorm
 
 from tangents.kernels.arrays import epsilon
-from tangents.kernels.xla.by_platform import with_derivatives_of
 from tangents.kernels.xla.closures import as_pytree
-from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.lasting import lasting_jvp, with_derivatives_of
 
 Terms = Callable[[Array], Array]
 

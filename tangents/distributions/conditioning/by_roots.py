@@ -57,12 +57,15 @@ def with_any_noise(
     noise: AbstractMatrix,
 ) -> Posterior:
     """An `update` that is written for standard normal noise, applied to any."""
-    whiten = noise.smooth_root().solve_columns
+    root = noise.smooth_root()
+    whiten = root.solve_columns
     posterior, shift, evidence = update(prior, whiten(H.checked_dense()))
 
     def log_evidence(surprise: Array) -> Array:
         assert evidence
-        return evidence(whiten(surprise[:, None])[:, 0]) - balanced_logdet(noise) / 2
+        # A dense root gives its pivots for nothing. A structure has a cheaper rule for its own.
+        half = root.logdet() if root.matrix_traits.stores_dense else balanced_logdet(noise) / 2
+        return evidence(whiten(surprise[:, None])[:, 0]) - half
 
     return Posterior(posterior, lambda x: shift(whiten(x)), evidence and log_evidence)
 

@@ -24,7 +24,7 @@ from tangents.kernels.dense.semidefinite import any_root
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.series import posterior_chain
 from tangents.kernels.units import root_or_zero
-from tangents.kernels.xla.by_platform import with_derivatives_of
+from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.block_diagonal import BlockDiagonal
 from tangents.matrices.cholesky import Cholesky

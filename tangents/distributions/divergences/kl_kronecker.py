@@ -9,9 +9,10 @@ from jaxtyping import Array
 
 from tangents.distributions.density import log_density
 from tangents.distributions.divergences.kl_forms import Divergence, mean_term
-from tangents.kernels.arrays import nan_unless, with_value
+from tangents.kernels.arrays import nan_unless
 from tangents.kernels.units import power_of_two
 from tangents.kernels.xla.cpu import stored
+from tangents.kernels.xla.lasting import valued
 from tangents.matrices import AbstractMatrix, Kronecker
 
 
@@ -59,11 +60,11 @@ def kronecker_kl(
 
     def terms(p: AbstractMatrix, q: AbstractMatrix) -> tuple[Array, Array]:
         value, excess = of_factors(p, q)
-        return value, with_value(excess, 2 * value + _logdet(p) - _logdet(q))
+        return value, valued(excess, 2 * value + _logdet(p) - _logdet(q))
 
-    (a, e_a), (b, e_b) = map(terms, _with_scale_moved(P, Q), Q.matrix_parts)
+    (a, e_a), (b, e_b) = stored(list(map(terms, stored(_with_scale_moved(P, Q)), Q.matrix_parts)))
     n_a, n_b = (part.matrix_shape[0] for part in Q.matrix_parts)
-    value = n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form())
+    value = stored(n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form()))
     return Divergence(
         nan_unless(~jnp.isnan(value), value),  # one bad factor spoils the other's gradient
         lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b),

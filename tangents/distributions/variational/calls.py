@@ -37,8 +37,8 @@ from tangents.kernels.quadrature import (
     slope_and_bend,
     slope_of,
 )
-from tangents.kernels.xla.by_platform import with_derivatives_of
 from tangents.kernels.xla.closures import as_pytree
+from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.matrices.reading.operands import operation
 
 # With twice the points, m terms may change by this many nats in all, times √m.

@@ -43,7 +43,7 @@ from tangents.kernels.units import (
     unit_of_deviation,
     unit_of_variance,
 )
-from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.lasting import lasting_jvp, valued
 
 
 class Rooted(NamedTuple):
@@ -201,26 +201,9 @@ def independent_rows(root: Array, sizes: Array) -> tuple[Array, Array]:
     return jnp.any(kept, axis=0), jnp.all(is_certain)
 
 
-@lasting_jvp
-def _first_of(value: Array, x: Array) -> Array:
-    # The tangent is batched wherever `x` is, and JAX needs the result to be batched alike. XLA
-    # removes the choice, and with it the work of finding `x`.
-    return jnp.where(True, value, x)
-
-
-@_first_of.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _first_of(*primals), tangents[1]
-
-
-def _valued(value: Array, x: Array) -> Array:
-    """`with_value` for two arrays of one type. It never reads the value of `x`, even a NaN."""
-    return _first_of(varying_like(lax.stop_gradient(value), x), varying_like(x, value))
-
-
 def _square(root: Array, matrix: Array) -> Array:
     """A covariance with its value from `root`, and its derivatives from `matrix`."""
-    return symmetric_part(_valued(matmul(root, root.T), matrix))
+    return symmetric_part(valued(matmul(root, root.T), matrix))
 
 
 def image(x: Rooted, A: Array, noise: Rooted) -> Rooted:
@@ -303,7 +286,7 @@ class _Whitened(NamedTuple):
 
 
 def _near_identity(whitened: Array) -> Array:
-    return _valued(jnp.eye(len(whitened), dtype=whitened.dtype), symmetric_part(whitened))
+    return valued(jnp.eye(len(whitened), dtype=whitened.dtype), symmetric_part(whitened))
 
 
 def _solve_near_identity(a: Array, b: Array) -> Array:
@@ -315,7 +298,7 @@ def _solve_near_identity(a: Array, b: Array) -> Array:
 @lasting_jvp
 def _factor_near_identity(a: Array) -> Array:
     """The Cholesky factor of the same, whose value is the identity too."""
-    return jnp.where(True, identity_like(a), a)  # batched as `a` is, as in `_first_of`
+    return jnp.where(True, identity_like(a), a)  # batched as `a` is, as in `valued`
 
 
 @_factor_near_identity.defjvp
@@ -340,7 +323,7 @@ def factor_of_image(factor: Array, A: Array, noise: Rooted, is_definite: Array) 
     """
     mapped = matmul(A, factor)
     total = _Whitened.of(jnp.hstack([mapped, noise.root]), jnp.ones(len(A), bool))
-    whitened = _valued(total.basis[: factor.shape[1]].T, matmul(total.whitener, mapped))
+    whitened = valued(total.basis[: factor.shape[1]].T, matmul(total.whitener, mapped))
     moving = _near_identity(matmul(whitened, whitened.T) + total.apply(noise.matrix))
     sizes = jnp.hstack([matmul(jnp.abs(A), jnp.abs(factor)), noise.sizes])
     valid = is_definite | (
@@ -348,7 +331,7 @@ def factor_of_image(factor: Array, A: Array, noise: Rooted, is_definite: Array) 
     )
     return nan_unless(
         valid,
-        _valued(total.fixed_factor, matmul(total.fixed_factor, _factor_near_identity(moving))),
+        valued(total.fixed_factor, matmul(total.fixed_factor, _factor_near_identity(moving))),
     )
 
 
@@ -388,7 +371,7 @@ def regress(x: Rooted, H: Array, noise: Rooted, kept: Array | None = None) -> Re
     predicted = image(x, H, noise)
     z = _Whitened.of(predicted.root, jnp.ones(len(H), bool) if kept is None else kept)
     width, H, added = x.root.shape[1], matmul(z.whitener, H), z.apply(noise.matrix)
-    crossed = _valued(matmul(x.root, z.basis[:width]), matmul(x.matrix, H.T))
+    crossed = valued(matmul(x.root, z.basis[:width]), matmul(x.matrix, H.T))
     moving = _near_identity(matmul(H, crossed) + added)
     gain = _solve_near_identity(moving, crossed.T).T
     # What is left of x is orthogonal to z. A second pass takes out the rounding of the first.
@@ -427,7 +410,7 @@ def least_norm_regression(x: Rooted, H: Array, noise: Rooted) -> tuple[Array, Ar
     kept, is_certain = independent_rows(*image(x, H, noise)[1:])
     found = regress(x, H, noise, kept)
     whitener, (predicted, seen, _) = found.z.whitener, found.predicted
-    crossed = _valued(matmul(seen, found.z.basis), matmul(predicted, whitener.T))
+    crossed = valued(matmul(seen, found.z.basis), matmul(predicted, whitener.T))
     explained = matmul(whitener.T, _solve_near_identity(found.moving, crossed.T))
     null = jnp.where(kept[None], 0, jnp.eye(len(H), dtype=H.dtype) - explained)
     null = orthonormalise(null, kept.astype(H.dtype)).basis

@@ -23,8 +23,8 @@ from tangents.kernels.series import kalman, regression
 from tangents.kernels.series.kalman import Chain, Rows, Series, Steps, as_first_column
 from tangents.kernels.series.loops import at, combination, compiled_whole, in_turn, small_product
 from tangents.kernels.units import sum_of_logs
-from tangents.kernels.xla.by_platform import by_platform, with_derivatives_of
-from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.xla.lasting import lasting_jvp, with_derivatives_of
 from tangents.kernels.xla.primitives import Target
 
 # The gradient of a constant is summed over this many steps at a time, so that rounding does not

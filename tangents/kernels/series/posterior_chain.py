@@ -26,7 +26,7 @@ from tangents.kernels.series.recurrences import (
     solve_shifted,
 )
 from tangents.kernels.singularity import faint_share
-from tangents.kernels.xla.by_platform import with_derivatives_of
+from tangents.kernels.xla.lasting import with_derivatives_of
 
 
 def _step(P: Array, step: RiccatiMap) -> Array:

@@ -17,7 +17,8 @@ from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import cholesky, invert_triangular, solve_triangular
 from tangents.kernels.series.loops import at, compiled_whole, in_rounds, in_turn, prepended
 from tangents.kernels.singularity import least_nonzero_eigenvalue, rounding_of_root
-from tangents.kernels.xla.by_platform import by_platform, with_derivatives_of
+from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.kernels.xla.primitives import Target
 
 

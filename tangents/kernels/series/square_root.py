@@ -38,7 +38,8 @@ from tangents.kernels.series.loops import (
     small_product,
 )
 from tangents.kernels.xla import lapack
-from tangents.kernels.xla.by_platform import by_platform, with_derivatives_of
+from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.kernels.xla.primitives import Target
 
 # The covariance form serves for values if it leaves at least this share of each predicted variance.

@@ -19,7 +19,7 @@ from tangents.kernels.arrays import (
     varying_like,
 )
 from tangents.kernels.dense.semidefinite import any_root
-from tangents.kernels.xla.by_platform import with_derivatives_of
+from tangents.kernels.xla.lasting import with_derivatives_of
 
 
 def _moved(F: Array, P: Array) -> Array:

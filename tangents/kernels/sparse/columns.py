@@ -22,9 +22,9 @@ from tangents.kernels.indexing import sum_into, take
 from tangents.kernels.sparse import multifrontal
 from tangents.kernels.sparse.fronts import Analysis
 from tangents.kernels.sparse.ordering import filled_columns
-from tangents.kernels.xla.by_platform import by_platform, with_derivatives_of
+from tangents.kernels.xla.by_platform import by_platform
 from tangents.kernels.xla.cpu import as_one_kernel
-from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.xla.lasting import lasting_jvp, with_derivatives_of
 from tangents.kernels.xla.primitives import Target
 
 # Beyond any of these, a matrix goes to the blocks. The last keeps each sum short.

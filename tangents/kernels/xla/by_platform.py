@@ -1,4 +1,4 @@
-"""Any function of arrays whose method is chosen at lowering, and derivatives taken from another."""
+"""Any function of arrays whose method is chosen at lowering."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,6 @@ from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
-from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 
@@ -124,26 +123,3 @@ _primitive = define("tangents_by_platform", _lower, results=2, plain_types=True)
 _primitive.def_abstract_eval(lambda *avals, count, **_: list(avals[count:]))
 ad.primitive_jvps[_primitive], ad.primitive_transposes[_primitive] = _jvp, _transpose
 define_batching(_primitive, _batch)
-
-
-def with_derivatives_of(
-    reference: Callable[..., PyTree],
-    value: PyTree,
-    *args: PyTree,
-    stationary_in: tuple[Any, ...] = (),
-) -> PyTree:
-    """`value`, which is `reference(*args)` found in a better way, with the derivatives of that.
-
-    `reference` is traced only if a derivative is asked for, and so must close over no traced array.
-    Arguments in which it is stationary come first, and matter only to higher derivatives.
-    """
-
-    @lasting_jvp
-    def known(value: PyTree, args: PyTree, held: PyTree) -> PyTree:
-        return value
-
-    @known.defjvp
-    def _(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-        return known(*primals), jax.jvp(partial(reference, *primals[2]), primals[1], tangents[1])[1]
-
-    return known(lax.stop_gradient(value), args, stationary_in)

@@ -41,7 +41,7 @@ def stored(arrays: T) -> T:
     then compiles and runs every copy. It cannot see through a call that it must not inline, and a
     call that returns its argument costs no kernel and no copy.
     """
-    return jax.tree.map(_stored.bind, arrays)
+    return jax.tree.map(lambda x: _stored.bind(x) if isinstance(x, jax.Array) else x, arrays)
 
 
 def _through_a_call(target: Target, x: Array) -> Array:

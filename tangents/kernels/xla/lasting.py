@@ -13,7 +13,11 @@ from functools import partial, update_wrapper, wraps
 from typing import Any, TypeVar
 
 import jax
-from jaxtyping import PyTree
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+from tangents.kernels.arrays import varying_like
 
 Function = Callable[..., PyTree]
 F = TypeVar("F", bound=Function)
@@ -80,3 +84,36 @@ class lasting_jvp:
     def __call__(self, *args: PyTree) -> PyTree:
         function, jvp = (partial(f, *args[: self.static]) for f in (self.function, self.jvp))
         return with_jvp(function, jvp)(*args[self.static :])
+
+
+def with_derivatives_of(
+    reference: Callable[..., PyTree],
+    value: PyTree,
+    *args: PyTree,
+    stationary_in: tuple[Any, ...] = (),
+) -> PyTree:
+    """`value`, which is `reference(*args)` found in a better way, with the derivatives of that.
+
+    `reference` is traced only if a derivative is asked for, and so must close over no traced array.
+    Arguments in which it is stationary come first, and matter only to higher derivatives.
+    """
+
+    @lasting_jvp
+    def known(value: PyTree, args: PyTree, held: PyTree) -> PyTree:
+        return value
+
+    @known.defjvp
+    def _(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+        return known(*primals), jax.jvp(partial(reference, *primals[2]), primals[1], tangents[1])[1]
+
+    return known(lax.stop_gradient(value), args, stationary_in)
+
+
+def valued(value: Array, x: Array) -> Array:
+    """`value`, with the derivatives of `x`, which is the same array found in a worse way.
+
+    Unlike `with_value`, it never reads `x`, even a NaN. XLA removes the work of finding it.
+    """
+    value, x = varying_like(value, x), varying_like(x, value)
+    # The tangent is batched wherever `x` is, and this choice has the result batched alike.
+    return with_derivatives_of(lambda x: x, jnp.where(True, value, x), x)
