@@ -38,7 +38,7 @@ def cut(a: Array, rows: Any, columns: Any) -> Array:
     """
     if isinstance(rows, int) or rows == slice(0, len(a)):
         return a[rows, columns]
-    starts = stored([jnp.int32(x.start) for x in (rows, columns)])
+    starts = stored(lax.optimization_barrier([jnp.int32(x.start) for x in (rows, columns)]))
     sizes = [x.stop - x.start for x in (rows, columns)]
     return lax.dynamic_slice(a, starts, sizes, allow_negative_indices=False)
 
@@ -108,7 +108,8 @@ class Grid:
                 if (k, j) in other.tiles:
                     term = _multiply(left, other.tiles[k, j])
                     tiles[i, j] = tiles[i, j] + term if (i, j) in tiles else term
-        return Grid(self.layout, tiles)
+        # Each length of sum would otherwise be compiled again with each step that follows it.
+        return Grid(self.layout, stored(tiles) if len(self.layout) > 2 and left.ndim else tiles)
 
     def divided_by(self, factor: "Grid", inverse: "Grid", *, transposed: bool = False) -> "Grid":
         """The lower tiles of A L⁻¹ or A L⁻ᵀ, by substitution with L⁻¹'s diagonal tiles."""
