@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse as sp
 
 import tangents as tg
-from tangents.kernels.xla.cpu import as_one_kernel
+from tangents.kernels.xla.cpu import as_one_kernel, stored
 from tangents.kernels.xla.exponents import binary_exponent, power_of_two
 from tangents.optim import fisher_gradient, retract
 from tangents.processes import Matern
@@ -294,3 +294,30 @@ def test_a_loop_is_compiled_as_one_kernel():
     whole = entry(lambda xs: as_one_kernel(recurrence, xs))
     assert re.search(r' call\(.*xla_cpu_small_call="true"', whole) and " while(" not in whole
     assert " while(" in entry(recurrence) or jax.__version_info__ >= (0, 11)  # it needs no asking
+
+
+@pytest.mark.usefixtures("optimised")
+def test_a_stored_array_is_computed_once():
+    """XLA copies a cheap step into each kernel that uses it. Each copy is compiled and run."""
+
+    def copies(fence):
+        def uses(x):
+            shared = fence(jnp.maximum(x, 3))
+            return jnp.sin(shared), jnp.cos(shared[::-1]), jnp.tanh(shared[1:])
+
+        return jax.jit(uses).lower(jnp.ones(100)).compile().as_text().count(" maximum(")
+
+    assert copies(stored) == 1 < copies(lambda x: x)
+
+
+def test_storing_changes_no_value_and_no_derivative():
+    def results(fence):
+        def f(x):
+            a, b, label = fence((jnp.sin(x), x[::-1], "not an array"))
+            return jnp.sum(a * a * b) * len(label)
+
+        return jax.jit(jax.vmap(lambda x: (f(x), jax.grad(f)(x), jax.hessian(f)(x)), 1))(
+            jnp.arange(6.0).reshape(3, 2)
+        )
+
+    assert_close(results(stored), results(lambda x: x))

@@ -20,8 +20,7 @@ def excess_over_log(e: Array, log_ratio: Array) -> Array:
     """
     near = jnp.abs(e) < 0.5
     small = jnp.where(near, e, 0)
-    # XLA would give a quotient with many uses a kernel of its own, but not its negative.
-    s = -(small / (-2 - small))
+    s = small / (2 + small)
     series = jnp.zeros_like(s)
     for k in range(jnp.finfo(e.dtype).nmant // 3, 0, -1):  # s² ≤ 1/9 gains 3 bits a term
         series = (series + 2 / (2 * k + 1)) * (s * s)

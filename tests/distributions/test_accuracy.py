@@ -3,12 +3,14 @@
 from functools import partial
 
 import jax
+import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
 
 import tangents as tg
 from benchmarks import accuracy, oracles
+from tangents.kernels.scalar import excess_over_log
 from tests.zoo import Maker, assert_close, dense_kl
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -129,3 +131,17 @@ def test_low_rank_part_that_dwarfs_the_diagonal():
     for A in dwarfed:
         error, value = accuracy.absolute_error(A, A)
         assert error < 10 and value >= 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_excess_over_log_and_its_derivatives_keep_their_relative_accuracy(dtype):
+    def excess(e):
+        return excess_over_log(e, jax.numpy.log1p(e))
+
+    points = np.array([0, 1e-12, -1e-5, 0.3, -0.499, 0.5, -0.999, 40], dtype)
+    for order in range(3):
+        with mpmath.workdps(60):
+            exact = [mpmath.diff(lambda e: e - mpmath.log1p(e), float(e), order) for e in points]
+        found = jax.jit(jax.vmap(excess))(points)
+        np.testing.assert_allclose(found, np.array(exact, float), 8 * np.finfo(dtype).eps, 1e-50)
+        excess = jax.grad(excess)

@@ -68,23 +68,23 @@ def _sum_of_entries(parts: Any) -> Array:
     return reduce(add, map(jnp.sum, parts))
 
 
-def _symmetric_tiles(layout: Layout, stored: Array, scale: list[Array]) -> tuple[Grid, Grid]:
+def _symmetric_tiles(layout: Layout, matrix: Array, scale: list[Array]) -> tuple[Grid, Grid]:
     """Half of each lower tile and half of its mirror image, with both sides scaled."""
     halves = [s / 2 for s in scale]
-    lower = Grid.lower_tiles(layout, partial(cut, stored))
-    mirror = Grid.lower_tiles(layout, lambda rows, columns: cut(stored, columns, rows).T)
+    lower = Grid.lower_tiles(layout, partial(cut, matrix))
+    mirror = Grid.lower_tiles(layout, lambda rows, columns: cut(matrix, columns, rows).T)
     return lower.scaled(scale, halves), mirror.scaled(scale, halves)
 
 
-def _root(layout: Layout, stored: Array, is_factor: bool) -> _Root:
+def _root(layout: Layout, matrix: Array, is_factor: bool) -> _Root:
     unit_of = unit_of_deviation if is_factor else unit_of_variance
-    on_diagonal = Grid(layout, {(i, i): cut(stored, at, at) for i, at in enumerate(layout)})
+    on_diagonal = Grid(layout, {(i, i): cut(matrix, at, at) for i, at in enumerate(layout)})
     unit = shared(layout, list(map(unit_of, on_diagonal.diagonal())))
-    scale = shared(layout, [power_of_two(-e, stored.dtype) for e in unit])
+    scale = shared(layout, [power_of_two(-e, matrix.dtype) for e in unit])
     if is_factor:
-        factor = Grid.lower_tiles(layout, partial(cut, stored)).scaled(scale)
+        factor = Grid.lower_tiles(layout, partial(cut, matrix)).scaled(scale)
         return _Root(unit, scale, factor, invert(factor))
-    return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, stored, scale))))
+    return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, matrix, scale))))
 
 
 def _nan_unless_definite(*roots: _Root) -> Array:

@@ -24,11 +24,11 @@ T = TypeVar("T")
 
 
 def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
-    """`function(like, *args)`, whose result has the type of `like`, computed once and stored.
+    """`function(like, *args)`, whose result has the type of `like`, as a program of its own.
 
-    XLA copies a cheap step into each later step that uses it, even past an optimisation barrier. In
-    a recurrence, that repeats the early steps many times. It does not copy out of a branch, so the
-    function is put in one that is always taken, behind a condition that XLA cannot read.
+    This is `stored` for one step of a recurrence. It keeps earlier work out of the step too, and it
+    holds in a partitioned program. XLA does not fuse across a branch, so the function is put in one
+    that is always taken, behind a condition that XLA cannot read.
     """
     always = lax.optimization_barrier(jnp.array(True))
     return lax.cond(always, function, lambda like, *_: like, like, *args)
