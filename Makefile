@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-new-rules lint bench accuracy device-check examples docs install-check
+.PHONY: demo test test-all test-oldest test-steering test-new-rules lint bench accuracy device-check examples docs install-check
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/diabetes.py
@@ -19,6 +19,12 @@ test-all: $(VENV)/.has-test
 
 test-oldest:
 	PYTHON=$(PYTHON) bash .ci/test-oldest
+
+# What a new JAX is most likely to break: our primitives, under each transformation and platform.
+test-steering: $(VENV)/.has-test
+	$(PYTEST) -m "not whole" tests/stored tests/interop tests/distributions/test_methods.py \
+		tests/test_jax_contract.py tests/test_devices.py tests/test_accelerators.py \
+		tests/test_first_calls.py tests/test_package.py $(ARGS)
 
 # JAX's next implementation of custom rules. A version that lacks a flag ignores it.
 test-new-rules: $(VENV)/.has-test

@@ -25,10 +25,13 @@ Layout = tuple[Any, ...]
 Tiles = dict[tuple[int, int], Array]
 T = TypeVar("T")
 
+# In a smaller matrix, storing an array takes longer than computing it again.
+STORED_FROM = 33
+
 
 def shared(layout: Layout, arrays: T) -> T:
-    """Arrays that many tiles use. They are `stored`, unless the work is unrolled along a batch."""
-    return arrays if isinstance(layout[0], int) else stored(arrays)
+    """Arrays that many tiles use. They are `stored`, unless the matrix is small."""
+    return arrays if isinstance(layout[0], int) or layout[-1].stop < STORED_FROM else stored(arrays)
 
 
 def cut(a: Array, rows: Any, columns: Any) -> Array:
