@@ -9,6 +9,12 @@ from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
 from tangents.kernels.xla.lasting import lasting_jvp
 
 
+def _near_zero(e: Array) -> tuple[Array, Array]:
+    """Where the series serves, and `e` with zeros elsewhere."""
+    near = jnp.abs(e) < 0.5
+    return near, jnp.where(near, e, 0)
+
+
 @lasting_jvp
 @jax.jit  # so that it is traced once for each shape
 def excess_over_log(e: Array, log_ratio: Array) -> Array:
@@ -18,8 +24,7 @@ def excess_over_log(e: Array, log_ratio: Array) -> Array:
     2s + 2s³/3 + 2s⁵/5 + …, and e − 2s is e s. That leaves s (e − 2s²/3 − 2s⁴/5 − …), in which the
     first term dominates.
     """
-    near = jnp.abs(e) < 0.5
-    small = jnp.where(near, e, 0)
+    near, small = _near_zero(e)
     s = small / (2 + small)
     series = jnp.zeros_like(s)
     for k in range(jnp.finfo(e.dtype).nmant // 3, 0, -1):  # s² ≤ 1/9 gains 3 bits a term
@@ -30,8 +35,7 @@ def excess_over_log(e: Array, log_ratio: Array) -> Array:
 @excess_over_log.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     (e, _), (de, d_log) = primals, tangents
-    near = jnp.abs(e) < 0.5
-    small = jnp.where(near, e, 0)
+    near, small = _near_zero(e)
     return excess_over_log(*primals), jnp.where(near, small / (1 + small) * de, de - d_log)
 
 

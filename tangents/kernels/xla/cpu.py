@@ -35,7 +35,7 @@ def unfused(function: Callable[..., T], like: T, *args: Any) -> T:
 
 
 def stored(arrays: T) -> T:
-    """The same arrays, on any platform. Each is computed once and stored, and so is its cotangent.
+    """The same arrays. On one CPU, each is computed once and stored, and so is its cotangent.
 
     XLA copies a cheap step into each later step that uses it, even past an optimisation barrier. It
     then compiles and runs every copy. It cannot see through a call that it must not inline, and a
