@@ -12,8 +12,7 @@ PROGRAMS = {
     "tiled KL": (Job("kl", 1024), 4500, 32),  # the same, of sixteen
     "low-rank log_prob": (Job("low-rank log_prob", 1000, width=5), 800, 4),
     "low-rank KL": (Job("low rank/low rank", 1000, width=5), 2700, 10),
-    # The four factors, and the two of q again for the term of the means.
-    "Kronecker KL": (Job("Kronecker/Kronecker", 600, width=20), 6300, 6),
+    "Kronecker KL": (Job("Kronecker/Kronecker", 600, width=20), 3800, 4),
     "filter": (Job("Cholesky", 4), 1800, 6),
 }
 

@@ -17,7 +17,8 @@ from tangents.rules.linalg import invquad_rule, logdet_rule
 
 
 def _pullback(density: gaussian.Density, ct: Array) -> tuple[Any, Any]:
-    return -ct * density.solved, half_outer(ct, density.solved) - ct / 2 * density.precision
+    in_matrix = half_outer(ct, density.solved[:, None]) - ct / 2 * density.precision
+    return -ct * density.solved, in_matrix
 
 
 dense_density_rule = fused_rule(gaussian.log_density, _pullback)

@@ -33,9 +33,9 @@ def fused_rule(
 
 
 def half_outer(ct: Array, solved: Array) -> Array:
-    """ct a aᵀ / 2, for a = `solved`.
+    """ct a aᵀ / 2, for the columns a of `solved`.
 
     It is written as a matrix product, so that a batch that shares a covariance adds up its outer
     products in a single one.
     """
-    return matmul((ct / 2 * solved)[:, None], solved[None])
+    return matmul(ct / 2 * solved, solved.T)

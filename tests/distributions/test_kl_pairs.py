@@ -207,3 +207,34 @@ def test_slice_of_many_stacked_blocks_lists_few(run):
     part = p.marginal(run).cov
     assert isinstance(part, tg.BlockDiagonal) and len(part.blocks) < 9
     assert_close(tg.to_dense(part), tg.to_dense(p.cov)[run, run])
+
+
+def dense_kronecker_pair(stored_as, sizes):
+    """`stored_as` has a letter for each factor of p and then of q: a matrix, or its factor."""
+    names = [{"m": "dense", "f": "cholesky"}[letter] for letter in stored_as]
+    parts = [Maker(i).gaussian(name, sizes[i % 2]).cov for i, name in enumerate(names)]
+    means = np.random.default_rng(0).normal(size=(2, sizes[0] * sizes[1]))
+    return [tg.MvNormal(means[i], tg.Kronecker(*parts[2 * i : 2 * i + 2])) for i in range(2)]
+
+
+@pytest.mark.covering("mffm-3-2", "fmfm-2-5")
+@pytest.mark.parametrize(("rows", "columns"), [(3, 2), (2, 5), (18, 1)])
+@pytest.mark.parametrize("stored_as", ["mffm", "fmfm", "mmmm", "ffff"])
+def test_kronecker_products_of_dense_factors_have_two_derivatives(stored_as, rows, columns):
+    pair = dense_kronecker_pair(stored_as, (rows, columns))
+
+    def derivatives(kl):
+        along = jax.tree.map(jnp.cos, pair)
+        return jax.jit(lambda: jax.jvp(jax.value_and_grad(lambda x: kl(*x)), (pair,), (along,)))()
+
+    assert_close(derivatives(tg.kl_divergence), derivatives(dense_kl))
+
+
+def test_many_means_share_the_gradients_of_kronecker_factors():
+    p, q = dense_kronecker_pair("mmmf", (40, 2))
+    means = np.random.default_rng(1).normal(size=(100, 80))
+
+    def total(P, Q):
+        return tg.kl_divergence(tg.MvNormal(means, P), tg.MvNormal(q.mean, Q)).sum()
+
+    assert largest_array(jax.grad(total, (0, 1)), p.cov, q.cov) <= means.size

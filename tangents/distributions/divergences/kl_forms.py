@@ -33,35 +33,44 @@ class Divergence(NamedTuple):
     excess: Array
 
 
-def _as_kl(result: Any) -> Divergence:
+def as_kl(result: Any) -> Divergence:
     return Divergence(result.value, lax.stop_gradient(result.excess))
+
+
+def dense_cotangents(
+    factors: tuple[bool, bool], gradients: gaussian.Gradients, ct: Array
+) -> tuple[Array, Thunk]:
+    p, q, scale, whitened, solved = gradients
+
+    def in_q() -> Array:
+        if factors[1]:
+            return ct * q - jnp.tril(matmul(ct * (scale[:, None] * solved), whitened.T))
+        return symmetric_part((ct * q - half_outer(ct, solved)) * (scale[:, None] * scale[None]))
+
+    return ct * p if factors[0] else symmetric_part(ct * p), Thunk(in_q)
 
 
 def _dense_pullback(
     factors: tuple[bool, bool], kl: gaussian.Divergence, cts: Divergence
 ) -> tuple[Any, ...]:
-    ct = cts.value
-
-    def in_q() -> Array:
-        if factors[1]:
-            return ct * kl.q_gradient - jnp.tril(
-                matmul((ct * kl.solved)[:, None], kl.whitened[None])
-            )
-        in_units = ct * kl.q_gradient - half_outer(ct, kl.solved / kl.q_scale)
-        return symmetric_part(in_units * (kl.q_scale[:, None] * kl.q_scale[None]))
-
-    in_p = ct * kl.p_gradient
-    return ct * kl.solved, in_p if factors[0] else symmetric_part(in_p), Thunk(in_q)
+    return cts.value * kl.solved, *dense_cotangents(factors, kl.gradients, cts.value)
 
 
-dense_rule = fused_rule(gaussian.divergence, _dense_pullback, _as_kl, nondiff_argnums=(3,))
+dense_rule = fused_rule(gaussian.divergence, _dense_pullback, as_kl, nondiff_argnums=(3,))
+
+
+def dense_arguments(*pair: Any) -> tuple[Array, Array, tuple[bool, ...]]:
+    """A `PDMat` or `Cholesky` for p and for q, as `gaussian.divergence` takes them."""
+    factors = tuple(isinstance(A, Cholesky) for A in pair)
+    p, q = (
+        A.cholesky().to_dense() if is_factor else A.matrix
+        for A, is_factor in zip(pair, factors, strict=True)
+    )
+    return p, q, factors
 
 
 def dense_kl(offset: Array, P: Any, Q: Any) -> Divergence:
-    """For `PDMat` and `Cholesky`, in any pairing."""
-    factors = (isinstance(P, Cholesky), isinstance(Q, Cholesky))
-    p, q = (A.cholesky().to_dense() if isinstance(A, Cholesky) else A.matrix for A in (P, Q))
-    return dense_rule(offset, p, q, factors)
+    return dense_rule(offset, *dense_arguments(P, Q))
 
 
 @rule
@@ -104,7 +113,7 @@ def _low_rank_pullback(kl: low_rank_divergence.Divergence, cts: Divergence) -> t
     )
 
 
-low_rank_rule = fused_rule(low_rank_divergence.divergence, _low_rank_pullback, _as_kl)
+low_rank_rule = fused_rule(low_rank_divergence.divergence, _low_rank_pullback, as_kl)
 
 
 def low_rank_kl(offset: Array, P: LowRankPlusDiagonal, Q: LowRankPlusDiagonal) -> Divergence:

@@ -1,6 +1,8 @@
 """KL between two Kronecker products, from the KLs of their factors."""
 
 from collections.abc import Callable
+from functools import partial
+from math import inf
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,12 +10,32 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.distributions.density import log_density
-from tangents.distributions.divergences.kl_forms import Divergence, mean_term
+from tangents.distributions.divergences.kl_forms import (
+    Divergence,
+    as_kl,
+    dense_arguments,
+    dense_cotangents,
+    mean_term,
+)
+from tangents.distributions.divergences.like_pairs import family
+from tangents.distributions.fused import fused_rule
 from tangents.kernels.arrays import nan_unless
+from tangents.kernels.dense import kronecker_divergence
 from tangents.kernels.units import power_of_two
 from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.lasting import valued
 from tangents.matrices import AbstractMatrix, Kronecker
+
+
+def _log_sizes(ps: list[AbstractMatrix], qs: list[AbstractMatrix]) -> Array:
+    """For each pair of factors, log₂ of the mean ratio of their variances."""
+    sizes = [q.matrix_shape[0] for q in qs]
+    ratios = [jnp.log2(p.diagonal()) - jnp.log2(q.diagonal()) for p, q in zip(ps, qs, strict=True)]
+    # As the rows of one array, the two pairs share their compiled kernels.
+    rows = jnp.stack([jnp.pad(x, (0, max(sizes) - len(x)), constant_values=-inf) for x in ratios])
+    largest = jnp.max(rows, axis=1)
+    sums = jnp.sum(jnp.exp2(rows - largest[:, None]), axis=1)
+    return largest + jnp.log2(sums / jnp.array(sizes, sums.dtype))
 
 
 def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
@@ -24,12 +46,7 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
     moved out. A power of two moves exactly. The `rest` of c rounds the factors, so it is moved only
     where the cancellation would lose more than that rounding.
     """
-
-    def log_size(p: AbstractMatrix, q: AbstractMatrix) -> Array:
-        ratios = jnp.log2(p.diagonal()) - jnp.log2(q.diagonal())
-        return jnp.max(ratios) + jnp.log2(jnp.mean(jnp.exp2(ratios - jnp.max(ratios))))
-
-    a, b = map(log_size, *lax.stop_gradient((P.matrix_parts, Q.matrix_parts)))
+    a, b = _log_sizes(*lax.stop_gradient((P.matrix_parts, Q.matrix_parts)))
     shared = jnp.where(a * b < 0, jnp.sign(a) * jnp.minimum(jnp.abs(a), jnp.abs(b)), 0)
     whole = jnp.round(shared / 2)
     rest = shared - 2 * whole
@@ -53,22 +70,40 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
 def kronecker_kl(
     offset: Array, P: Kronecker, Q: Kronecker, of_factors: Callable[[Any, Any], Divergence]
 ) -> Divergence:
-    """n_b KL_a + n_a KL_b + ½ e_a e_b, where e is each factor's `excess`.
+    """n_b KL_a + n_a KL_b + ½ e_a e_b, where e is each factor's `excess`, and the means' term.
 
     `of_factors(p, q)` is the KL between two factors, with no term for the means.
     """
+    moved = stored(_with_scale_moved(P, Q))
+    if all(family(part) == "dense" for part in moved):
+        (*a, a_factors), (*b, b_factors) = map(dense_arguments, moved, Q.matrix_parts)
+        value, excess = _dense_rule(offset, *a, *b, (a_factors, b_factors))
+    else:
+        value, excess = _by_autodiff(offset, moved, Q, of_factors)
+    value = stored(value)
+    # One bad factor spoils the other's gradient.
+    return Divergence(nan_unless(~jnp.isnan(value), value), excess)
 
+
+def _dense_pullback(factors: Any, kl: kronecker_divergence.Divergence, cts: Divergence) -> Any:
+    in_a, in_b = map(partial(dense_cotangents, ct=cts.value), factors, (kl.a, kl.b))
+    return cts.value * kl.solved, *in_a, *in_b
+
+
+_dense_rule = fused_rule(kronecker_divergence.divergence, _dense_pullback, as_kl, (5,))
+
+
+def _by_autodiff(
+    offset: Array, moved: list[AbstractMatrix], Q: Kronecker, of_factors: Callable[..., Divergence]
+) -> Divergence:
     def terms(p: AbstractMatrix, q: AbstractMatrix) -> tuple[Array, Array]:
         value, excess = of_factors(p, q)
         return value, valued(excess, 2 * value + _logdet(p) - _logdet(q))
 
-    (a, e_a), (b, e_b) = stored(list(map(terms, stored(_with_scale_moved(P, Q)), Q.matrix_parts)))
+    (a, e_a), (b, e_b) = stored(list(map(terms, moved, Q.matrix_parts)))
     n_a, n_b = (part.matrix_shape[0] for part in Q.matrix_parts)
-    value = stored(n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form()))
-    return Divergence(
-        nan_unless(~jnp.isnan(value), value),  # one bad factor spoils the other's gradient
-        lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b),
-    )
+    value = n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form())
+    return Divergence(value, lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b))
 
 
 def _logdet(A: AbstractMatrix) -> Array:

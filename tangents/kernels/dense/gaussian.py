@@ -30,18 +30,34 @@ from tangents.kernels.scalar import excess_over_log
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
 
 
+class Gradients(NamedTuple):
+    """What the gradients in p and q are made of.
+
+    The caller adds the term of the means to `q`, so a batch that differs only in its means computes
+    the rest once. For a matrix, it then multiplies the rows and columns by `q_scale`. Doing that
+    first could make one of the two terms underflow. Last, it takes a matrix's symmetric part.
+    """
+
+    p: Array
+    q: Array
+    q_scale: Array
+    whitened: Array  # z, as a column. With several columns, their terms add up.
+    solved: Array  # Wqᵀ z, in the units of `q_scale`
+
+
 class Divergence(NamedTuple):
     value: Array
     excess: Array  # tr(Σq⁻¹ Σp) − n
-    whitened: Array  # z
     solved: Array  # Σq⁻¹ (μp − μq)
-    # For a covariance that is stored as a matrix, the caller takes the symmetric part of these two.
-    p_gradient: Array
-    # The caller adds the term of the means, so a batch that differs only in its means computes
-    # this once. For a matrix, it then multiplies the rows and columns by `q_scale`. Doing that
-    # first could make one of the two terms underflow.
-    q_gradient: Array
-    q_scale: Array
+    gradients: Gradients
+
+
+class Covariances(NamedTuple):
+    """A pair with equal means, and q's factorisation in the units of `q_scale`."""
+
+    kl: Divergence
+    q_whitener: Array  # Wq
+    q_precision: Array  # Wqᵀ Wq
 
 
 class Density(NamedTuple):
@@ -164,8 +180,8 @@ def _conversion(source: _Root, target: _Root) -> list[Array]:
 
 
 def _divergence(
-    layout: Layout, offset: Array, p: Array, q: Array, *, factors: tuple[bool, bool]
-) -> Divergence:
+    layout: Layout, offset: Array | None, p: Array, q: Array, factors: tuple[bool, bool]
+) -> tuple[Divergence, _Root]:
     p_root, q_root = _root(layout, p, factors[0]), _root(layout, q, factors[1])
     to_q_units = _conversion(p_root, q_root)
     reciprocals = zip(p_root.inverse.diagonal(), q_root.inverse.diagonal(), strict=True)
@@ -182,22 +198,27 @@ def _divergence(
     # there by a division, because XLA stores the result of one. After a product, XLA would compute
     # Δ again for each entry of each gradient.
     below, excess = below / valid, [e / valid for e in excess]
-    whitened, solved = _solve(q_root, offset)
+    if offset is None:
+        whitened = [jnp.zeros_like(e) for e in excess]
+        solved = jnp.hstack(whitened)
+    else:
+        whitened, solved = _solve(q_root, offset)
     off_diagonal = below.squares_below_diagonal()
     value = off_diagonal / 2 + _sum_of_entries(
         (e * e + z * z) / 2 + excess_over_log(e, jnp.log(r))
         for e, r, z in zip(excess, ratios, whitened, strict=True)
     )
     deviation = below.with_diagonal(excess)
-    return Divergence(
-        shared(layout, value),
-        off_diagonal + _sum_of_entries(e * (2 + e) for e in excess),
-        jnp.hstack(whitened),
-        solved * valid,
+    solved, scale = solved * valid, jnp.hstack(q_root.scale)
+    gradients = Gradients(
         _gradient_in_p(deviation, p_root, q_root, factors[0]).dense(),
         _gradient_in_q(deviation, q_root, factors[1]).dense(),
-        jnp.hstack(q_root.scale),
+        scale,
+        jnp.hstack(whitened)[:, None],
+        (solved / scale)[:, None],
     )
+    total_excess = off_diagonal + _sum_of_entries(e * (2 + e) for e in excess)
+    return Divergence(shared(layout, value), total_excess, solved, gradients), q_root
 
 
 @partial(jax.jit, static_argnums=3)  # so that it is traced once for each shape
@@ -207,7 +228,19 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
     Each is a matrix, of which the symmetric part is read, or, as `factors` says, a lower
     triangular factor with a positive diagonal.
     """
-    return with_layout(partial(_divergence, factors=factors), offset, p, q)
+    return with_layout(lambda *args: _divergence(*args, factors=factors)[0], offset, p, q)
+
+
+@partial(jax.jit, static_argnums=2)
+def of_covariances(p: Array, q: Array, factors: tuple[bool, bool]) -> Covariances:
+    """The same, for a caller that has more to do with q, and should not factorise it again."""
+
+    def in_layout(layout: Layout, p: Array, q: Array) -> Covariances:
+        kl, root = _divergence(layout, None, p, q, factors)
+        precision = root.inverse.T.product(root.inverse, lower=True).mirrored()
+        return Covariances(kl, root.inverse.dense(), precision.dense())
+
+    return with_layout(in_layout, p, q)
 
 
 def _density(layout: Layout, offset: Array, covariance: Array) -> Density:

@@ -44,24 +44,27 @@ def _(members: int, _: Any, *matrices: Array) -> tuple[Array, bool]:
     return _in_large_batch(*matrices) | is_large_batch(members), False
 
 
-def with_layout(function: Callable[..., Any], vector: Array, *matrices: Array) -> Any:
-    """`function(layout, vector, *matrices)`, in the layout for the size and the platform."""
-    n = len(vector)
+def with_layout(function: Callable[..., Any], *arrays: Array) -> Any:
+    """`function(layout, *arrays)`, in the layout for the size and the platform.
+
+    The arrays are vectors and square matrices of one size.
+    """
+    n = len(arrays[0])
     if n <= UNROLLED_UP_TO:
-        return function(tuple(range(n)), vector, *matrices)
+        return function(tuple(range(n)), *arrays)
     count = min(max(2, -(-n // TILE)), MOST_TILES)
     whole, tiled = (jax.jit(partial(function, _even_slices(n, k))) for k in (1, count))
     if n <= BY_ROWS_UP_TO:
-        return whole(vector, *matrices)
+        return whole(*arrays)
 
-    def on_cpu(vector: Array, *matrices: Array) -> Any:
+    def on_cpu(*arrays: Array) -> Any:
         if n > WHOLE_UP_TO:
-            return tiled(vector, *matrices)
+            return tiled(*arrays)
         # Tiles save flops but add steps, and at this size only a batch repays those.
-        batched = _in_large_batch(*lax.stop_gradient(matrices))
-        return lax.cond(batched, tiled, whole, vector, *matrices)
+        batched = _in_large_batch(*(lax.stop_gradient(a) for a in arrays if a.ndim == 2))
+        return lax.cond(batched, tiled, whole, *arrays)
 
-    return lax.platform_dependent(vector, *matrices, cpu=on_cpu, default=whole)
+    return lax.platform_dependent(*arrays, cpu=on_cpu, default=whole)
 
 
 def _factor_tile(tile: Array) -> tuple[Array, Array]:
