@@ -9,6 +9,7 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import require_formable
 from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
+from tangents.distributions.residuals import as_step
 from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan, rooted
 from tangents.distributions.validation import warn_if_rank_is_lost
 from tangents.distributions.validity import if_valid, may_be_singular
@@ -68,6 +69,10 @@ def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, An
 def _image(mean: Array, cov: Any, A: Any, noise: Any) -> tuple[Array, Any]:
     mean, cov, A, noise = in_common_precision(mean, cov, A, noise)
     cov, A = as_matrix(cov), as_matrix(A)
+    return as_step(_mapped, cov)(mean, cov, A, noise)
+
+
+def _mapped(mean: Array, cov: AbstractMatrix, A: AbstractMatrix, noise: Any) -> tuple[Array, Any]:
     image = A.matmul_columns(mean[..., None])[..., 0]
     if noise is None:
         return if_valid(cov, image, _EXACT_IMAGE(cov, A))

@@ -28,6 +28,7 @@ from tangents.distributions.conditioning.masks import (
     seen_entries,
 )
 from tangents.distributions.conditioning.posterior import Request, find_posterior
+from tangents.distributions.residuals import as_step
 from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan
 from tangents.distributions.validity import is_covariance, may_be_singular, spoiled_unless
 from tangents.kernels.arrays import matmul, nan_unless, plus
@@ -188,7 +189,7 @@ def _update(
         return mean + posterior.shift(surprise)[:, 0], posterior.cov, evidence
 
     model, ranks = (cov, H, noise, observed), (MATRIX, MATRIX, MATRIX, 1)
-    new_mean, new_cov, evidence = vectorize(one, 1, 1, *ranks)(mean, y, *model)
+    new_mean, new_cov, evidence = vectorize(as_step(one, cov), 1, 1, *ranks)(mean, y, *model)
     if new_mean.shape[:-1] != batch_shape(
         [*model[:3], None if observed is None else observed[..., None]]
     ):
