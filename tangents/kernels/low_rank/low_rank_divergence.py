@@ -9,9 +9,10 @@ whose letters are used here). Then
     ∂/∂Q = −½ Q⁻¹ (P − Q) Q⁻¹
     ∂/∂P = ½ (Q⁻¹ − P⁻¹)
 
-The value and ∂/∂P cancel when P is near Q. There, `_near_value` and its gradient replace them.
+The value and ∂/∂P cancel when P is near Q. There, `_near` replaces them.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -26,9 +27,10 @@ from tangents.kernels.arrays import (
     in_any_member,
     matmul,
     nan_unless,
+    symmetric_part,
     take_rows,
 )
-from tangents.kernels.dense.triangular import cholesky, solve_triangular
+from tangents.kernels.dense.triangular import cholesky, invert_triangular
 from tangents.kernels.low_rank.woodbury import Fit, Split, split
 from tangents.kernels.scalar import excess_over_log, log_of_ratio, relative_difference
 from tangents.kernels.xla.cpu import stored
@@ -76,17 +78,32 @@ def _sandwich_diagonal(parts: Split, e: Array, correction: Array, middle: Array)
     return add_to_rows(in_kept, parts.aside, diagonal(middle)[rank:])
 
 
-def _trace_over_logdet(x: Array) -> tuple[Array, Array]:
-    """tr x − log det(I + x) for a small symmetric x, as a sum of squares, and I + x's factor."""
-    x = stored(x)
-    factor = cholesky(jnp.eye(len(x), dtype=x.dtype) + (x + x.T) / 2)
-    below = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1)
+def _trace_over_logdet(x: Array) -> tuple[Array, Array, Array]:
+    """tr x − log det(I + x) for a small symmetric x, its gradient, and W with Wᵀ W = (I + x)⁻¹.
+
+    The value is a sum of squares, and the gradient (I + x)⁻¹ x has x as a factor.
+    """
+    x = stored(symmetric_part(x))
+    factor = cholesky(jnp.eye(len(x), dtype=x.dtype) + x)
+    below, whitener = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1), invert_triangular(factor)
     pivots = stored(diagonal(x) - below)  # the squares of the factor's diagonal, minus 1
-    return stored(jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots)))), factor
+    value = stored(jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots))))
+    return value, matmul(whitener.T, matmul(whitener, x)), whitener
 
 
-def _near_value(delta: Array, e: Array, parts: Split) -> tuple[Array, Array]:
-    """KL from terms of second order in δ and e, and whether they are small enough for that.
+def _of_small_matrices(a: Array, b: Array, c: Array) -> tuple[Array, tuple[Array, ...]]:
+    """What a, b and c of `_second_order` add to 2 KL, and its gradients in them."""
+    from_kept, in_a, whitener = _trace_over_logdet(a)
+    whitened = matmul(whitener, b.T)
+    solved, coupling = matmul(whitener.T, whitened), matmul(whitened.T, whitened)
+    from_aside, in_c, _ = _trace_over_logdet(c + coupling)
+    half_in_b = matmul(in_c, solved.T) - solved.T
+    gradients = in_a - matmul(solved, half_in_b), 2 * half_in_b, in_c
+    return from_kept + from_aside - jnp.trace(coupling), gradients
+
+
+def _second_order(delta: Array, e: Array, parts: Split) -> tuple[Array, ...]:
+    """The terms of 2 KL that need no factorisation, beside tr(δᵀ Q⁻¹ δ). Then a, b and c.
 
     The determinant of Q is that of its kept diagonal times, up to its sign, that of the small
     matrix [[I + W_keptᵀ W_kept, W_asideᵀ], [W_aside, −d_aside]]. Whitened by K and J, that matrix
@@ -105,19 +122,19 @@ def _near_value(delta: Array, e: Array, parts: Split) -> tuple[Array, Array]:
     b = moved_aside - matmul(y.T, a)
     c = matmul(matmul(j.T, diagonal_matrix(take_rows(e, parts.aside))), j)
     c += matmul(moved_aside, y) + matmul(y.T, b.T)
-    small = jnp.sum(a * a) + jnp.sum(c * c) < 1 / 4
-    a, b, c = stored([jnp.where(small, x, 0) for x in (a, b, c)])
-
-    from_kept, factor = _trace_over_logdet(a)
-    coupling = solve_triangular(factor, b.T)
-    from_aside, _ = _trace_over_logdet(c + matmul(coupling.T, coupling))
     unseen = jnp.trace(remainder) - jnp.sum(y * matmul(remainder, y))
-    twice = (
-        jnp.sum(parts.regress(delta).squares)
-        + jnp.sum(excess_over_log(e_kept, jnp.log1p(e_kept)))
-        + (from_kept + from_aside - unseen - jnp.sum(coupling * coupling))
-    )
-    return twice / 2, small
+    return jnp.sum(excess_over_log(e_kept, jnp.log1p(e_kept))) - unseen, a, b, c
+
+
+def _near(delta: Array, e: Array, parts: Split) -> tuple[Array, Array, Array, Array]:
+    """KL from terms of second order, its gradients in δ and e, and whether they are small."""
+    (plain, a, b, c), pullback = jax.vjp(partial(_second_order, parts=parts), delta, e)
+    small = jnp.sum(a * a) + jnp.sum(c * c) < 1 / 4
+    rest, gradients = _of_small_matrices(*stored([jnp.where(small, x, 0) for x in (a, b, c)]))
+    in_delta, in_e = pullback((jnp.ones_like(plain), *stored(gradients)))
+    found = parts.regress(delta)
+    value = (jnp.sum(found.squares) + plain + rest) / 2
+    return value, found.solved + in_delta / 2, in_e / 2, small
 
 
 def _refined_if_near(
@@ -126,7 +143,7 @@ def _refined_if_near(
     """The value and the gradients in U and p, replaced by forms that do not cancel."""
 
     def refined(*far: Array) -> tuple[Array, ...]:
-        (value, small), (in_delta, in_e) = jax.value_and_grad(_near_value, (0, 1), has_aux=True)(
+        value, in_delta, in_e, small = _near(
             jnp.where(near, of_q.weighted(u - v), 0), jnp.where(near, e, 0), of_q
         )
         results = value, of_q.weighted(in_delta), in_e * of_q.weights**2
