@@ -42,6 +42,7 @@ from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.dispatch.algebra import inv
 from tangents.matrices.equivalents import equivalent, factorised, without_factors
+from tangents.matrices.inverse import held_precision
 from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_array,
@@ -50,7 +51,13 @@ from tangents.matrices.reading.inputs import (
     with_precision,
 )
 from tangents.matrices.reading.labels import both_axes, require_one_order
-from tangents.matrices.reading.operands import as_matrix, as_real_vectors, as_vectors, operation
+from tangents.matrices.reading.operands import (
+    as_matrix,
+    as_real_vectors,
+    as_result,
+    as_vectors,
+    operation,
+)
 from tangents.rules.linalg import balanced_logdet, solve
 
 
@@ -419,6 +426,8 @@ def _entropy(p: MvNormal) -> Array:
 @operation
 def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
+    if (precision := held_precision(cov)) and cov.cost_of("diagonal") >= Cost.CHUNKED:
+        cov = Inverse(as_result(precision))
     if cov.stored_parts and not may_be_singular(cov):  # an inverse in it needs a valid operand
         cov = factorised(equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov)
     variances = cov.diagonal().astype(p.mean.dtype)

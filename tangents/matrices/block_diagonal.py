@@ -314,6 +314,16 @@ def as_listed(A: BlockDiagonal) -> BlockDiagonal:
     return A._listed()
 
 
+def listed_blocks(A: AbstractMatrix) -> list[AbstractMatrix]:
+    """The matrices that stand one after another on its diagonal, at any depth of listed blocks.
+
+    Any other matrix, stacked blocks included, is its own only one.
+    """
+    if not isinstance(A, BlockDiagonal) or A.is_stacked:
+        return [A]
+    return [inner for part in A.matrix_parts for inner in listed_blocks(part)]
+
+
 def same_blocks(a: Any, b: Any) -> tuple[BlockDiagonal, BlockDiagonal] | None:
     """Both in one layout, if the blocks of `a` have the shapes of those of `b`, transposed."""
     if not (isinstance(a, BlockDiagonal) and isinstance(b, BlockDiagonal)):

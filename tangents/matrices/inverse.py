@@ -15,7 +15,13 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.structural import Structural
 from tangents.kernels.arrays import cast, matmul
 from tangents.kernels.units import reciprocal
-from tangents.matrices.abstract.base import MIRRORED, AbstractMatrix, Balanced, MatrixLike
+from tangents.matrices.abstract.base import (
+    MIRRORED,
+    AbstractMatrix,
+    Balanced,
+    MatrixLike,
+    has_dense_logdet,
+)
 from tangents.matrices.abstract.composite import AbstractComposite
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.definite import definite
@@ -182,6 +188,22 @@ def opened(A: AbstractMatrix) -> AbstractMatrix:
     """The same matrix, with an inverse moved inside its operand if that has an `inverse_form`."""
     form = A._inner.inverse_form() if isinstance(A, Inverse) else None
     return A if form is None else opened(form)
+
+
+def held_precision(A: Any) -> AbstractMatrix | None:
+    """A⁻¹, if that is where the structure is. Otherwise `None`.
+
+    That is so for an `Inverse`, and for any type whose `inverse_form` has a fast `logdet` and does
+    not lead back by an `inverse_form` of its own.
+    """
+    if isinstance(A, Inverse):
+        return A._inner
+    if not isinstance(A, AbstractMatrix) or A.stored_parts or A.matrix_traits.may_be_singular:
+        return None
+    form = None if A.matrix_traits.diagonal else A.inverse_form()
+    if form is None or has_dense_logdet(form) or form.implements("inverse_form"):
+        return None
+    return form
 
 
 def holds_inverse(A: Any) -> bool:

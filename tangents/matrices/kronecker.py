@@ -167,6 +167,14 @@ class Kronecker(AbstractComposite):
         return Kronecker(as_result(self.matrix_parts[0].positive_multiple(factor, root)), self.b)
 
 
+def same_grid(A: Any, B: Any) -> tuple[Kronecker, Kronecker] | None:
+    """Both, if they are products whose factors have the shapes of each other's, transposed."""
+    if not (isinstance(A, Kronecker) and isinstance(B, Kronecker)):
+        return None
+    pairs = zip(A.matrix_parts, B.matrix_parts, strict=True)
+    return (A, B) if all(a.matrix_shape == b.matrix_shape[::-1] for a, b in pairs) else None
+
+
 def _factor_by_factor(operation: Callable[[Any, Any], Any], inner: tuple[int, int]) -> Any:
     """The rule for an operation that matches axis `inner[0]` of A with axis `inner[1]` of B."""
 
@@ -185,9 +193,9 @@ built_in("congruence", Kronecker, Kronecker, BY_PARTS)(_factor_by_factor(congrue
 
 @built_in("trace_product", Kronecker, Kronecker, BY_PARTS)
 def _by_factors(A: Kronecker, B: Kronecker) -> Any:
-    pairs = list(zip(A.matrix_parts, B.matrix_parts, strict=True))
-    if any(a.matrix_shape != b.matrix_shape[::-1] for a, b in pairs):
+    if not same_grid(A, B):
         return NotImplemented
+    pairs = list(zip(A.matrix_parts, B.matrix_parts, strict=True))
     first, second = (plan_trace(*pair) for pair in pairs)
 
     def in_units(unit: Array) -> Array:

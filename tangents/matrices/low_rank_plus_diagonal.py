@@ -29,7 +29,7 @@ from tangents.matrices.abstract.overrides import per_matrix, whole_batch
 from tangents.matrices.abstract.steps import step_entries
 from tangents.matrices.dispatch.rescaled import paired
 from tangents.matrices.dispatch.table import BY_CLASS, BY_THIN_FACTORS, Plan, built_in
-from tangents.matrices.inverse import Inverse
+from tangents.matrices.inverse import Inverse, held_precision
 from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_field,
@@ -186,6 +186,21 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
         # Zero is a valid variance here, and from it a step can only lead up.
         step = jnp.where((self.diag == 0) & (tangent.diag.real < 0), 0, tangent.diag)
         return LowRankPlusDiagonal(self.factor + tangent.factor, step_entries(self.diag, step))
+
+
+def thin_parts(A: AbstractMatrix) -> tuple[Array, Array] | None:
+    """U and d with A = U Uᴴ + diag(d), if one matrix has that form. U may have no columns."""
+    if isinstance(A, LowRankPlusDiagonal):
+        return A.factor, A.diag
+    if not A.matrix_traits.diagonal:
+        return None
+    return A.diagonal()[:, None][:, :0], A.diagonal()
+
+
+def low_rank_precision(cov: Any) -> LowRankPlusDiagonal | None:
+    """The precision of a covariance, if that is what it holds, and it is of this type."""
+    precision = held_precision(cov)
+    return precision if isinstance(precision, LowRankPlusDiagonal) else None
 
 
 def _root_as_matrix(root: low_rank_root.Root) -> AbstractMatrix:

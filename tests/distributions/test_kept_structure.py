@@ -1,5 +1,7 @@
 """Structure survives each call, for users' types too, and each matrix is factorised once."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import scipy.sparse as sp
 
 import tangents as tg
 from tangents.protocol import definite
-from tests.zoo import Maker, assert_close, equations, graph, largest_array, twin
+from tests.zoo import Maker, assert_close, dense_kl, equations, graph, largest_array, twin
 
 
 class Wrapper(tg.AbstractPDMatrix):
@@ -139,3 +141,63 @@ def test_update_reads_its_noise_once(monkeypatch):
     p = tg.MvNormal(0, tg.Cholesky(np.eye(3)))
     jax.make_jaxpr(lambda noise: p.update(np.ones((3, 3)), np.ones(3), noise))(noise)
     assert len(reads) == 1
+
+
+class Markov(tg.AbstractPDMatrix):
+    """A covariance whose author knows its precision."""
+
+    precision: tg.AbstractMatrix
+
+    def to_dense(self):
+        return jnp.linalg.inv(self.precision.to_dense())
+
+    @property
+    def matrix_shape(self):
+        return self.precision.matrix_shape
+
+    def inverse_form(self):
+        return self.precision
+
+    def matmul_columns(self, x):
+        return self.precision.solve_columns(x)
+
+    def logdet(self):
+        return -definite(self.precision).logdet()
+
+
+def numbers_from_precision(cov):
+    n = cov.matrix_shape[0]
+    p, x = tg.MvNormal(0, cov), jnp.cos(jnp.arange(float(n)))
+    other = tg.MvNormal(1, jax.tree.map(lambda x: 2 * x, cov))
+    posterior, evidence = p.update(None, x, tg.ScaledIdentity(1, n))
+    masked = p.log_prob(x, observed=x > 0)
+    return tg.kl_divergence(p, other), masked, evidence, posterior.mean, p.variance()
+
+
+@pytest.mark.covering("banded")
+@pytest.mark.parametrize("name", WRAPPED)
+def test_type_that_gives_its_precision_has_that_cost(name):
+    A = WRAPPED[name](900).inner
+    ours, built_in = (largest_array(numbers_from_precision, f(A)) for f in (Markov, tg.Inverse))
+    assert ours == built_in < 900**2 // 4
+
+
+@pytest.mark.covering("banded")
+@pytest.mark.parametrize("name", WRAPPED)
+def test_type_that_gives_its_precision_matches_dense_algebra(name):
+    def dense(A):
+        cov, x = jnp.linalg.inv(twin(A)), jnp.cos(jnp.arange(9.0))
+        logpdf, seen = jax.scipy.stats.multivariate_normal.logpdf, np.cos(np.arange(9)) > 0
+        p, q = SimpleNamespace(mean=0 * x, cov=cov), jax.tree.map(lambda x: 2 * x, A)
+        kl = dense_kl(p, SimpleNamespace(mean=0 * x + 1, cov=jnp.linalg.inv(twin(q))))
+        masked, total = logpdf(x[seen], 0 * x[seen], cov[seen][:, seen]), cov + jnp.eye(9)
+        return kl, masked, logpdf(x, 0 * x, total), cov @ jnp.linalg.solve(total, x), jnp.diag(cov)
+
+    def with_gradient(numbers):
+        def total(A):
+            found = numbers(A)
+            return sum(map(jnp.sum, found)), found
+
+        return jax.jit(jax.grad(total, has_aux=True))(WRAPPED[name](9).inner)
+
+    assert_close(with_gradient(lambda A: numbers_from_precision(Markov(A))), with_gradient(dense))

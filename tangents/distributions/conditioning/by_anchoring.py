@@ -21,7 +21,7 @@ from tangents.distributions.conditioning.posterior import (
     find_posterior,
     spoiled,
 )
-from tangents.distributions.improper.anchoring import Anchored
+from tangents.distributions.improper.anchoring import Anchored, typical_variances
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.improper.subspace import Subspace
 from tangents.distributions.validity import factorised_if_definite, may_be_singular
@@ -33,7 +33,6 @@ from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.dispatch.table import built_in
 from tangents.matrices.equivalents import factorised, without_factors
-from tangents.matrices.inverse import holds_inverse
 from tangents.matrices.semidefinite import Semidefinite
 from tangents.matrices.sparse_matrix import as_sparse
 
@@ -68,8 +67,7 @@ def _improper_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: Any, request:
 
 def _row_weights(noise: AbstractMatrix) -> Array:
     """About the precision of each observation. An exact one counts as one of the others."""
-    noise = held_fixed(noise)
-    variances = 1 / noise.inverse_diagonal() if holds_inverse(noise) else noise.diagonal()
+    variances = typical_variances(held_fixed(noise))
     return 1 / jnp.where(
         variances > 0, variances, jnp.where(jnp.any(variances > 0), jnp.mean(variances), 1)
     )

@@ -12,7 +12,6 @@ from tangents.distributions.conditioning.posterior import (
     Posterior,
     Request,
     evidence_by_densities,
-    is_thin,
     precision_of,
 )
 from tangents.distributions.density import log_density
@@ -43,7 +42,8 @@ from tangents.matrices.dispatch.table import (
     built_in,
 )
 from tangents.matrices.equivalents import factorised
-from tangents.matrices.inverse import holds_inverse, inverted, opened
+from tangents.matrices.inverse import held_precision, holds_inverse, inverted, opened
+from tangents.matrices.low_rank_plus_diagonal import thin_parts
 from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
 from tangents.matrices.sparse_matrix import as_sparse, sparse_or_full
 
@@ -102,7 +102,7 @@ def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request:
     if keeps_any and isinstance(H, ScaledIdentity) and not weights.matrix_traits.stores_dense:
         return weights if request.direct else structured_congruence(weights, H)
     if H.matrix_traits.diagonal and weights.matrix_traits.diagonal:
-        keeps_own = is_thin(precision) or traits.half_bandwidth is not None
+        keeps_own = traits.half_bandwidth is not None or thin_parts(precision)
         return congruent(weights, H) if keeps_any or keeps_own else None
     if not isinstance(precision, BlockTridiagonal):
         return None
@@ -117,7 +117,7 @@ def _with_best_evidence(
 ) -> Added:
     """Where the covariance of y has a structure, its own density is cheaper, and cancels less."""
     added, cov = _by_solves(request.prior, H, request, posterior), opened(cov)
-    is_precision = holds_inverse(cov) or holds_inverse(opened(request.prior))
+    is_precision = held_precision(cov) or holds_inverse(cov) or holds_inverse(opened(request.prior))
     mapped = None if is_precision else structured_congruence(cov, H)
     if (total := structured_sum(mapped, opened(request.noise))) is None:
         return added

@@ -10,7 +10,7 @@ solution is refined once, from its residual, which is small.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -21,7 +21,6 @@ from tangents.distributions.conditioning.posterior import (
     KEEP_IMPLICIT,
     Posterior,
     Request,
-    is_thin,
     normalising_constant,
     precision_of,
 )
@@ -46,13 +45,16 @@ from tangents.matrices.dispatch.table import (
     built_in,
 )
 from tangents.matrices.inverse import inverted
+from tangents.matrices.low_rank_plus_diagonal import thin_parts
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import balanced_logdet
 
+Prior = TypeVar("Prior")
+
 
 def with_any_noise(
-    update: Callable[[AbstractMatrix, Array], Posterior],
-    prior: AbstractMatrix,
+    update: Callable[[Prior, Array], Posterior],
+    prior: Prior,
     H: AbstractMatrix,
     noise: AbstractMatrix,
 ) -> Posterior:
@@ -74,8 +76,8 @@ def with_any_noise(
 def _on_few_rows(
     cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Any:
-    precision, (m, n) = precision_of(cov), H.matrix_shape
-    if m > n or not is_thin(precision):
+    m, n = H.matrix_shape
+    if m > n or not (thin := thin_parts(precision_of(cov))):
         return NotImplemented
 
     def log_evidence(surprise: Array) -> Array:
@@ -88,9 +90,7 @@ def _on_few_rows(
             factor = orthonormalise(stacked, jnp.zeros_like(surprise)).factor
         return log_density(surprise, Cholesky(factor, lower=True))
 
-    return with_any_noise(_with_columns_added, precision, H, noise)._replace(
-        log_evidence=log_evidence
-    )
+    return with_any_noise(_with_columns_added, thin, H, noise)._replace(log_evidence=log_evidence)
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, LAST_RESORT)
@@ -106,12 +106,9 @@ def _densely(
     return with_any_noise(from_covariance_root, request.prior, H, noise)
 
 
-def _with_columns_added(precision: AbstractMatrix, H: Array) -> Posterior:
+def _with_columns_added(thin: tuple[Array, Array], H: Array) -> Posterior:
     """The new precision is the old one plus Hᵀ H, so the rows of H join its low-rank factor."""
-    if isinstance(precision, LowRankPlusDiagonal):
-        factor, diag = jnp.hstack([precision.factor, H.T]), precision.diag
-    else:
-        factor, diag = H.T, precision.diagonal()
+    factor, diag = jnp.hstack([thin[0], H.T]), thin[1]
 
     def shift(surprise: Array) -> Array:
         parts = woodbury.split_for_entries(factor, diag)

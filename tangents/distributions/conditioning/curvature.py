@@ -32,7 +32,7 @@ from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.low_rank import LowRank
-from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal
+from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal, low_rank_precision
 from tangents.matrices.quasiseparable import Quasiseparable, sources
 from tangents.matrices.semidefinite import Semidefinite
 from tangents.rules.linalg import balanced_logdet
@@ -135,7 +135,7 @@ def densely(cov: AbstractMatrix, H: AbstractMatrix, D: AbstractMatrix) -> Any:
 
 def implicitly(cov: AbstractMatrix, H: AbstractMatrix, D: Any) -> Changed | None:
     """As a `Restricted` with no restriction, if the change has a root V of few rows."""
-    (m, n), precision = H.matrix_shape, getattr(cov, "operand", None)
+    (m, n), precision = H.matrix_shape, low_rank_precision(cov)
     if m <= n and not H.matrix_traits.diagonal:
         root = (
             Diagonal(root_or_zero(-D.diag))
@@ -143,7 +143,7 @@ def implicitly(cov: AbstractMatrix, H: AbstractMatrix, D: Any) -> Changed | None
             else BlockDiagonal(jax.vmap(cholesky)(-D.blocks.to_dense()).mT)
         )
         released = root.matmul_columns(H.checked_dense())
-    elif isinstance(precision, LowRankPlusDiagonal) and D.matrix_traits.diagonal and m == n:
+    elif precision and D.matrix_traits.diagonal and m == n:
         # A definite precision of rank k has at most k diagonal entries that are not positive.
         h, rank = H.diagonal(), min(precision.factor.shape[1], n)
         diag = precision.diag + h * h * D.diag

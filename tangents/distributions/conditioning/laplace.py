@@ -30,7 +30,7 @@ from tangents.distributions.conditioning.posterior import (
 from tangents.distributions.conditioning.updating import LEFT_FLAT, unchanged
 from tangents.distributions.validity import spoiled_unless
 from tangents.kernels.arrays import diagonal, epsilon, nan_unless
-from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal
+from tangents.matrices.low_rank_plus_diagonal import low_rank_precision
 from tangents.matrices.reading.operands import as_real_vectors, operation
 
 CLASS_IS_TOO_NARROW = (
@@ -91,7 +91,7 @@ def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, 
     is_lost = loses_curvature(model, found, weights)
     is_singular = jnp.isnan(volume) & request.valid & jnp.all(jnp.isfinite(weights.scales))
     is_saddle = is_singular & jnp.any(_least_curvature(weights.shape) < -(epsilon(eta) ** 0.5))
-    is_thin = isinstance(getattr(found.cov, "operand", None), LowRankPlusDiagonal)
+    is_thin = low_rank_precision(found.cov) is not None
     faults = [
         _is_coupled(model, eta, weights.scales),
         is_lost | (is_saddle & is_thin),

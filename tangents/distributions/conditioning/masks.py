@@ -29,7 +29,7 @@ from tangents.matrices import (
 )
 from tangents.matrices.dispatch.pairs import product_of, structured_congruence, structured_sum
 from tangents.matrices.equivalents import equivalent, factorised
-from tangents.matrices.inverse import opened
+from tangents.matrices.inverse import held_precision, opened
 from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.sparse_algebra import holds_sparse
 from tangents.matrices.sparse_matrix import as_sparse
@@ -124,8 +124,8 @@ def _from_few_rows(offset: Array, cov: LowRank, observed: Array) -> Array:
 def masked_log_density(offset: Array, cov: AbstractMatrix, observed: Array) -> Array:
     """The log-density of the observed entries, for an `offset` that is zero in the others."""
     cov, valid = opened(cov), has_image(cov)
-    if isinstance(cov, Inverse):
-        value = _from_precision(offset, as_matrix(cov.operand), observed)
+    if precision := held_precision(cov):
+        value = _from_precision(offset, precision, observed)
     elif isinstance(cov, LowRank) and 0 < cov.factor.shape[1] < len(offset):
         value = _from_few_rows(offset, cov, observed)
     else:

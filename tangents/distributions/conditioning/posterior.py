@@ -18,7 +18,6 @@ from tangents.kernels.arrays import in_any_member, nan_unless
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
-    LowRankPlusDiagonal,
 )
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.improper import holds_improper
@@ -179,10 +178,6 @@ def normalising_constant(surprise: Array) -> float:
 
 def precision_of(cov: AbstractMatrix) -> AbstractMatrix:
     return opened(inverted(cov))
-
-
-def is_thin(precision: AbstractMatrix) -> bool:
-    return precision.matrix_traits.diagonal or isinstance(precision, LowRankPlusDiagonal)
 
 
 def evidence_by_densities(

@@ -35,13 +35,12 @@ from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
-    Inverse,
     LowRank,
-    LowRankPlusDiagonal,
     ScaledIdentity,
     Semidefinite,
 )
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.low_rank_plus_diagonal import low_rank_precision
 from tangents.matrices.quasiseparable import Quasiseparable
 from tangents.matrices.reading.inputs import in_common_dtype, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
@@ -101,11 +100,8 @@ def unchanged(mean: Array, cov: Any, others: list[Any]) -> tuple[Array, Any, Arr
 
 def _warn_of_wide_factor(posterior: Any) -> None:
     """Each observation of a thin precision adds a column to it, which is soon of no use."""
-    precision = posterior.operand if isinstance(posterior, Inverse) else None
-    if (
-        isinstance(precision, LowRankPlusDiagonal)
-        and precision.factor.shape[-1] > precision.factor.shape[-2]
-    ):
+    precision = low_rank_precision(posterior)
+    if precision and precision.factor.shape[-1] > precision.factor.shape[-2]:
         warnings.warn(
             "This posterior's low-rank precision has more columns than rows. Each further update "
             "adds more, and compiles a new program. For a series of updates, start from a "

@@ -12,7 +12,7 @@ from tangents.distributions.divergences.kl_forms import Divergence
 from tangents.distributions.divergences.kl_kronecker import kronecker_kl
 from tangents.distributions.divergences.like_pairs import alike, family
 from tangents.kernels.arrays import nan_unless, promote
-from tangents.matrices import BlockDiagonal, Inverse, Kronecker
+from tangents.matrices import BlockDiagonal, Inverse
 from tangents.matrices.abstract.costs import Cost, cost_of_parts, trace_member
 from tangents.matrices.block_diagonal import same_blocks
 from tangents.matrices.block_tridiagonal import BlockTridiagonal, stored_triangles
@@ -28,6 +28,7 @@ from tangents.matrices.dispatch.table import (
 )
 from tangents.matrices.equivalents import equivalent, factorised, with_equivalents
 from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.kronecker import same_grid
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import quad_rule
 
@@ -93,7 +94,7 @@ def _route_for_alike(P: Any, Q: Any) -> _Route:
     """The form that does not cancel, for a pair that `alike` returned."""
     if route := _route_by_parts(P, Q, _route_for_alike):
         return route
-    if isinstance(P, Kronecker):
+    if same_grid(P, Q):
         costs = [x.cost for x in map(_route_for_alike, P.matrix_parts, Q.matrix_parts)]
         run = partial(kronecker_kl, P=P, Q=Q, of_factors=_without_means)
         return _Route("factor by factor", cost_of_parts(costs, Cost.FACTORS), run)

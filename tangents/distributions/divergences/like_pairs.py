@@ -22,7 +22,8 @@ from tangents.matrices.abstract.costs import trace_member
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.banded import BandedCholesky, FactorisedBand
 from tangents.matrices.block_diagonal import same_blocks
-from tangents.matrices.inverse import opened
+from tangents.matrices.inverse import held_precision, opened
+from tangents.matrices.kronecker import same_grid
 from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.sparse_symmetric import FactorisedSparse
 
@@ -42,19 +43,10 @@ Pair = tuple[Any, Any]
 
 def alike(P: AbstractMatrix, Q: AbstractMatrix) -> Pair | None:
     """Two definite matrices as built-in types of one structure, at every depth, if they can be."""
-    if isinstance(P, Inverse) and isinstance(Q, Inverse):
-        return _by_parts(P, Q)
-    P, Q = _as_built_in(opened(P), opened(Q))
-    if isinstance(P, Inverse) and isinstance(Q, Inverse):
-        return _by_parts(P, Q)
-    if pair := same_blocks(P, Q):
+    if not (held_precision(P) and held_precision(Q)):
+        P, Q = _as_built_in(opened(P), opened(Q))
+    if pair := _precisions(P, Q) or same_blocks(P, Q) or same_grid(P, Q):
         return _by_parts(*pair)
-    if isinstance(P, Kronecker) and isinstance(Q, Kronecker):
-        return (
-            _by_parts(P, Q)
-            if P.matrix_parts[0].matrix_shape == Q.matrix_parts[0].matrix_shape
-            else None
-        )
     return (P, Q) if family(P) and family(P) == family(Q) else None
 
 
@@ -68,6 +60,14 @@ def family(A: AbstractMatrix) -> str | None:
 def _is_foreign(A: AbstractMatrix) -> bool:
     """Whether no closed form reads this type as it is stored."""
     return not (family(A) or isinstance(A, Inverse | Kronecker | BlockDiagonal))
+
+
+def _precisions(P: AbstractMatrix, Q: AbstractMatrix) -> Pair | None:
+    """Both as the inverses of their precisions, if those are what they hold."""
+    if not (held_precision(P) and held_precision(Q)):
+        return None
+    p, q = (Inverse(definite(A.inverse_form())) if _is_foreign(A) else A for A in (P, Q))
+    return p, q
 
 
 def _by_parts(P: AbstractComposite, Q: AbstractComposite) -> Pair | None:

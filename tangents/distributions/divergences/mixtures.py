@@ -29,6 +29,7 @@ from tangents.matrices import (
 from tangents.matrices.dispatch.pairs import structured_sum
 from tangents.matrices.dispatch.table import ADD_NOISE
 from tangents.matrices.equivalents import factorised
+from tangents.matrices.low_rank_plus_diagonal import thin_parts
 from tangents.matrices.reading.operands import formed
 from tangents.rules.linalg import logdet_rule
 
@@ -67,12 +68,6 @@ def _multiple(A: AbstractMatrix, t: Array, is_positive: bool) -> Any:
     return None
 
 
-def _thin_parts(A: Any) -> tuple[Array, Array] | None:
-    if A.matrix_traits.diagonal:
-        return A.diagonal()[:, None][:, :0], A.diagonal()
-    return (A.factor, A.diag) if isinstance(A, LowRankPlusDiagonal) else None
-
-
 def _of_low_rank(of_p: tuple[Array, Array], of_q: tuple[Array, Array], t: Array) -> Solved:
     """M = B + V S Vᵀ, for a valid low-rank B, a thin V and a diagonal S with the sign of t.
 
@@ -105,7 +100,7 @@ def structured_mixture(P: Any, Q: Any, t: Array, is_positive: bool) -> Solved | 
     """`is_positive` says that t is known to be. It is `None` if the sum has no structure."""
     if P.matrix_traits.stores_dense or Q.matrix_traits.stores_dense:
         return None
-    of_p, of_q = _thin_parts(P), _thin_parts(Q)
+    of_p, of_q = thin_parts(P), thin_parts(Q)
     if of_p and of_q and of_p[0].size + of_q[0].size:
         return _of_low_rank(of_p, of_q, t)
     p, q = _multiple(P, t, is_positive), _multiple(Q, 1 - t, True)

@@ -27,7 +27,7 @@ from tangents.matrices.abstract.factorised import AbstractChecked
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.traits import Traits
-from tangents.matrices.block_diagonal import BlockDiagonal, as_listed
+from tangents.matrices.block_diagonal import BlockDiagonal, as_listed, listed_blocks
 from tangents.matrices.diagonal import Diagonal, ScaledIdentity
 from tangents.matrices.equivalents import equivalent
 from tangents.matrices.flat import Flat
@@ -90,7 +90,7 @@ class Anchored(NamedTuple):
         """
         of_flat = jnp.where(weights > 0, 1 / jnp.asarray(weights, self.rows.dtype), 0)
         variances = jnp.where(
-            self.flat_mask(), of_flat, _typical_variances(self.cov).astype(self.rows.dtype)
+            self.flat_mask(), of_flat, typical_variances(self.cov).astype(self.rows.dtype)
         )
         spread = jnp.sum(self.rows**2 * variances[None], axis=1)
         return lax.stop_gradient(jnp.where(spread > 0, 1 / spread, 0))
@@ -133,11 +133,11 @@ def _within(null: Array, restricted: Array) -> tuple[Array, Array]:
     return matmul(null, vectors).T, used
 
 
-def _typical_variances(A: AbstractMatrix) -> Array:
+def typical_variances(A: AbstractMatrix) -> Array:
     """Roughly, and with no factorisation."""
-    if isinstance(A, BlockDiagonal) and not A.is_stacked:
-        return jnp.concatenate(promote(*map(_typical_variances, A.matrix_parts)))
-    return 1 / A.inverse_diagonal() if holds_inverse(A) else A.diagonal()
+    parts = listed_blocks(A)
+    found = (1 / x.inverse_diagonal() if holds_inverse(x) else x.diagonal() for x in parts)
+    return jnp.concatenate(promote(*found))
 
 
 def _with_variances(A: AbstractMatrix, variances: Array) -> AbstractMatrix:
@@ -213,15 +213,15 @@ def _(A: BlockDiagonal, dtype: Any) -> Anchored:
         BlockDiagonal(list(covs)),
         BlockDiagonal(list(solved)),
         None if any(whole is None for whole in wholes) else BlockDiagonal(list(wholes)),
-        _along_diagonal(rows),
-        _along_diagonal(released),
-        _along_diagonal(null),
+        _staggered(rows),
+        _staggered(released),
+        _staggered(null),
         np.concatenate(is_flat),
         reduce(and_, valid),
     )
 
 
-def _along_diagonal(blocks: tuple[Array, ...]) -> Array:
+def _staggered(blocks: tuple[Array, ...]) -> Array:
     ends = np.cumsum([x.shape[1] for x in blocks])
     pairs = zip(blocks, ends, strict=True)
     return jnp.vstack(

@@ -21,8 +21,7 @@ from tangents.kernels.series.recurrences import vectors
 from tangents.kernels.series.start import Start, divided
 from tangents.kernels.singularity import least_nonzero_eigenvalue, rounding_of_root
 from tangents.kernels.units import root_or_zero
-from tangents.matrices.abstract.improper import holds_improper
-from tangents.matrices.block_diagonal import BlockDiagonal
+from tangents.matrices.block_diagonal import listed_blocks
 from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.flat import Flat
 from tangents.matrices.low_rank import LowRank
@@ -86,13 +85,12 @@ class Arrays(NamedTuple):
 
 def _finite_part(cov: Any, dtype: Any) -> tuple[Array, np.ndarray]:
     """One covariance with zeros in its flat coordinates, and a mask of those."""
-    A = as_matrix(cov)
-    if isinstance(A, Flat):
-        return jnp.zeros(A.matrix_shape, dtype), np.ones(A.n, bool)
-    if isinstance(A, BlockDiagonal) and not A.is_stacked and holds_improper(A, Flat):
-        blocks, masks = zip(*(_finite_part(block, dtype) for block in A.blocks), strict=True)
-        return jax.scipy.linalg.block_diag(*blocks), np.concatenate(masks)
-    return A.checked_dense(), np.zeros(A.matrix_shape[0], bool)
+    blocks, masks = [], []
+    for A in listed_blocks(as_matrix(cov)):
+        is_flat = isinstance(A, Flat)
+        blocks.append(jnp.zeros(A.matrix_shape, dtype) if is_flat else A.checked_dense())
+        masks.append(np.full(A.matrix_shape[0], is_flat))
+    return jax.scipy.linalg.block_diag(*blocks), np.concatenate(masks)
 
 
 class Problem(NamedTuple):

@@ -228,7 +228,7 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
     Each is a matrix, of which the symmetric part is read, or, as `factors` says, a lower
     triangular factor with a positive diagonal.
     """
-    return with_layout(lambda *args: _divergence(*args, factors=factors)[0], offset, p, q)
+    return with_layout(lambda at, x, p, q: _divergence(at, x, p, q, factors)[0], offset, p, q)
 
 
 @partial(jax.jit, static_argnums=2)
