@@ -10,8 +10,12 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 # The suite's time goes on compiling. Tests of compiled behaviour use the `optimised` fixture.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)  # Tracing makes many objects and little garbage.
+# Every core has a worker already, so compiling one program in parallel parts only adds work.
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):  # the older code generator, while it exists, is 3× as quick
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)
