@@ -48,7 +48,7 @@ def in_blocks(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.fixture(params=["columns", "blocks"])
+@pytest.fixture(params=["columns", pytest.param("blocks", marks=pytest.mark.clears_caches)])
 def sparse_method(request):
     if request.param == "blocks":
         request.getfixturevalue("in_blocks")
@@ -82,3 +82,9 @@ def pytest_collection_modifyitems(items):
         marker = item.get_closest_marker("covering")
         if marker and not any(fnmatchcase(item.callspec.id, pattern) for pattern in marker.args):
             item.add_marker("whole")
+    # Tests share what JAX has compiled, so those that discard it go last.
+    items.sort(key=_clears_caches)
+
+
+def _clears_caches(item):
+    return "in_blocks" in item.fixturenames or bool(item.get_closest_marker("clears_caches"))

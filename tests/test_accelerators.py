@@ -210,6 +210,7 @@ def test_the_bounds_can_fail():
     assert (longest_loop(text), constant_bytes(text)) == (999, 8 * 999)
 
 
+@pytest.mark.clears_caches
 def test_exponents_without_bits_are_exact():
     exponents = np.arange(-1030, 1030, dtype="int32")
     powers = np.ldexp(1.0, exponents[8:-6])
@@ -225,6 +226,7 @@ def test_exponents_without_bits_are_exact():
 @pytest.mark.covering("float64-1")
 @pytest.mark.parametrize("width", [0, 1, 3])
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.clears_caches
 def test_accelerators_method_for_an_indefinite_band(dtype, width):
     make = Maker(0, dtype)
     bands, b = make.normal(width + 1, 6), make.normal(6)

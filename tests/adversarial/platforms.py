@@ -1,9 +1,10 @@
 """An accelerator's methods, run on the CPU."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import jax
+import pytest
 
 from tangents.kernels.xla import primitives
 
@@ -22,3 +23,10 @@ def accelerator_methods():
             yield
     finally:
         jax.clear_caches()
+
+
+platforms = pytest.mark.parametrize(
+    "platform",
+    [nullcontext, pytest.param(accelerator_methods, marks=pytest.mark.clears_caches)],
+    ids=["cpu", "accelerator"],
+)

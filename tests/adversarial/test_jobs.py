@@ -48,6 +48,7 @@ def test_tall_problem_is_within_the_bound(name):
 
 @pytest.mark.covering("*triangular solve")
 @pytest.mark.parametrize("name", long_bands.ROWS)
+@pytest.mark.clears_caches
 def test_accelerators_method_is_within_the_bound(name):
     with accelerator_methods():
         worst = long_bands.ROWS[name](DRAWS)
@@ -55,6 +56,7 @@ def test_accelerators_method_is_within_the_bound(name):
 
 
 @pytest.mark.whole
+@pytest.mark.clears_caches
 def test_accelerators_solve_of_a_stiff_smoother():
     differences = np.diff(np.eye(512), 3, axis=0)
     a, b = differences.T @ differences + 1e-6 * np.eye(512), np.cos(np.arange(512) / 30)

@@ -38,6 +38,7 @@ def fill(A, order):
 
 @pytest.mark.covering("grid")
 @pytest.mark.parametrize("name", ["grid", "mesh", "star", "pieces"])
+@pytest.mark.clears_caches
 def test_order_without_metis_keeps_the_factor_sparse(name):
     A = graph(name, 400)
     places = A.pattern.rows, A.pattern.columns, 400
@@ -47,6 +48,7 @@ def test_order_without_metis_keeps_the_factor_sparse(name):
     assert fill(A, order) < 1.3 * fill(A, ordering.dissection_order(*places))
 
 
+@pytest.mark.clears_caches
 def test_pickled_free_parameters_open_as_the_same_matrix_on_another_platform():
     A = graph("grid", 16)
     free = tg.unconstrained(A)

@@ -1,6 +1,5 @@
 """Gaussian processes on a line and their `Quasiseparable` covariances, against dense kernels."""
 
-from contextlib import nullcontext
 from datetime import date
 
 import jax
@@ -14,7 +13,7 @@ from jax.scipy.stats import multivariate_normal
 import tangents as tg
 from tangents.optim import retract
 from tangents.processes import Matern, Oscillator
-from tests.adversarial.platforms import accelerator_methods
+from tests.adversarial.platforms import platforms
 from tests.zoo import Maker, assert_close, dense_kl, largest_array, twin
 
 TIMES = np.array([0, 0, 1e-6, 0.4, 1, 1.0001, 3, 3.5])
@@ -139,7 +138,7 @@ def test_noise_of_a_step_keeps_its_digits(dtype):
 
 
 @pytest.mark.covering("cpu")
-@pytest.mark.parametrize("platform", [nullcontext, accelerator_methods], ids=["cpu", "accelerator"])
+@platforms
 def test_update_keeps_the_class_at_tied_times(platform):
     seen, h = np.arange(8) != 3, np.linspace(1, 2, 8)
 

@@ -1,7 +1,6 @@
 """Every call of a `StateSpace`, and its derivatives, against dense algebra."""
 
 import re
-from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +9,12 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import tangents as tg
-from tests.adversarial.platforms import accelerator_methods
+from tests.adversarial.platforms import platforms
 from tests.series import dense
 from tests.series.dense import EXAMPLES, example
 from tests.zoo import assert_close
 
 examples = pytest.mark.parametrize("name", EXAMPLES)
-platforms = pytest.mark.parametrize(
-    "platform", [nullcontext, accelerator_methods], ids=["cpu", "accelerator"]
-)
 
 
 def with_pullback(function, model, ys):
