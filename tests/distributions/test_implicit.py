@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import tangents as tg
+from tests.adversarial.measure import in_dtype
 from tests.distributions.test_sparse_models import dense_update, with_gradient
 from tests.zoo import Maker, assert_close, largest_array, twin
 
@@ -164,6 +166,59 @@ def test_vague_or_faint_prior_in_float32(design):
         variances, evidence = ours(*(x.astype("float32") for x in (size * a, b, H, y)))
         assert np.allclose(variances, [float(cov[i, i]) for i in range(6)], rtol=2e-5, atol=0)
         assert_close(evidence, float(exact), 1e-5)
+
+
+IN_UNITS = {
+    "diagonal": lambda make, units: tg.Diagonal(make.positive(6) * units**2),
+    "low_rank": lambda make, units: tg.LowRankPlusDiagonal(
+        make.normal(6, 2) * units[:, None], make.positive(6) * units**2
+    ),
+    "kronecker": lambda make, units: tg.Kronecker(
+        tg.PDMat(twin(make.dense(3)) * np.outer(units[:3], units[:3])), make.dense(2)
+    ),
+    "banded": lambda make, units: tg.SymmetricBanded(
+        np.array([2.5 * units, np.roll(units, -1)]) * units
+    ),
+}
+
+
+def ends_of_a_job(mean, _, evidence):
+    return jnp.stack([evidence, mean[0], mean[3]])
+
+
+def implicitly(cov, H, y, noise):
+    q, evidence = tg.MvNormal(0, cov).update(H, y, tg.Diagonal(noise), dense=False)
+    return ends_of_a_job(q.mean, q.cov, evidence)
+
+
+def explicitly(cov, H, y, noise):
+    return ends_of_a_job(*dense_update(jnp.zeros(6), twin(cov), H, y, jnp.diag(noise)))
+
+
+@pytest.mark.covering("diagonal", "banded")
+@pytest.mark.parametrize("name", IN_UNITS)
+def test_gradients_beside_one_faint_or_vague_coordinate_in_float32(name):
+    """Through the derivative of a root or of S's factor, these would keep no digit."""
+    ours, dense = (jax.jit(jax.jacrev(f, (0, 1))) for f in (implicitly, explicitly))
+    for deviation in (1e-5, 1e3):
+        make, units = Maker(), np.array([deviation, 1, 1, 1, 1, 1])
+        model = IN_UNITS[name](make, units), make.normal(4, 6), make.normal(4), make.positive(4)
+        model = in_dtype("float32", model)
+        assert_close(ours(*model), dense(*in_dtype("float64", model)), 1e-3)
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("name", IN_UNITS)
+def test_second_derivatives_of_few_observations(name):
+    make = Maker()
+    cov, H, y = IN_UNITS[name](make, np.ones(6)), make.normal(4, 6), make.normal(4)
+    fields, unravel = ravel_pytree((cov, H, y, make.positive(4)))
+    steps = make.normal(len(fields), 2)
+
+    def hessian(f):
+        return jax.jit(jax.hessian(lambda t: f(*unravel(fields + steps @ t))))(jnp.zeros(2))
+
+    assert_close(hessian(implicitly), hessian(explicitly), 1e-9)
 
 
 def test_variance_that_rounding_would_decide_is_no_number():

@@ -17,6 +17,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
+from tangents.distributions.conditioning.observations import log_density_by_whitener
 from tangents.distributions.conditioning.posterior import (
     KEEP_IMPLICIT,
     Posterior,
@@ -24,7 +25,6 @@ from tangents.distributions.conditioning.posterior import (
     normalising_constant,
     precision_of,
 )
-from tangents.distributions.density import log_density
 from tangents.kernels.arrays import diagonal, matmul, nan_unless
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import lower_half, solve_triangular
@@ -84,11 +84,11 @@ def _on_few_rows(
         """From a root of y's covariance, so that no gradient cancels as a variance vanishes."""
         root = request.prior.smooth_root().transpose().matmul_columns(H.checked_dense().T)
         if noise.matrix_traits.diagonal:
-            factor = orthonormalise(root, noise.diagonal()).factor
+            found = orthonormalise(root, noise.diagonal())
         else:
             stacked = jnp.vstack([root, noise.smooth_root().checked_dense().T])
-            factor = orthonormalise(stacked, jnp.zeros_like(surprise)).factor
-        return log_density(surprise, Cholesky(factor, lower=True))
+            found = orthonormalise(stacked, jnp.zeros_like(surprise))
+        return log_density_by_whitener(found.inverse, surprise)
 
     return with_any_noise(_with_columns_added, thin, H, noise)._replace(log_evidence=log_evidence)
 

@@ -22,10 +22,14 @@ from jaxtyping import Array
 from tangents.core.batching import align_batches, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.distributions.arguments import as_covariance, as_linear_map
+from tangents.distributions.conditioning.observations import (
+    log_density_by_whitener,
+    whitened_observations,
+)
+from tangents.distributions.density import log_density
 from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
 from tangents.kernels.arrays import epsilon, matmul, nan_unless
 from tangents.kernels.chunks import sum_over_columns
-from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
@@ -60,6 +64,7 @@ class Gain(NamedTuple):
     total: AbstractMatrix  # S, factorised
     apply: Columns  # G x
     transposed: Columns  # Gᵀ x
+    log_evidence: Callable[[Array], Array]  # log N(x; 0, S)
 
 
 def structured_total(prior: AbstractMatrix, H: Any, noise: AbstractMatrix) -> tuple[Any, Any]:
@@ -150,14 +155,15 @@ class Conditioned(AbstractMatrix):
             not self.matrix_traits.may_be_singular and prior.cost_of("root") is not Cost.DENSE
         )
         if total is None and has_roots:
-            # Forming S would round the noise away beside a vague prior, and QR does not.
-            root = prior.smooth_root()
-            seen = root.transpose().matmul_columns(H.checked_dense().T)
-            stacked = jnp.vstack([seen, noise.smooth_root().checked_dense().T])
-            basis, factor, inverse = orthonormalise(stacked, jnp.zeros_like(seen[0]))
-            gain = matmul(root.matmul_columns(basis[: len(seen)]), inverse.T)
+            found = whitened_observations(
+                prior, H.checked_dense(), noise.smooth_root().checked_dense()
+            )
+            gain = matmul(found.crossed, found.whitener.T)
             return Gain(
-                Cholesky(factor, lower=True), partial(matmul, gain), partial(matmul, gain.T)
+                Cholesky(found.factor, lower=True),
+                partial(matmul, gain),
+                partial(matmul, gain.T),
+                partial(log_density_by_whitener, found.whitener),
             )
         if total is None:
             crossed = prior.matmul_columns(H.checked_dense().T)
@@ -167,6 +173,7 @@ class Conditioned(AbstractMatrix):
             total,
             lambda x: prior.matmul_columns(back.matmul_columns(total.solve_columns(x))),
             lambda x: total.solve_columns(H.matmul_columns(prior.matmul_columns(x))),
+            partial(log_density, cov=total),
         )
 
     def _split(self, gain: Gain, x: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """The rules that give a `Conditioned` posterior, and those that update one again."""
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -66,9 +65,9 @@ def _once(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
 
 
 def _from_gain(posterior: Conditioned) -> Any:
-    total, shift, _ = posterior.gain()
-    found = Posterior(posterior, shift, partial(log_density, cov=total))
-    return spoiled(jnp.isfinite(total.logdet()), found)
+    gain = posterior.gain()
+    found = Posterior(posterior, gain.apply, gain.log_evidence)
+    return spoiled(jnp.isfinite(gain.total.logdet()), found)
 
 
 def _again(cov: Conditioned, H: AbstractMatrix, request: Request) -> Any:
@@ -79,7 +78,7 @@ def _again(cov: Conditioned, H: AbstractMatrix, request: Request) -> Any:
     prior, old_noise, noise = as_matrix(cov.prior), as_matrix(cov.noise), request.noise
     old_rows, (m, n) = old_noise.matrix_shape[0], H.matrix_shape
     nothing = jnp.zeros(old_rows, cov.dtype)
-    before = log_density(nothing, cov.gain().total)
+    before = cov.gain().log_evidence(nothing)
     if cov.design is None:
         is_alike = isinstance(H, ScaledIdentity) and all(
             isinstance(R, ScaledIdentity) for R in (old_noise, noise)
