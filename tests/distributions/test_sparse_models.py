@@ -207,13 +207,20 @@ def test_laplace_is_exact_for_gaussian_linear_and_absent_terms():
     assert_close(evidence, -(y**2) / 4 - np.log(2) / 2 + 1)
 
 
+@pytest.mark.whole
+def test_laplace_is_exact_for_a_convex_term_that_the_prior_outweighs():
+    q, evidence = tg.MvNormal([0, 0.5], tg.Diagonal([1, 1])).laplace(None, lambda x: x**2 / 4)
+    assert_close((q.mean, q.variance()), (np.array([0, 1]), np.array([2, 2])))
+    assert_close(evidence, np.log(2) + 1 / 8)
+
+
 @pytest.mark.covering("*converge")
 @pytest.mark.parametrize(
     ("terms", "words"),
     [
         (lambda x: jnp.log(x - 1), "did not converge"),
         (lambda x: -5 * jnp.abs(x - 0.1), "converge in"),
-        (lambda x: x**2 / 4, "not concave"),
+        (lambda x: x**2, "not concave"),
         (lambda x: -((x - x[::-1]) ** 2), "entry by entry"),
     ],
 )
