@@ -170,10 +170,23 @@ def test_class_that_cannot_hold_negative_curvature_names_the_remedy():
         tg.MvNormal(0, tg.ScaledIdentity(1, 6)).laplace(MAPS["few"], likelihood(3, 1, 1))
 
 
-@pytest.mark.whole
-def test_separated_data_under_a_flat_prior_are_refused():
+SIGNS = np.float32([1, -1, 1, 1, 1])
+WITHOUT_A_MODE = {
+    "separated": (np.ones((5, 1)), jax.nn.log_sigmoid),
+    "one group separated": (np.eye(2)[[0, 0, 0, 1, 1]], lambda x: jax.nn.log_sigmoid(jnp.where(SIGNS > 0, x, -x))),
+    "no counts": (np.eye(2)[[0, 0, 0, 1, 1]], lambda x: jnp.where(SIGNS < 0, x, 0) - jnp.exp(x)),
+    "no weight": (np.eye(2)[[0, 1, 0, 0, 0]], lambda x: jnp.where(SIGNS > 0, -x * x, 0)),
+}
+
+
+@pytest.mark.covering("separated-float64")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", WITHOUT_A_MODE)
+def test_data_that_leave_a_flat_prior_without_a_mode_are_refused(name, dtype):
+    H, terms = WITHOUT_A_MODE[name]
+    p = tg.MvNormal(np.zeros(H.shape[1], dtype), tg.Flat(H.shape[1]))
     with pytest.raises(tg.TangentError, match=r"no maximum|flat along"):
-        tg.MvNormal(0, tg.Flat(1)).laplace(FIVE, jax.nn.log_sigmoid)
+        p.laplace(H.astype(dtype), terms)
 
 
 @pytest.mark.parametrize(

@@ -67,16 +67,22 @@ def _is_coupled(model: Model, eta: Array, scales: Array) -> Array:
     return jnp.any(lax.map(leaks, jnp.arange((len(eta) - 1).bit_length())))
 
 
+def _matters(model: Model, found: Posterior, weights: Weights, chosen: Array) -> Array:
+    """Whether the weights of the `chosen` rows shape the posterior, as they do if they move it."""
+    moved = model.image(
+        found.shift(jnp.where(chosen, probe(weights.scales), 0).reshape(-1, 1))[:, 0]
+    )
+    return jnp.any(chosen & (jnp.abs(weights.scales * moved) > epsilon(moved) ** 0.25))
+
+
 def loses_curvature(model: Model, found: Posterior, weights: Weights) -> Array:
     """Whether the posterior's class has dropped negative curvature that would change it.
 
-    That shows in how the curvature moves the mean. A saturated term's, made of rounding, does not.
+    A saturated term's, which is made of rounding, would not.
     """
     if isinstance(found, CurvedPosterior):
         return jnp.array(False)
-    is_negative = weights.shape[:, 0] < 0
-    moved = model.image(found.shift(jnp.where(is_negative, probe(weights.scales), 0))[:, 0])
-    return jnp.any(is_negative & (jnp.abs(weights.scales * moved) > epsilon(moved) ** 0.25))
+    return _matters(model, found, weights, weights.shape[:, 0] < 0)
 
 
 def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, Array]:
@@ -89,6 +95,8 @@ def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, 
 
     eta, weights = lax.stop_gradient((eta, weights))
     is_lost = loses_curvature(model, found, weights)
+    # With no maximum, the search runs on until the floor under the curvature is all that holds it.
+    converged &= ~_matters(model, found, weights, weights.is_floored())
     is_singular = jnp.isnan(volume) & request.valid & jnp.all(jnp.isfinite(weights.scales))
     is_saddle = is_singular & jnp.any(_least_curvature(weights.shape) < -(epsilon(eta) ** 0.5))
     is_thin = low_rank_precision(found.cov) is not None
