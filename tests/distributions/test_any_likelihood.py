@@ -173,7 +173,10 @@ def test_class_that_cannot_hold_negative_curvature_names_the_remedy():
 SIGNS = np.float32([1, -1, 1, 1, 1])
 WITHOUT_A_MODE = {
     "separated": (np.ones((5, 1)), jax.nn.log_sigmoid),
-    "one group separated": (np.eye(2)[[0, 0, 0, 1, 1]], lambda x: jax.nn.log_sigmoid(jnp.where(SIGNS > 0, x, -x))),
+    "one group separated": (
+        np.eye(2)[[0, 0, 0, 1, 1]],
+        lambda x: jax.nn.log_sigmoid(jnp.where(SIGNS > 0, x, -x)),
+    ),
     "no counts": (np.eye(2)[[0, 0, 0, 1, 1]], lambda x: jnp.where(SIGNS < 0, x, 0) - jnp.exp(x)),
     "no weight": (np.eye(2)[[0, 1, 0, 0, 0]], lambda x: jnp.where(SIGNS > 0, -x * x, 0)),
 }

@@ -179,7 +179,7 @@ def test_one_dimension():
         assert_close(kl(N(0, cov), N(1, tg.Inverse(tg.scale(cov, 0.25)))), 0.25)
 
 
-@pytest.mark.covering("dense", "blocks")
+@pytest.mark.covering("dense", "blocks", "banded")
 @pytest.mark.parametrize("name", ["dense", "low_rank", "blocks", "banded"])
 def test_empty_batch(name):
     p = N(0, Maker(batch=(0,))(name, 6))

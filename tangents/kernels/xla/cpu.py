@@ -73,6 +73,8 @@ def as_one_kernel(function: Callable[..., T], *args: Any) -> T:
     of each. XLA would copy a constant argument inside, and so a barrier hides the constants.
     """
     leaves, structure = jax.tree.flatten(args)
+    if not any(x.size for x in leaves):  # an empty batch has no entry to read
+        return function(*args)
 
     def kernel(arrays: dict[int, Array]) -> tuple[T, Array]:
         whole = [arrays[i] if x.size else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(leaves)]
