@@ -140,7 +140,7 @@ def test_laplace_stays_implicit():
         q, evidence = p.laplace(H, lambda eta: 2 * eta - jnp.exp(eta), dense=dense)
         assert isinstance(q.cov, tg.Cholesky if dense else tg.Restricted)
         assert dense or isinstance(q.cov.cov, tg.Conditioned)
-        return q.mean, tg.to_dense(q.cov), evidence
+        return q.mean, twin(q.cov), evidence
 
     assert_close(*(with_gradient(lambda p, x=x: fit(p, x))(p) for x in (False, True)), 1e-9)
 

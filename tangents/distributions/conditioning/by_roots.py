@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
-from tangents.distributions.conditioning.observations import log_density_by_whitener
+from tangents.distributions.conditioning.observations import log_density_by_whitener, stacked_qr
 from tangents.distributions.conditioning.posterior import (
     KEEP_IMPLICIT,
     Posterior,
@@ -86,8 +86,7 @@ def _on_few_rows(
         if noise.matrix_traits.diagonal:
             found = orthonormalise(root, noise.diagonal())
         else:
-            stacked = jnp.vstack([root, noise.smooth_root().checked_dense().T])
-            found = orthonormalise(stacked, jnp.zeros_like(surprise))
+            found = stacked_qr(root, noise.smooth_root().checked_dense())
         return log_density_by_whitener(found.inverse, surprise)
 
     return with_any_noise(_with_columns_added, thin, H, noise)._replace(log_evidence=log_evidence)

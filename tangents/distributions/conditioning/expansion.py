@@ -64,7 +64,7 @@ class Weights(NamedTuple):
 
     def is_floored(self) -> Array:
         """Where S is only the floor that keeps it positive, since W is smaller still."""
-        return self.scales**2 <= 4 * self.scales.shape[1] * _floor(self.scales)
+        return self.scales**2 <= 4 * self.scales.shape[1] * curvature_floor(self.scales)
 
     def whole(self) -> Array:
         return self.scales[:, :, None] * self.shape * self.scales[:, None]
@@ -129,12 +129,12 @@ class Model(NamedTuple):
         return posterior.shift(surprise.reshape(-1, 1))[:, 0], weights
 
 
-def _floor(like: Array) -> float:
+def curvature_floor(like: Array) -> float:
     return float(jnp.finfo(like.dtype).tiny) ** 0.75
 
 
 def _floored(curvature: Array) -> Array:
-    return at_least(_floor(curvature), curvature)
+    return at_least(curvature_floor(curvature), curvature)
 
 
 @lasting_jvp

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.distributions.conditioning.expansion import Model, Weights, applied
+from tangents.distributions.conditioning.expansion import Model, Weights, applied, curvature_floor
 from tangents.kernels.arrays import epsilon
 
 MOST_STEPS = 100
@@ -95,7 +95,7 @@ def _step(model: Model, state: _Search) -> _Search:
     slope, curvature = model.slope(eta), model.curvature(eta)
     # Far from the mode, the curvature can swamp the prior, and leave a sparse precision singular.
     # The likelihood is then given less weight, which hardly turns the step.
-    largest = jnp.max(jnp.abs(curvature), initial=jnp.finfo(eta.dtype).tiny ** 0.75)
+    largest = jnp.max(jnp.abs(curvature), initial=curvature_floor(eta))
     weight = jnp.minimum(1, state.ceiling / largest)
     true = Weights.of(weight * curvature)
     is_concave = jnp.all(true.shape == true.made_positive(jnp.array(True)).shape)

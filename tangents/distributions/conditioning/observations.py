@@ -30,7 +30,8 @@ def log_density_by_whitener(whitener: Array, surprise: Array) -> Array:
     return log_density(jnp.flip(surprise), Inverse(Cholesky(jnp.flip(whitener), lower=True)))
 
 
-def _by_qr(seen: Array, noise_root: Array) -> Orthonormal:
+def stacked_qr(seen: Array, noise_root: Array) -> Orthonormal:
+    """The QR factorisation of a root of S, where `seen` is H times the prior's root, transposed."""
     return orthonormalise(jnp.vstack([seen, noise_root.T]), jnp.zeros_like(seen[0]))
 
 
@@ -39,7 +40,7 @@ def whitened_observations(prior: AbstractMatrix, H: Array, noise_root: Array) ->
     """Forming S would round the noise away beside a vague prior, and a QR of the roots does not."""
     root = prior.smooth_root()
     seen = root.transpose().matmul_columns(H.T)
-    basis, factor, whitener = _by_qr(seen, noise_root)
+    basis, factor, whitener = stacked_qr(seen, noise_root)
     return Whitened(factor, whitener, root.matmul_columns(basis[: len(seen)]))
 
 
@@ -54,7 +55,7 @@ def _whitened_observations_jvp(primals: tuple, tangents: tuple) -> tuple[Whitene
     root = prior.smooth_root()
     to_latent = root.transpose().matmul_columns
     seen, d_seen = jax.jvp(to_latent, (H.T,), (dH.T,))
-    basis, factor, whitener = _by_qr(seen, noise_root)
+    basis, factor, whitener = stacked_qr(seen, noise_root)
     of_prior, of_noise = jnp.split(basis, [len(seen)])
 
     # H and the noise rotate the basis, and move it in a direction orthogonal to itself. Their
