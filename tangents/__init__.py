@@ -10,13 +10,8 @@ from tangents.core.checks import check_tangent
 from tangents.core.conversions import project_tangent, pushforward, to_dense, to_natural
 from tangents.core.custom_jvp import custom_jvp
 from tangents.core.custom_vjp import custom_vjp, projected
-from tangents.core.errors import (
-    NotPositiveDefiniteError,
-    SingularCovarianceWarning,
-    TangentError,
-    TangentMismatchError,
-    UnstableSmootherWarning,
-)
+from tangents.core.errors import NotPositiveDefiniteError, TangentError, TangentMismatchError
+from tangents.core.exporting import register_for_export as _register_for_export
 from tangents.core.kinds import Natural, NoTangent, NotImplementedTangent, Outer, Thunk, ZeroTangent
 from tangents.core.projection import accumulate, project
 from tangents.core.registry import Shortcuts, register
@@ -125,8 +120,6 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "TangentError",
     "TangentMismatchError",
     "NotPositiveDefiniteError",
-    "SingularCovarianceWarning",
-    "UnstableSmootherWarning",
     # Matrices
     "PDMat",
     "Cholesky",
@@ -204,3 +197,5 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "constrained",
     "log_jacobian",
 ]
+
+_register_for_export("tangents", map(globals().get, __all__))

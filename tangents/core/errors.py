@@ -44,7 +44,7 @@ class TangentMismatchError(TangentError):
 
 
 class NotPositiveDefiniteError(TangentError):
-    """A covariance is indefinite, not finite or not symmetric.
+    """A covariance is indefinite, not finite or not symmetric, or is singular where it may not be.
 
     Examples:
         >>> import tangents as tg
@@ -53,37 +53,6 @@ class NotPositiveDefiniteError(TangentError):
         ... except tg.NotPositiveDefiniteError as error:
         ...     print(str(error)[:39])
         The covariance is not positive definite
-    """
-
-
-class SingularCovarianceWarning(UserWarning):
-    """A dense covariance has a Cholesky factor only by the luck of rounding.
-
-    It can be sampled, but its density, entropy and KL divergence have no correct digit. `affine`
-    gives this warning too, if its map loses rank. That image may have no factor at all.
-
-    Examples:
-        >>> import jax.numpy as jnp, warnings, tangents as tg
-        >>> with warnings.catch_warnings(record=True, action="always") as caught:
-        ...     _ = tg.MvNormal(0, jnp.array([[1, 1], [1, 1 + 2**-22]], "float32"))
-        >>> caught[0].category is tg.SingularCovarianceWarning
-        True
-    """
-
-
-class UnstableSmootherWarning(UserWarning):
-    """`reverse` was traced on a state that may be singular, as it is in a smoother's `scan`.
-
-    One such step is right. A chain of them can magnify rounding without bound, and no step can
-    tell.
-
-    Examples:
-        >>> import jax, warnings, tangents as tg
-        >>> step = jax.jit(lambda p: p.reverse([[1]], noise=[[1]]))
-        >>> with warnings.catch_warnings(record=True, action="always") as caught:
-        ...     _ = step(tg.MvNormal(0, tg.Semidefinite([[1]])))
-        >>> caught[0].category is tg.UnstableSmootherWarning
-        True
     """
 
 
@@ -133,3 +102,7 @@ def require_formable(
             f"This would form a dense matrix of shape {shape[-2:]} from {names}, which is over the "
             f"limit of 2**30 entries. {remedy}, or call `to_dense` first to insist."
         )
+
+
+class NotAnArrayError(TangentError, TypeError):
+    pass

@@ -20,7 +20,9 @@ from tangents.kernels.arrays import plus, times
 class AbstractTangent(eqx.Module):
     """The base of the named kinds, which support `+`, `-` and scalar `*` and `/`."""
 
-    __array_ufunc__ = None  # makes NumPy arrays defer to the operators below
+    # These make NumPy's arrays and pandas' frames defer to the operators below.
+    __array_ufunc__ = None
+    __pandas_priority__ = 5000
 
     def __add__(self, other: Any) -> Any:
         return add_tangents(self, other)

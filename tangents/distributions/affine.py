@@ -11,7 +11,6 @@ from tangents.core.errors import require_formable
 from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
 from tangents.distributions.residuals import as_step
 from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan, rooted
-from tangents.distributions.validation import warn_if_rank_is_lost
 from tangents.distributions.validity import if_valid, may_be_singular
 from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.kernels.dense import semidefinite
@@ -32,6 +31,7 @@ from tangents.matrices.dispatch.pairs import congruent, structured_congruence, s
 from tangents.matrices.dispatch.table import Rules
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.inputs import in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import (
@@ -49,14 +49,12 @@ def affine(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, An
     A = as_linear_map(A, "A", mean.shape[-1])
     m = as_matrix(A).matrix_shape[0]
     b = as_offset(b, m)
-    noise = None if noise is None else as_noise(noise, m, "A", allow_zeros=True)
+    noise = None if noise is None else as_noise(noise, m, "A", must_be_definite=False)
     image, mapped = _image(mean, cov, A, noise)
     require_invertible_map(cov, A, mapped)
     if _is_stored_state(cov, as_matrix(A)):
         refuse_nan(mapped, (cov, A, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
-    elif noise is None:
-        warn_if_rank_is_lost(cov, mapped)
-    elif isinstance(cov, Cholesky):
+    elif noise is not None and isinstance(cov, Cholesky):
         message = (
             "The image is singular, because the noise does not fill what A leaves out, and a "
             "Cholesky cannot hold it. Start from a Semidefinite."
@@ -155,7 +153,7 @@ def _as_sum(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> Ab
     unsafe = holds_inverse(cov) or (may_be_singular(noise) and bool(cov.stored_parts))
     mapped = None if unsafe else structured_congruence(cov, A)
     if mapped is None and m > n and noise.matrix_traits.diagonal and not may_be_singular(cov):
-        mapped = LowRank(A.matmul_columns(factorised(cov).smooth_root().checked_dense()))
+        mapped = LowRank(A.matmul_columns(with_roots(cov).smooth_root().checked_dense()))
     if (total := structured_sum(mapped, noise)) is not None:
         return total
     if may_be_singular(noise) or may_be_singular(cov):

@@ -7,8 +7,8 @@ from jaxtyping import Array
 
 from tangents.core.errors import TangentError
 from tangents.core.registry import adopted, is_embedded
-from tangents.core.staging import compiled, eagerly_if_known
-from tangents.core.trees import is_array, is_traced
+from tangents.core.staging import eagerly_if_known
+from tangents.core.trees import is_array
 from tangents.distributions.validation import (
     validated,
 )
@@ -19,6 +19,7 @@ from tangents.matrices import (
     SparseSymmetric,
 )
 from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.block_diagonal import BlockDiagonal
 from tangents.matrices.reading.inputs import as_array
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import (
@@ -38,7 +39,7 @@ def as_covariance(cov: Any, name: str) -> Any:
     cov = adopted(cov)
     if not is_embedded(cov):
         require_one_order(both_axes(name, cov))
-        cov = as_array(cov, name)
+        cov = as_array(cov, name, widens_halves=False)
         if cov.ndim < 2:
             raise TangentError(
                 f"{name} has shape {cov.shape}, and a vector or scalar could mean variances or "
@@ -57,6 +58,10 @@ def _with_arrays_definite(cov: Any, name: str) -> Any:
         cov = SparseSymmetric.from_matrix(cov)
     if isinstance(cov, AbstractMatrix) and cov.matrix_traits.triangle:
         refuse_factor(cov)
+    if isinstance(cov, BlockDiagonal) and not cov.is_stacked:
+        # A model may have no coordinates of some kind, as one with no differences has no flat ones.
+        filled = [x for x in cov.blocks if as_matrix(x).matrix_shape != (0, 0)]
+        cov = BlockDiagonal(filled) if 0 < len(filled) < len(cov.blocks) else cov
     if isinstance(cov, AbstractComposite):
         return cov.with_parts([_with_arrays_definite(part, name) for part in cov.stored_parts])
     if 0 in require_square(as_matrix(cov), name).matrix_shape:
@@ -64,25 +69,16 @@ def _with_arrays_definite(cov: Any, name: str) -> Any:
     return PDMat(cov) if is_array(cov) else cov
 
 
-def as_noise(noise: Any, size: int, of: str, *, allow_zeros: bool = False) -> Any:
-    """The covariance of the noise on `size` rows of the map named `of`, checked if it is concrete.
-
-    With `allow_zeros`, a diagonal one may have variances of zero.
-    """
+def as_noise(noise: Any, size: int, of: str, *, must_be_definite: bool = True) -> Any:
+    """The checked covariance of the noise on `size` rows of the map named `of`."""
     with eagerly_if_known(noise):
         noise = as_covariance(noise, "The noise")
-        A = as_matrix(noise)
-        lenient = allow_zeros and A.matrix_traits.diagonal and not is_traced(noise)
-        if not (lenient and jnp.all(_semidefiniteness(A))):
-            noise = validated(noise, None, "The noise")
-    if A.matrix_shape[0] != size:
+        noise = validated(noise, None, "The noise", must_be_definite=must_be_definite)
+    if (A := as_matrix(noise)).matrix_shape[0] != size:
         raise TangentError(
             f"The noise must be {size} × {size}, as {of} has {size} rows, but has shape {A.shape}."
         )
     return noise
-
-
-_semidefiniteness = compiled(lambda A: A.semidefiniteness())
 
 
 def as_linear_map(A: Any, name: str, n: int) -> Any:

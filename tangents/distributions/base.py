@@ -13,14 +13,15 @@ from jaxtyping import Array
 from tangents.core.batching import align_batches, batch_shape
 from tangents.core.custom_vjp import projected
 from tangents.core.errors import TangentError
-from tangents.core.registry import register
+from tangents.core.registry import is_registered, register
 from tangents.core.staging import eagerly_if_known
-from tangents.core.trees import is_traced
+from tangents.core.trees import is_array, is_traced
 from tangents.distributions.arguments import as_covariance
 from tangents.distributions.members import members
 from tangents.distributions.validation import validated
 from tangents.matrices.abstract.base import MatrixLike
 from tangents.matrices.reading.inputs import ArrayInput, as_array, common_dtype, with_precision
+from tangents.matrices.reading.labels import require_one_order
 
 Index: TypeAlias = "int | slice | EllipsisType | ArrayInput | tuple[Index, ...] | None"
 
@@ -73,10 +74,15 @@ class AbstractDistribution(AbstractModel):
             raise TangentError(
                 f"set_fields needs {type(self).__name__}.leaf_ranks for {[*fields]}."
             )
+        for axis in (0, -1):
+            require_one_order({name: (value, axis) for name, value in fields.items()})
         read: dict[str, Any] = {}
         for name, value in fields.items():
+            is_matrix = name in self.covariance_fields
+            if not is_matrix and (is_registered(value) or isinstance(value, eqx.Module)):
+                read[name] = value
+                continue
             with eagerly_if_known(value):
-                is_matrix = name in self.covariance_fields
                 read[name] = (as_covariance if is_matrix else as_array)(value, name)
             if not is_matrix and jnp.iscomplexobj(read[name]):
                 raise TangentError(f"{name} is complex, but must be real. Pass `{name}.real`.")
@@ -90,7 +96,11 @@ class AbstractDistribution(AbstractModel):
                         jnp.asarray(value, dtype), self.lower_bound(name), validate, name
                     )
                 else:
-                    value = jnp.asarray(value, dtype)
+                    value = (
+                        jnp.asarray(value, dtype)
+                        if is_array(value)
+                        else with_precision(value, dtype)
+                    )
             read[name] = value
         values = align_batches([*read.values()], [self.leaf_ranks[name] for name in read])
         for name, value in zip(

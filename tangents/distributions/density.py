@@ -72,3 +72,9 @@ def log_density(offset: Array, cov: AbstractMatrix) -> Array:
     # A solve would subtract one infinity from another, so it is given a finite point instead.
     infinite = jnp.isinf(offset)
     return unless_infinite(jnp.any(infinite), at_finite_point(cov, jnp.where(infinite, 0, offset)))
+
+
+def balanced_squares(cov: AbstractMatrix, x: Array) -> Array:
+    """xᵀ Σ⁻¹ x, in units in which neither it nor its gradient overflows."""
+    balanced = cov.balanced_form()
+    return invquad_rule(balanced.matrix, balanced.divided(x))

@@ -32,7 +32,7 @@ from tangents.distributions.improper.densities import (
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.singular import refuse_nan, with_density
 from tangents.distributions.validation import validated
-from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
+from tangents.distributions.validity import has_image, may_be_singular
 from tangents.distributions.variances import variances
 from tangents.distributions.variational.calls import expected, variational
 from tangents.kernels.arrays import nan_unless, plus
@@ -42,7 +42,8 @@ from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.dispatch.algebra import inv
 from tangents.matrices.equivalents import equivalent, factorised, without_factors
-from tangents.matrices.inverse import held_precision
+from tangents.matrices.inverse import held_precision, holds_inverse
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_array,
@@ -67,18 +68,15 @@ class MvNormal(AbstractDistribution):
 
     Args:
         mean: Shape `(..., n)`, or a scalar, which is broadcast.
-        cov: A matrix type, or an array `(..., n, n)`, which becomes a `PDMat`. Only a
-            `Semidefinite`, `LowRank` or `Quasiseparable`, or a composite of those, may be singular.
-        validate: `None` checks the covariance if its values are known, `True` checks it under
-            `jit` too, and `False` never does. Unchecked, an invalid one gives NaN in values and
-            gradients.
+        cov: A matrix type, or an array `(..., n, n)`, which becomes a `PDMat`. If it is singular,
+            the Gaussian can be sampled, mapped and conditioned, but has no density.
+        validate: With `None`, an invalid covariance raises if its values are known, and gives NaN
+            if they are traced. `True` raises under `jit` too. `False` checks nothing here, so an
+            array that is not symmetric is then read as its symmetric part.
 
     Raises:
-        NotPositiveDefiniteError: If a checked covariance is indefinite, is not finite, or is
-            asymmetric by more than 1e-3 of the two deviations that an entry joins.
-
-    Warns:
-        SingularCovarianceWarning: If a checked dense covariance is singular to working precision.
+        NotPositiveDefiniteError: If the covariance is indefinite, is not finite, or is asymmetric
+            by more than 1e-3 of the two deviations that an entry joins.
 
     Examples:
         >>> import tangents as tg
@@ -106,7 +104,7 @@ class MvNormal(AbstractDistribution):
         mean = as_vectors(mean, "The mean", n, "the covariance") if mean.ndim else jnp.full(n, mean)
         fields = align_batches([jnp.asarray(mean, dtype), cov], [1, MATRIX])
         # Whatever later uses of the fields produce, the caller gets the canonical gradient.
-        self.mean, self.cov = projected(fields) if is_traced(fields) else fields
+        self.mean, self.cov = fields[0], projected(fields[1]) if is_traced(fields[1]) else fields[1]
 
     @classmethod
     def from_precision(
@@ -149,7 +147,8 @@ class MvNormal(AbstractDistribution):
         With a boolean mask `observed`, it is that of the entries which the mask selects. The others
         may hold NaN, and get gradient zero.
         """
-        require_one_order({"x": (x, -1), "observed": (observed, -1)})
+        for axis in (0, -1):
+            require_one_order({"x": (x, axis), "observed": (observed, axis)})
         x = as_real_vectors(x, "x", self.event_size, "the mean")
         if observed is None:
             return with_density(_log_prob(self, x), "density", self.cov, points=(self.mean, x))
@@ -160,7 +159,12 @@ class MvNormal(AbstractDistribution):
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Array:
         """Reparameterised draws, of shape `shape + batch_shape + (n,)`."""
         require_proper(self.cov, "samples")
-        return _sample(self, key, as_sample_shape(shape))
+        draws = _sample(self, key, as_sample_shape(shape))
+        if not may_be_singular(self.cov):
+            with_density(
+                draws, "root in this class, such as a Semidefinite has", self.cov, points=self.mean
+            )
+        return draws
 
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
@@ -287,7 +291,8 @@ class MvNormal(AbstractDistribution):
         H: MatrixLike | None,
         log_likelihood: Callable[[Array], Array],
         *,
-        points: int = 20,
+        points: int | None = None,
+        start: ArrayInput | None = None,
         dense: bool = True,
     ) -> tuple["MvNormal", Array]:
         """The Gaussian q that maximises the evidence lower bound, and that maximum.
@@ -300,13 +305,15 @@ class MvNormal(AbstractDistribution):
             H: An array or matrix `(..., m, n)`. `None` is the identity.
             log_likelihood: From H x, of shape `(m,)`, to the m terms of the log-likelihood. Each
                 must be smooth, finite everywhere, and depend on its own entry alone.
-            points: The count of quadrature points for each term.
+            points: The size of a fixed Gauss–Hermite rule. By default the rule is refined until a
+                finer one changes the m terms by under 0.001 √m in all.
+            start: As for `laplace`. If a term is not concave, a second search begins from a wide
+                Gaussian, and the better bound is kept.
             dense: As for `condition`.
 
         Raises:
             TangentError: If the search does not converge, if the function is found not to be as
-                above, or if twice the points change the terms by over 0.001 √m in all. Traced, the
-                result is NaN.
+                above, or if the quadrature misses that tolerance. Traced, the result is NaN.
 
         Examples:
             >>> import jax.numpy as jnp, tangents as tg
@@ -314,24 +321,27 @@ class MvNormal(AbstractDistribution):
             >>> round(float(q.mean[0]), 4), round(float(bound), 4)
             (0.6874, -0.7364)
         """
-        mean, cov, bound = variational(self.mean, self.cov, H, log_likelihood, points, dense)
+        mean, cov, bound = variational(self.mean, self.cov, H, log_likelihood, points, start, dense)
         return MvNormal(mean, cov, validate=False), bound
 
     def expected(
-        self, H: MatrixLike | None, f: Callable[[Array], Array], *, points: int = 20
+        self, H: MatrixLike | None, f: Callable[[Array], Array], *, points: int | None = None
     ) -> Array:
         """The expectation of each term of `f(H x)`, of shape `batch_shape + (m,)`.
 
-        It is found by Gauss–Hermite quadrature, which is exact for polynomials of degree below
-        twice the `points`. Only the variances of H x are needed, so no covariance is formed.
+        Each is within 0.001 of its term's root mean square, by Gauss–Hermite quadrature on 20
+        points, or by a finer rule where that does not serve. A term with a jump has a value, but
+        its derivatives are NaN. Only the variances of H x are needed, so no covariance is formed.
 
         Args:
             H: An array or matrix `(..., m, n)`. `None` is the identity.
             f: From H x, of shape `(m,)`, to m terms, each of which depends on its own entry alone.
-            points: The count of quadrature points for each term.
+            points: The size of a fixed Gauss–Hermite rule, which is then taken as it is. It is
+                exact for polynomials of degree below twice that.
 
         Raises:
-            TangentError: If a term is found to depend on another entry. Traced, the result is NaN.
+            TangentError: If a term is found to depend on another entry, or no rule settles it.
+                Traced, the result is NaN.
         """
         require_proper(self.cov, "expectations")
         found, spread = expected(self.mean, self.cov, H, f, points)
@@ -352,6 +362,10 @@ class MvNormal(AbstractDistribution):
         noise is of a type that may be singular, and otherwise a `Cholesky`. Where z has a singular
         covariance, the gain is the one of least norm, and has derivatives only along changes that
         keep that rank.
+
+        Raises:
+            NotPositiveDefiniteError: If A is square, and a smoother that took this step would
+                magnify its rounding without bound. Traced, the result is NaN.
         """
         return updating.reverse(self.mean, self.cov, A, b, noise)
 
@@ -407,11 +421,11 @@ def _applied(cov: Any, x: Array, inverse: bool) -> Array:
 
 @operation
 def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    cov = factorised_if_definite(p.cov)
+    cov = with_roots(as_matrix(p.cov))
     root = cov.sampling_root()
     noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
     draws = root.matmul_columns(noise)[..., 0]
-    return plus(p.mean, nan_unless(is_covariance(cov)[..., None], draws))
+    return plus(p.mean, nan_unless(cov.semidefiniteness()[..., None], draws))
 
 
 @operation
@@ -428,10 +442,10 @@ def _variance(p: MvNormal) -> Array:
     cov = as_matrix(p.cov)
     if (precision := held_precision(cov)) and cov.cost_of("diagonal") >= Cost.CHUNKED:
         cov = Inverse(as_result(precision))
-    if cov.stored_parts and not may_be_singular(cov):  # an inverse in it needs a valid operand
-        cov = factorised(equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov)
+    if holds_inverse(cov) and not may_be_singular(cov):
+        cov = with_roots(equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov)
     variances = cov.diagonal().astype(p.mean.dtype)
-    # Only a type that may be improper, as a filter's early states are, has infinite variances.
-    is_number = jnp.isfinite(variances) | may_be_singular(cov)
-    valid = jnp.all(is_number & (variances >= 0), axis=-1, keepdims=True)
+    # A filter's early states hold infinite variances, for the coordinates that are still flat.
+    is_flat = jnp.any(jnp.isinf(variances), axis=-1) & may_be_singular(cov)
+    valid = (jnp.all(variances >= 0, axis=-1) & (is_flat | has_image(cov)))[..., None]
     return jnp.broadcast_to(nan_unless(valid, variances), (*p.batch_shape, p.event_size))

@@ -59,6 +59,7 @@ class MvStudentT(AbstractDistribution):
         self, df: ArrayInput, loc: ArrayInput, scale: MatrixLike, *, validate: bool | None = None
     ):
         require_one_order({"loc": (loc, -1)} | both_axes("scale", scale))
+        require_one_order({"df": (df, 0), "loc's rows": (loc, 0)})
         with eagerly_if_known(scale):
             scale = as_covariance(scale, "scale")
         loc, n = as_array(loc, "loc"), as_matrix(scale).matrix_shape[0]

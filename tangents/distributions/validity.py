@@ -1,18 +1,24 @@
 """Whether a covariance is valid, and NaN for the members of a batch that are not."""
 
+from functools import reduce
+from operator import and_
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.core.batching import MATRIX, leaf_batches
+from tangents.core.batching import MATRIX, batch_shape, leaf_batches
 from tangents.core.trees import flatten, is_inexact
-from tangents.kernels.arrays import nan_unless
+from tangents.kernels.arrays import align, nan_unless
 from tangents.matrices import (
     AbstractMatrix,
+    BlockDiagonal,
+    Inverse,
+    Kronecker,
 )
-from tangents.matrices.equivalents import factorised, with_equivalents
+from tangents.matrices.equivalents import factorised
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.operands import (
     as_matrix,
 )
@@ -50,11 +56,6 @@ def may_be_singular(cov: Any) -> bool:
     return isinstance(cov, AbstractMatrix) and cov.matrix_traits.may_be_singular
 
 
-def factorised_if_definite(cov: AbstractMatrix) -> AbstractMatrix:
-    """With its factor, unless its type may be singular and so need not have one."""
-    return cov if may_be_singular(cov) else factorised(cov)
-
-
 def is_covariance(cov: AbstractMatrix) -> Array:
     """Whether its values are valid for its type: semidefinite if that is allowed, else definite."""
     return (
@@ -63,5 +64,11 @@ def is_covariance(cov: AbstractMatrix) -> Array:
 
 
 def has_image(cov: Any) -> Array:
-    """Whether it is semidefinite. A definite type that a projection left singular can be mapped."""
-    return with_equivalents(as_matrix(cov)).semidefiniteness()
+    """Whether it is semidefinite, which is all that mapping or sampling its Gaussian needs."""
+    A = as_matrix(cov)
+    if isinstance(A, BlockDiagonal | Kronecker):
+        depth = len(batch_shape(A))
+        found = (jnp.all(x, range(depth, x.ndim)) for x in map(has_image, A.stored_parts))
+        return reduce(and_, align(*found))
+    has_own_check = A.implements("semidefiniteness") and not isinstance(A, Inverse)
+    return (A if has_own_check else with_roots(A)).semidefiniteness()

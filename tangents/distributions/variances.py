@@ -22,10 +22,10 @@ from tangents.matrices import (
 )
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.improper import holds_improper
-from tangents.matrices.diagonal import ScaledIdentity
+from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.dispatch.pairs import structured_congruence
-from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.inputs import in_common_precision
 from tangents.matrices.reading.operands import (
     as_matrix,
@@ -46,15 +46,11 @@ def variances(cov: Any, A: Any) -> Array:
 def unchecked_variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     traits, (m, _) = A.matrix_traits, A.matrix_shape
     if holds_improper(cov, Restricted) and not traits.stores_dense:
-        read, identity = (
-            Reading.of(cov, A.dtype),
-            ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[1]),
-        )
-        return read.variances(
-            unchecked_variances(read.cov, A), A.matmul_columns, unchecked_variances(identity, A)
-        )
+        read = Reading.of(cov, A.dtype)
+        sizes = unchecked_variances(Diagonal(read.subspace.units[:, 0] ** 2), A)
+        return read.variances(unchecked_variances(read.cov, A), A.matmul_columns, sizes)
     if holds_inverse(cov) and not may_be_singular(cov):
-        cov = opened(factorised(cov))  # its solves then use the operand's Cholesky factor
+        cov = opened(with_roots(cov))  # its solves then use the operand's Cholesky factor
     if traits.stores_dense:
         return cov.quad_columns(A.to_dense().T)
     if traits.diagonal:

@@ -31,8 +31,16 @@ from tangents.distributions.normal import as_sample_shape
 from tangents.distributions.singular import with_density
 from tangents.distributions.student import log_gamma_draws
 from tangents.distributions.validation import validated
-from tangents.distributions.validity import factorised_if_definite, spoiled_unless
-from tangents.kernels.arrays import at_least, diagonal_matrix, matmul, nan_unless, plus, times
+from tangents.distributions.validity import spoiled_unless
+from tangents.kernels.arrays import (
+    at_least,
+    diagonal_matrix,
+    matmul,
+    nan_unless,
+    plus,
+    stack,
+    times,
+)
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio, remainder
 from tangents.matrices import AbstractMatrix, Cholesky, Inverse
 from tangents.matrices.abstract.base import MatrixLike
@@ -41,6 +49,7 @@ from tangents.matrices.abstract.operators import innermost_parts
 from tangents.matrices.dispatch.table import KL
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import inverted
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.inputs import ArrayInput, in_common_precision
 from tangents.matrices.reading.operands import as_matrix, as_result, operation
 from tangents.rules.linalg import balanced_logdet
@@ -183,7 +192,7 @@ def _variances(scale: Any, of_own: Array, of_diagonal: Array) -> Array:
     """`of_own` Sᵢⱼ² + `of_diagonal` Sᵢᵢ Sⱼⱼ, for the scale S."""
 
     def one(A: Any, of_own: Array, of_diagonal: Array) -> Array:
-        S = factorised_if_definite(as_matrix(A)).checked_dense()
+        S = with_roots(as_matrix(A)).checked_dense()
         crossed = (of_diagonal * jnp.diagonal(S))[:, None] * jnp.diagonal(S)[None]
         return nan_unless(as_matrix(A).semidefiniteness(), of_own * S * S + crossed)
 
@@ -197,7 +206,7 @@ def _each(function: Any, *args: Any) -> Array:
     def one(*args: Any) -> Array:
         valid = [p.df > p.n - 1 for p in args if isinstance(p, AbstractWishart)]
         value = function(*args)
-        return nan_unless(jnp.all(jnp.stack(valid)) & ~jnp.isnan(value), value)
+        return nan_unless(jnp.all(stack(valid)) & ~jnp.isnan(value), value)
 
     batch_shape(list(args))
     return vectorize(one, *[MATRIX] * len(args))(*in_common_precision(*args))

@@ -1,8 +1,8 @@
-"""Two parts of NumPyro's automatic guides, extended to sites whose values are matrices.
+"""Parts of NumPyro's automatic guides, extended to sites whose values are matrices.
 
-`Delta` and `AutoDelta` call `jax.numpy` on a site's value, and NumPyro offers no hook there. Making
-matrices convert to arrays would form them in silence everywhere else. So three methods are wrapped,
-and each does just what it did unless a value is one of our matrices.
+`Delta`, `AutoDelta` and `plate` call `jax.numpy` on a site's value, and NumPyro offers no hook
+there. Making matrices convert to arrays would form them in silence everywhere else. So a few
+methods are wrapped, and each does just what it did unless a value is one of our matrices.
 """
 
 from collections.abc import Callable
@@ -11,16 +11,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 from numpyro.distributions import Delta
-from numpyro.infer import Predictive
+from numpyro.infer import Predictive, autoguide
 from numpyro.infer.autoguide import AutoDelta
+from numpyro.primitives import plate
 
 from tangents.core.batching import MATRIX, vectorize
+from tangents.distributions.members import broadcast, members
 from tangents.matrices import AbstractMatrix
 
 
-def _extends(cls: type, applies: Callable[..., bool]) -> Callable[[Callable[..., Any]], None]:
+def _extends(cls: Any, applies: Callable[..., bool]) -> Callable[[Callable[..., Any]], None]:
     def decorate(ours: Callable[..., Any]) -> None:
         theirs = getattr(cls, ours.__name__)
 
@@ -78,3 +81,30 @@ def sample_posterior(
         return draws
     predictive = Predictive(self.model, draws, return_sites=derived, batch_ndims=len(sample_shape))
     return draws | predictive(rng_key, *args, **kwargs)
+
+
+def _taken(A: AbstractMatrix, indices: Any, dim: int) -> AbstractMatrix:
+    """Members of a batch, along the axis `dim` of its dense twin."""
+    return members(A, (..., indices, *[slice(None)] * (-3 - dim)))
+
+
+@_extends(autoguide, lambda x, *_: isinstance(x, AbstractMatrix))
+def periodic_repeat(x: AbstractMatrix, size: int, dim: int) -> AbstractMatrix:
+    return broadcast(_taken(x, np.arange(size) % x.shape[dim], dim))
+
+
+def _is_subsampled_matrix(self: plate, msg: Any) -> bool:
+    value, event_dim = msg["value"], msg.get("kwargs", {}).get("event_dim")
+    if msg["type"] not in ("subsample", "param") or not isinstance(value, AbstractMatrix):
+        return False
+    dim = None if None in (self.dim, event_dim) else self.dim - event_dim
+    return (
+        dim is not None
+        and value.ndim >= -dim
+        and value.shape[dim] == self.size > self.subsample_size
+    )
+
+
+@_extends(plate, _is_subsampled_matrix)
+def postprocess_message(self: plate, msg: Any) -> None:
+    msg["value"] = _taken(msg["value"], self._indices, self.dim - msg["kwargs"]["event_dim"])

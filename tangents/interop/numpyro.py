@@ -14,11 +14,13 @@ from tangents.core.batching import MATRIX, align_batches, leaf_ranks
 from tangents.core.errors import TangentError
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.divergences.kl import kl_divergence
+from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.normal import MvNormal
 from tangents.distributions.series.arguments import as_data, require_length
 from tangents.distributions.series.state_space import StateSpace
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import AbstractWishart, InverseWishart, Wishart
+from tangents.interop._numpyro_subspace import support_of
 from tangents.kernels.arrays import nan_unless, times
 from tangents.matrices import (
     AbstractMatrix,
@@ -27,6 +29,7 @@ from tangents.matrices import (
     LowRankPlusDiagonal,
     PDMat,
 )
+from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.reading.inputs import ArrayInput
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import cholesky
@@ -48,13 +51,16 @@ class NotGaussianError(TangentError):
 
 
 class StructuredNormal(dist.Distribution):
-    support = dist.constraints.real_vector
     pytree_data_fields = ("gaussian",)
     has_rsample = True
 
     def __init__(self, gaussian: MvNormal, *, validate_args: bool | None = None):
         self.gaussian = gaussian
         super().__init__(gaussian.batch_shape, (gaussian.event_size,), validate_args=validate_args)
+
+    @dist.constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> dist.constraints.Constraint:
+        return support_of(self.gaussian)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.gaussian.sample(key, sample_shape)
@@ -198,6 +204,33 @@ class StructuredSeries(dist.Distribution):
             )
         return self.ours.log_prob(ys, observed=self.observed)
 
+    def mask(self, mask: Any) -> dist.Distribution:
+        """NumPyro's mask is over the batch. For a single series, one of its shape hides steps."""
+        if mask is True:
+            return self
+        (T, m), shape = self.event_shape, jnp.shape(mask)
+        if self.batch_shape or shape not in ((T,), (T, m)) or T == 1:
+            return _MaskedSeries(self, mask)
+        by_step = jnp.asarray(mask, bool).reshape(T, -1)
+        return _SeriesMaskedByStep(self.ours, self.observed & by_step)
+
+
+class _SeriesMaskedByStep(StructuredSeries):
+    def log_prob(self, value: Array) -> Array:
+        if jnp.ndim(value) > 2 and jnp.shape(value)[-3] == self.event_shape[0]:
+            raise TangentError(
+                "This mask could hide steps, or whole series, since there are as many of each. To "
+                "hide steps, pass `observed` to `to_numpyro`. To hide series, expand the site "
+                "first."
+            )
+        return super().log_prob(value)
+
+
+class _MaskedSeries(dist.MaskedDistribution):
+    def log_prob(self, value: Array, intermediates: Any = None) -> Array:
+        """NumPyro fills what is hidden, and needs a vector to have the shape of the event first."""
+        return super().log_prob(as_data(value, None, self.event_shape[1])[0])
+
 
 def _expanded(p: Any, batch: Sequence[int]) -> Any:
     """A model as a batch of this shape. Only its first leaf grows, so the rest is still shared."""
@@ -320,7 +353,10 @@ def _kl(p: Any, q: Any) -> Array:
         pair = from_numpyro(p), from_numpyro(q)
     except NotGaussianError as error:  # NumPyro's signal to estimate the term by sampling
         raise NotImplementedError from error
-    if type(pair[0]) is not type(pair[1]):
+    is_improper = [holds_improper(getattr(x, "cov", None)) for x in pair]
+    is_restricted = all(holds_improper(getattr(x, "cov", None), Restricted) for x in pair)
+    # A flat prior has a density, and so a sampled estimate of the term, but no KL divergence.
+    if type(pair[0]) is not type(pair[1]) or (any(is_improper) and not is_restricted):
         raise NotImplementedError
     return kl_divergence(*pair)
 

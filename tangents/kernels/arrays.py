@@ -1,5 +1,8 @@
 """Small array operations that hold under strict promotion, batching and sharding."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,17 +83,22 @@ def add_to_rows(x: Array, indices: Array, rows: Array) -> Array:
 
 
 @custom_vmap
+def largest_in_batch(x: Array) -> Array:
+    """The scalar `x`, or under `vmap` its largest value among the members."""
+    return x
+
+
+@largest_in_batch.def_vmap
+def _(_members: int, _batched: list[bool], xs: Array) -> tuple[Array, bool]:
+    return largest_in_batch(jnp.max(xs, initial=xs.dtype.type(0))), False
+
+
 def in_any_member(flag: Array) -> Array:
     """`flag`, or under `vmap` whether it is true for any member.
 
     `vmap` runs both branches of a `cond` whose flag varies over the batch. This flag does not.
     """
-    return flag
-
-
-@in_any_member.def_vmap
-def _(_members: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
-    return in_any_member(jnp.any(flags)), False
+    return largest_in_batch(flag)
 
 
 def adjoint(a: Array) -> Array:
@@ -170,3 +178,23 @@ def at_least(floor: ArrayLike, x: Array) -> Array:
 
 def epsilon(x: Array) -> float:
     return float(jnp.finfo(x.dtype).eps)
+
+
+def argmax(x: Array, axis: int | None = None) -> Array:
+    """As an int32, since JAX cannot lower a wider one once `jax.enable_x64` has ended."""
+    return lax.argmax(x.ravel() if axis is None else x, axis or 0, jnp.int32)
+
+
+def while_loop(goes_on: Callable[[Any], Array], step: Callable[[Any], Any], state: Any) -> Any:
+    """`lax.while_loop`, for a state that may start from constants.
+
+    Under `vmap`, the whole state is batched if the condition is, and on a mesh with explicit axes
+    JAX cannot batch a constant. So each part first takes on the type of the condition.
+    """
+    flag = goes_on(state)
+    return lax.while_loop(goes_on, step, jax.tree.map(lambda x: jnp.where(flag, x, x), state))
+
+
+def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
+    """`jnp.stack`, which JAX 0.10 cannot map along a mesh's explicit axis if a part is constant."""
+    return jnp.concatenate([jnp.expand_dims(x, axis) for x in arrays], axis)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import epsilon, matmul, nan_unless, symmetric_part
+from tangents.kernels.arrays import epsilon, matmul, nan_unless, symmetric_part, while_loop
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.xla import lapack
 
@@ -46,7 +46,7 @@ def solve_iteratively(apply: Product, b: Array, diagonal: Array) -> Array:
             has_run_away = ~(squares * u < least) | ((least < u * start) & (squares > 1e4 * least))
             return (least > (4 * u) ** 2 * start) & ~has_run_away & (steps < MOST_STEPS)
 
-        x = lax.while_loop(goes_on, advance, (0 * b, b, b, start, 0 * b, start, 0))[4]
+        x = while_loop(goes_on, advance, (0 * b, b, b, start, 0 * b, start, 0))[4]
         # The residual that the steps carry drifts away from the true one, so that is checked.
         error = jnp.linalg.norm(b - scales * apply(scales * x))
         return nan_unless(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, DTypeLike
 
-from tangents.kernels.arrays import cast, epsilon, nan_unless, squared_magnitude
+from tangents.kernels.arrays import cast, epsilon, nan_unless, squared_magnitude, while_loop
 
 Product = Callable[[Array], Array]
 
@@ -56,7 +56,7 @@ def is_definite(multiply: Product, variances: Array, dtype: DTypeLike) -> Array:
         return new, new + turn * direction, count + 1
 
     most = min(MOST_STEPS_PER_ROW * len(start), 2**30)
-    residual, _, _ = lax.while_loop(
+    residual, _, _ = while_loop(
         lambda state: (squared_norm(state[0]) > RESIDUAL**2) & (state[2] < most),
         step,
         (start, start, 0),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import epsilon, nan_unless
+from tangents.kernels.arrays import epsilon, nan_unless, stack, while_loop
 
 MOST_LINEAR_STEPS = 500
 
@@ -75,7 +75,7 @@ class Progress(NamedTuple):
         # residual stalls, the longer it must do so to count as rounding, and not as slow progress.
         u = epsilon(self.least)
         limits = [(8 * u, 0), (u**0.8, 1), (u**0.55, 4), (u ** (1 / 3), 24)]
-        return jnp.any(jnp.stack([(self.least <= a) & (self.idle_steps >= b) for a, b in limits]))
+        return jnp.any(stack([(self.least <= a) & (self.idle_steps >= b) for a, b in limits]))
 
 
 def solve_near_identity(apply: Callable[[Array], Array], b: Array, depth: int = 16) -> Array:
@@ -97,5 +97,5 @@ def solve_near_identity(apply: Callable[[Array], Array], b: Array, depth: int = 
         )
 
     start = 0 * b, b / size, History.empty(b, depth), Progress.start(b), 0 * b, 0
-    *_, progress, best, _ = lax.while_loop(goes_on, advance, start)
+    *_, progress, best, _ = while_loop(goes_on, advance, start)
     return nan_unless(progress.is_done(), size * best)

@@ -3,9 +3,16 @@
 Each is for a matrix whose diagonal is scaled to 1, and is a multiple of the machine epsilon u.
 """
 
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import epsilon
+from tangents.kernels.arrays import epsilon, squared_magnitude
+
+PROBES = 4
 
 
 def least_definite_eigenvalue(a: Array) -> float:
@@ -40,3 +47,32 @@ def rounding_of_root(root: Array, terms: int = 1) -> float:
     A root is not squared, so this bounds a deviation, where the limits above bound a variance.
     """
     return 4 * max(terms, 1) ** 0.5 * epsilon(root)
+
+
+def probes(n: int, dtype: Any) -> Array:
+    """A few fixed columns whose entries have variance 1, for `is_clear_of_rounding`."""
+    if n <= PROBES:
+        return jnp.eye(n, dtype=dtype) * n**0.5
+    # The entries are a hash of their places, since a constant would grow the program with n.
+    x = lax.optimization_barrier(jnp.arange(1, n * PROBES + 1, dtype=jnp.uint32))
+    for odd in np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35], np.uint32):
+        x = (x ^ (x >> 15)) * odd
+    return ((x >> 24).astype(jnp.float32) * (12**0.5 / 255) - 3**0.5).astype(dtype).reshape(n, -1)
+
+
+def is_clear_of_rounding(images: Array) -> Array:
+    """Whether a matrix is definite by more than rounding, given L⁻¹ times the `probes`.
+
+    A singular matrix often has a Cholesky factor L, with a pivot that is made of rounding. The
+    pivot alone does not show that, since its error grows with n. But no row of L⁻¹ has a squared
+    norm above 1 / λ, for the least eigenvalue λ, and that pivot's row has about this much. The
+    probes measure all the rows at once.
+    """
+    return jnp.all(
+        jnp.mean(squared_magnitude(images), axis=1) < 1 / least_definite_eigenvalue(images)
+    )
+
+
+def least_share_with_digits(a: Array) -> float:
+    """What is left of 1 by a subtraction keeps two digits only if it is at least this."""
+    return 100 * epsilon(a)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, DTypeLike
 
-from tangents.kernels.arrays import diagonal
+from tangents.kernels.arrays import diagonal, with_value
 from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.exponents import binary_exponent, power_of_two
 
@@ -81,3 +81,8 @@ def in_units(a: Array, unit: Array) -> Array:
     """The matrix `a` with each row and each column divided by 2 ** `unit`."""
     scale = stored(power_of_two(-unit, a.dtype))
     return a * (scale[:, None] * scale[None])
+
+
+def at_one(scale: Array) -> Array:
+    """Ones, with the relative derivatives of `scale`: a change of units that rounds nothing."""
+    return with_value(1.0, quotient(scale, lax.stop_gradient(scale)))

@@ -15,7 +15,7 @@ from tangents.core.registry import register
 from tangents.kernels import packing
 from tangents.kernels.arrays import cast, nan_unless, plus, squared_magnitude, times, varying_like
 from tangents.kernels.bands import band_factor, band_pivoting, banded
-from tangents.kernels.singularity import most_negative_eigenvalue
+from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eigenvalue, probes
 from tangents.kernels.units import (
     power_of_two,
     reciprocal,
@@ -245,7 +245,9 @@ class FactorisedBand(AbstractFactorised):
 
     @staticmethod
     def checked_factor(matrix: SymmetricBanded) -> tuple[Array, Array]:
-        return band_factor.checked_factor(matrix.bands)
+        factor, has_factor = band_factor.checked_factor(matrix.bands)
+        images = band_factor.solve_triangular(factor, probes(factor.shape[1], factor.dtype), True)
+        return factor, has_factor & is_clear_of_rounding(images)
 
     def logdet_in_units(self, matrix: SymmetricBanded) -> Array:
         return band_factor.logdet(matrix.bands, self.factor)

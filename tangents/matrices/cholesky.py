@@ -27,6 +27,7 @@ from tangents.kernels.arrays import (
 )
 from tangents.kernels.dense.triangular import factor_tangent, solve_triangular
 from tangents.kernels.units import power_of_two, unit_of_deviation
+from tangents.kernels.xla.checks import nan_unless_passes
 from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced, MatrixLike
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.linear import log_volume_of_inverse
@@ -51,7 +52,8 @@ class Cholesky(AbstractPDMatrix):
         factor: An array, or what `cholesky` returns.
         lower: With `False`, the upper triangle is read as Lᴴ, so that
             `Cholesky(*scipy.linalg.cho_factor(A))` is right. The field holds L all the same.
-            `None` reads the lower triangle, but refuses a concrete array that is upper triangular.
+            `None` reads the lower triangle, but refuses an array that is upper triangular.
+            Traced, that gives NaN.
 
     Examples:
         >>> import tangents as tg
@@ -69,8 +71,8 @@ class Cholesky(AbstractPDMatrix):
             factor = _triangle_of(factor, lower)
         with eagerly_if_known(factor):
             factor = as_field(factor, "Cholesky's factor", "n, n", square=True)
-            if lower is None and not is_traced(factor):
-                _refuse_upper(factor)
+            if lower is None:
+                factor = _unless_upper(factor)
         # For a batch, SciPy repeats its flag for each member.
         self.factor = factor if lower is None or np.all(lower) else jnp.tril(adjoint(factor))
 
@@ -101,7 +103,8 @@ class Cholesky(AbstractPDMatrix):
         pivots = diagonal(self.factor)
         # A real sign is exact. JAX takes a complex one to have no derivative, which is wrong.
         real = not jnp.iscomplexobj(pivots)
-        phase = jnp.sign(pivots) if real else times(pivots.conj(), 1 / jnp.abs(pivots))
+        signs = jnp.where(pivots.real < 0, -1, 1).astype(pivots.dtype)
+        phase = signs if real else times(pivots.conj(), 1 / jnp.abs(pivots))
         return Triangular(jnp.tril(self.factor) * phase[None])
 
     def root(self) -> AbstractMatrix:
@@ -132,7 +135,7 @@ class Cholesky(AbstractPDMatrix):
 
     @whole_batch(0, 0)
     def positive_multiple(self, factor: Array, root: Array) -> AbstractMatrix:
-        return Cholesky(times(root[..., None, None], jnp.tril(self.factor)))
+        return Cholesky(times(root[..., None, None], jnp.tril(self.factor)), lower=True)
 
     @whole_batch()
     def logdet_cotangent(self) -> PyTree:
@@ -179,19 +182,22 @@ def _triangle_of(factor: AbstractMatrix, lower: bool | None) -> Array:
 
 
 @jax.jit
-def _has_upper_member(factor: Array) -> Array:
+def _is_not_upper(factor: Array) -> Array:
     above = jnp.triu(factor, 1)
-    filled = jnp.any(jnp.isfinite(above) & (above != 0), axis=(-2, -1))
-    return jnp.any(filled & jnp.all(jnp.tril(factor, -1) == 0, axis=(-2, -1)))
+    is_filled = jnp.any(jnp.isfinite(above) & (above != 0), axis=(-2, -1), keepdims=True)
+    return ~is_filled | jnp.any(jnp.tril(factor, -1) != 0, axis=(-2, -1), keepdims=True)
 
 
-def _refuse_upper(factor: Array) -> None:
-    if _has_upper_member(factor):
+def _unless_upper(factor: Array) -> Array:
+    if is_traced(factor):
+        return nan_unless_passes(_is_not_upper, factor)
+    if not _is_not_upper(factor).all():
         raise TangentError(
             "Cholesky's factor is upper triangular, as SciPy's is by default, so its lower "
             "triangle is only a diagonal. Pass lower=False to read it as an upper factor, or "
             "lower=True to ignore what is above the diagonal."
         )
+    return factor
 
 
 @built_in("congruence", Cholesky, AbstractMatrix, BY_CLASS)
@@ -199,7 +205,7 @@ def _multiply_factor(A: Cholesky, B: AbstractMatrix) -> Any:
     traits = B.matrix_traits
     if not (traits.diagonal or (traits.triangle == "lower" and traits.stores_dense)):
         return NotImplemented
-    return Cholesky(B.matmul_columns(jnp.tril(A.factor)))
+    return Cholesky(B.matmul_columns(jnp.tril(A.factor)), lower=True)
 
 
 def _fit(x: Cholesky, direction: Any) -> Cholesky:
@@ -212,7 +218,7 @@ def _fit(x: Cholesky, direction: Any) -> Cholesky:
         # Turning the phase of a column leaves L Lᴴ as it is, so the smallest step does not turn.
         turn = diagonal(matmul(adjoint(factor), step)).imag / jnp.sum(jnp.abs(factor) ** 2, -2)
         step = step - times(factor, 1j * cast(turn, x.dtype)[..., None, :])
-    return Cholesky(step)
+    return Cholesky(step, lower=True)
 
 
 register(

@@ -34,8 +34,8 @@ class Flat(AbstractImproper):
     conjugates_by_field = True
 
     def __init__(self, n: int):
-        if not isinstance(n, int | np.integer) or n < 1:
-            raise TangentError(f"Flat's n must be a positive count of coordinates, but is {n!r}.")
+        if not isinstance(n, int | np.integer) or n < 0:
+            raise TangentError(f"Flat's n must be a count of coordinates, but is {n!r}.")
         self.n = int(n)
 
     @property

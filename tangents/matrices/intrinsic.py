@@ -1,5 +1,6 @@
 """A singular precision, with the directions along which its Gaussian is flat."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, final
 
 import jax
@@ -13,25 +14,28 @@ from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled, eagerly_if_known
 from tangents.core.trees import held_fixed, is_array, is_traced
-from tangents.kernels.arrays import epsilon
+from tangents.kernels.arrays import argmax, epsilon, matmul, nan_unless, stack, varying_like
+from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.singularity import least_definite_eigenvalue, least_nonzero_eigenvalue
 from tangents.kernels.units import power_of_two, unit_of_variance
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.factorised import AbstractFactorised
 from tangents.matrices.abstract.improper import AbstractImproper, holds_improper
 from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.dispatch.pairs import sum_of
 from tangents.matrices.equivalents import equivalent, factorised
+from tangents.matrices.pdmat import PDMat
 from tangents.matrices.reading.inputs import (
-    ASYMMETRY_TOLERANCE,
     as_array,
     as_field,
     in_common_precision,
+    is_nearly_symmetric,
 )
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_operand, as_result, require_square
-from tangents.matrices.sparse_algebra import holds_sparse
 from tangents.matrices.sparse_matrix import SparseMatrix
 from tangents.matrices.sparse_symmetric import SparseSymmetric
 from tangents.matrices.symmetric import Symmetric
@@ -41,9 +45,10 @@ _FAULTS = (
     "direction.",
     "null_space is not null: the precision times it is not zero. For a graph's Laplacian, give one "
     "column for each connected piece, with ones on that piece.",
-    "null_space is too small: the precision is singular along other directions too, or is not "
-    "semidefinite. A graph needs a column for each connected piece, isolated nodes included, and a "
-    "second-order walk needs both a constant and a trend.",
+    "Beside its null_space, the precision is not definite by more than rounding. It may be too "
+    "ill-conditioned for this precision, as a long second-order walk is for float32: then use "
+    "float64. Or null_space may be too small: a graph needs a column for each connected piece, "
+    "isolated nodes included, and a second-order walk needs both a constant and a trend.",
 )
 
 
@@ -87,11 +92,10 @@ class Intrinsic(AbstractImproper):
                     f"k) with a column for each flat direction, but that has shape {N.shape}."
                 )
             fields = align_batches(in_common_precision(Q, N), [MATRIX, 2])
-            if (
-                not is_traced(fields)
-                and (faults := np.asarray(_faults(*fields)).reshape(-1, 3)).any()
-            ):
-                raise NotPositiveDefiniteError(_FAULTS[np.argmax(faults.any(axis=0))])
+            if not is_traced(fields):
+                faults = np.asarray(_faults(*fields)).reshape(-1, len(_FAULTS)).any(axis=0)
+                if faults.any():
+                    raise NotPositiveDefiniteError(_FAULTS[np.argmax(faults)])
         self.precision, self.null_space = fields
 
     @property
@@ -137,17 +141,16 @@ class Intrinsic(AbstractImproper):
 def _as_symmetric(Q: Any) -> Any:
     if isinstance(Q, SparseMatrix):
         return SparseSymmetric.from_matrix(Q)
-    if is_array(Q) and not is_traced(Q) and Q.shape[-1] == Q.shape[-2]:
-        deviations = np.sqrt(np.abs(np.diagonal(Q, axis1=-2, axis2=-1)))
-        if np.any(
-            np.abs(np.asarray(Q - Q.mT))
-            > ASYMMETRY_TOLERANCE * deviations[..., None] * deviations[..., None, :]
-        ):
-            raise NotPositiveDefiniteError(
-                "The precision is not symmetric. If you mean its symmetric part, pass "
-                "Symmetric(matrix)."
-            )
-    return Symmetric(Q) if is_array(Q) else Q
+    if not is_array(Q):
+        return Q
+    Q = Symmetric(Q).matrix
+    is_symmetric = is_nearly_symmetric(Q)
+    if not (is_traced(Q) or is_symmetric.all()):
+        raise NotPositiveDefiniteError(
+            "The precision is not symmetric. If you mean its symmetric part, pass "
+            "Symmetric(matrix)."
+        )
+    return Symmetric(nan_unless(is_symmetric[..., None, None], Q))
 
 
 def _as_basis(N: Any) -> Array:
@@ -169,11 +172,16 @@ class Anchors(NamedTuple):
 
 def _pivoted(N: Array) -> tuple[Array, Array, Array]:
     """A well-conditioned basis by Gauss–Jordan, its pivots' masks, and whether N has full rank."""
-    places, floors = jnp.arange(len(N)), least_nonzero_eigenvalue(N) * jnp.max(jnp.abs(N), axis=0)
+    places, floors = (
+        jnp.arange(len(N), dtype=jnp.int32),
+        least_nonzero_eigenvalue(N) * jnp.max(jnp.abs(N), axis=0),
+    )
 
     def eliminate(N: Array, is_column: Array) -> tuple[Array, Any]:
         column = jnp.sum(jnp.where(is_column[None], N, 0), axis=1)
-        is_pivot = places == jnp.argmax(jnp.abs(lax.stop_gradient(column)))
+        # The largest entry of a trend is at an end, from where an anchor holds the rest loosely.
+        sizes = jnp.abs(lax.stop_gradient(column))
+        is_pivot = places == argmax(-jnp.abs(sizes - 0.75 * jnp.max(sizes)))
         row = jnp.sum(jnp.where(is_pivot[:, None], N, 0), axis=0)
         pivot = jnp.sum(jnp.where(is_column, row, 0))
         column /= pivot
@@ -182,21 +190,38 @@ def _pivoted(N: Array) -> tuple[Array, Array, Array]:
             pivot,
         )
 
-    basis, (masks, pivots) = lax.scan(eliminate, N, jnp.eye(N.shape[1], dtype=bool))
+    basis, (masks, pivots) = lax.scan(eliminate, N, jnp.eye(N.shape[1], dtype=bool), reverse=True)
     return basis, masks, jnp.all(jnp.abs(pivots) > floors)
 
 
-def _is_definite(solved: AbstractMatrix, deviations: Array) -> Array:
-    """A singular matrix can have a factor by the luck of rounding. Inverse iteration shows that."""
-    if holds_sparse(solved):  # its factorisation has looked already
-        return jnp.isfinite(solved.logdet())
-    x, scale = (
-        jnp.sin(jnp.arange(1, len(deviations) + 1, dtype=deviations.dtype) ** 1.5)[:, None],
-        deviations[:, None],
-    )
-    for _ in range(2):
-        x = scale * solved.solve_columns(scale * x / jnp.linalg.norm(x))
-    return jnp.linalg.norm(x) * least_definite_eigenvalue(x) <= 1
+def _is_definite(solved: AbstractMatrix, deviations: Array, null: Array) -> Array:
+    """A singular matrix can have a factor by the luck of rounding. Inverse iteration shows that.
+
+    It looks beside the `null` space, since the anchors' own weak directions are taken out again.
+    The limit is half the usual one, as this measures the eigenvalue itself, and not a bound on it.
+    """
+    scale = deviations[:, None]
+    basis = orthonormalise(null, jnp.zeros_like(null[0])).basis
+
+    def beside(x: Array) -> Array:
+        return x - matmul(basis, matmul(basis.T, x))
+
+    def iterate(_: int, x: Array) -> Array:
+        return beside(scale * solved.solve_columns(scale * x / jnp.linalg.norm(x)))
+
+    start = beside(jnp.sin(jnp.arange(1, len(scale) + 1, dtype=scale.dtype) ** 1.5)[:, None])
+    x = lax.fori_loop(0, 2, iterate, varying_like(start, solved.solve_columns(start)))
+    is_clear = (len(null) == len(null.T)) | (jnp.linalg.norm(x) * least_definite_eigenvalue(x) <= 2)
+    return is_clear & jnp.isfinite(solved.logdet())
+
+
+def _unchecked_factor(A: AbstractMatrix) -> AbstractMatrix:
+    """`factorised`, without its test for singularity, which `_is_definite` makes instead."""
+    found = factorised(A)
+    if isinstance(found, AbstractFactorised):
+        finite = [jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(found.factor)]
+        return replace(found, valid=jnp.all(stack(finite)))
+    return Cholesky(found.cholesky().to_dense(), lower=True) if isinstance(found, PDMat) else found
 
 
 def anchors_of(precision: Any, null_space: Array) -> Anchors:
@@ -209,13 +234,15 @@ def anchors_of(precision: Any, null_space: Array) -> Anchors:
     basis, masks, has_full_rank = _pivoted(roots[:, None] * null_space)
     rows = jnp.where(masks, roots[None], 0)
     total = sum_of(Q, Diagonal(jnp.sum(rows * rows, axis=0)))
-    solved = factorised(total)
+    solved = _unchecked_factor(total)
 
     fixed_Q, fixed_solved, N = held_fixed((Q, solved, null_space))
     residuals = jnp.linalg.norm(fixed_Q.matmul_columns(N) / roots[:, None], axis=0)
     tolerance = max(epsilon(N) ** 0.8, 8 * least_nonzero_eigenvalue(N))
     is_null = jnp.all(residuals <= tolerance * jnp.linalg.norm(roots[:, None] * N, axis=0))
-    faults = ~jnp.stack([has_full_rank, is_null, _is_definite(fixed_solved, roots)])
+    faults = ~stack(
+        [has_full_rank, is_null, _is_definite(fixed_solved, roots, lax.stop_gradient(basis))]
+    )
     return Anchors(total, solved, rows, basis / roots[:, None], faults)
 
 

@@ -8,6 +8,7 @@ import operator
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, final
+from zlib import crc32
 
 import numpy as np
 
@@ -15,8 +16,11 @@ from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced, to_numpy
 from tangents.kernels.sparse import ordering
 from tangents.matrices.reading.inputs import ArrayInput
+from tangents.matrices.reading.labels import require_one_order
 
 TERM_LIMIT = 2**27  # of the entries in a pattern that the library makes, or the terms of a product
+
+USUAL_ORDER = 7834691  # the label that `order_label` finds for it
 
 cached = lru_cache(maxsize=64)
 
@@ -80,6 +84,7 @@ class SparsePattern:
                 f"A pattern's shape must be two sizes below 2**31 that are known while tracing, "
                 f"(rows, columns), but is {shape!r}."
             )
+        require_one_order({"rows": (rows, -1), "columns": (columns, -1)})
         rows, columns = read_places(rows, "rows", m), read_places(columns, "columns", n)
         if len(rows) != len(columns):
             raise TangentError(
@@ -123,6 +128,24 @@ def elimination_order(pattern: SparsePattern) -> np.ndarray:
     if pattern._order is not None:
         return pattern._order
     return ordering.dissection_order(pattern.rows, pattern.columns, pattern.shape[0])
+
+
+def order_label(pattern: SparsePattern) -> int | None:
+    """A number for its order of elimination, or `None` if that is the usual one.
+
+    The usual order is that of METIS on glibc, which is known by what it makes of one grid.
+    """
+    if np.all(pattern.rows == pattern.columns):
+        return None
+
+    def label(order: np.ndarray) -> int:
+        return crc32(order.astype("<i4").tobytes()) % 2**24 + 1
+
+    nodes = np.arange(24 * 24).reshape(24, 24)
+    edges = np.append(nodes[1:], nodes[:, 1:]), np.append(nodes[:-1], nodes[:, :-1])
+    grid = SparsePattern(np.append(nodes, edges[0]), np.append(nodes, edges[1]), (nodes.size,) * 2)
+    is_usual = pattern._order is None and label(elimination_order(grid)) == USUAL_ORDER
+    return None if is_usual else label(elimination_order(pattern))
 
 
 def pinned(pattern: SparsePattern, order: np.ndarray) -> SparsePattern:

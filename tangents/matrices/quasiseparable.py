@@ -12,8 +12,9 @@ from jaxtyping import Array
 
 from tangents.core.batching import align_batches
 from tangents.core.errors import TangentError, require_formable
+from tangents.core.exporting import register_for_export
 from tangents.core.registry import register
-from tangents.kernels.arrays import cast, diagonal, matmul, nan_unless, symmetric_part, times
+from tangents.kernels.arrays import cast, diagonal, matmul, nan_unless, stack, symmetric_part, times
 from tangents.kernels.dense.semidefinite import has_root, sampling_root
 from tangents.kernels.series import kalman
 from tangents.kernels.series.loops import prepended
@@ -27,6 +28,7 @@ from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.dispatch.table import BY_CLASS, Plan, built_in, register_pair
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.reading.inputs import ArrayInput, as_field, common_dtype, with_precision
+from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.semidefinite import Semidefinite
 
 
@@ -92,6 +94,8 @@ class Quasiseparable(AbstractMatrix):
         readout: ArrayInput,
         diag: ArrayInput,
     ):
+        require_one_order({"readout's rows": (readout, 0), "diag": (diag, -1)})
+        require_one_order(both_axes("start", start) | {"readout's columns": (readout, -1)})
         names = "d, d", "n − 1, d, d", "n − 1, d, d", "n, d", "n"
         given = zip((start, transition, noise, readout, diag), self.leaf_ranks, names, strict=True)
         fields = [as_field(x, f"Quasiseparable's {name}", shape) for x, name, shape in given]
@@ -153,7 +157,7 @@ class Quasiseparable(AbstractMatrix):
 
     def semidefiniteness(self) -> Array:
         fixed = lax.stop_gradient(self)
-        is_finite = jnp.stack([jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(fixed)])
+        is_finite = stack([jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(fixed)])
         return (
             jnp.all(jax.vmap(has_root)(sources(fixed)))
             & jnp.all(fixed.diag >= 0)
@@ -163,7 +167,7 @@ class Quasiseparable(AbstractMatrix):
     def covariance_form(self) -> AbstractMatrix:
         gains = kalman.gains(chain := as_chain(self))
         valid = kalman.has_clear_variances(chain, diagonal(gains.predicted), gains.variances())
-        pivots = nan_unless(valid, gains.factor[:, 0, 0])
+        pivots = nan_unless(valid, gains.whitener.factors[:, 0, 0, 0])
         factor = QuasiseparableFactor(self.transition, self.readout, gains.gain[..., 0], pivots)
         return FactorisedSeries(self, valid, factor)
 
@@ -404,3 +408,6 @@ def _symmetrised(g: Quasiseparable) -> Quasiseparable:
 
 
 register(Quasiseparable, mask=_symmetrised)
+
+
+register_for_export("tangents", [QuasiseparableFactor])

@@ -20,13 +20,21 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import MATRIX, leaf_batches, reduce_shared, vectorize
+from tangents.core.conversions import field_tangent
 from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_inexact, push_forward
-from tangents.distributions.free.roles import COVARIANCE, rewrapped, unwrapped
+from tangents.distributions.free.roles import (
+    COVARIANCE,
+    FREE,
+    has_hook,
+    holds_hook,
+    rewrapped,
+    unwrapped,
+)
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import cast, hermitian_part, matmul, times
+from tangents.kernels.arrays import cast, hermitian_part, matmul, times, while_loop
 from tangents.kernels.dense.triangular import cholesky, invert_triangular
 from tangents.matrices import (
     AbstractMatrix,
@@ -78,7 +86,7 @@ def _dense_path(A: Any, g: Any, rate: Array, inverted: bool) -> Path:
                 root, jnp.flip(invert_triangular(cholesky(jnp.flip(identity + change)))).T
             )
         return (
-            Cholesky(factor)
+            Cholesky(factor, lower=True)
             if isinstance(A, Cholesky)
             else PDMat(hermitian_part(matmul(factor, factor.T)))
         )
@@ -100,7 +108,7 @@ def _spread(A: AbstractMatrix, change: Callable[[Array], Array]) -> Array:
 
 def _path_in_fields(A: Any, g: Any, rate: Array, inverted: bool) -> tuple[Path, Array]:
     """The path, and the largest fraction that may be taken along it."""
-    if inverted and as_matrix(A).matrix_traits.linear:  # these fields are natural parameters
+    if inverted and as_matrix(A).matrix_traits.linear and not holds_hook(A):  # natural parameters
         x = solve_for_covariance(A, g)
         return lambda f: map_floats(lambda a, x: a - f * rate * x, A, x), jnp.ones_like(rate)
     x = solve_for_low_rank(A, g, rate) if isinstance(A, LowRankPlusDiagonal) else NotImplemented
@@ -121,7 +129,7 @@ def _path_in_fields(A: Any, g: Any, rate: Array, inverted: bool) -> tuple[Path, 
     longest = jnp.minimum(1, 1 / jnp.abs(rate * _spread(old, first_order)))
     test, constants = jax.closure_convert(is_too_long, longest)
     constants = lax.stop_gradient(constants)
-    return moved, lax.while_loop(
+    return moved, while_loop(
         lambda f: test(f, *constants) & (f > 0), lambda f: f / 2, lax.stop_gradient(longest)
     )
 
@@ -181,10 +189,16 @@ def _updates(params: PyTree, gradients: PyTree, rate: Array) -> PyTree:
                     "one is frozen. Freeze all of it, or use keep_positive."
                 )
             return _gaussian_update(x, g, rate)
-        return jax.tree.map(lambda g: -cast(rate, g.dtype) * g.conj() if is_inexact(g) else None, g)
+        step = jax.tree.map(lambda g: -cast(rate, g.dtype) * g.conj() if is_inexact(g) else None, g)
+        if has_hook(x) and jax.tree.leaves(step):
+            return difference(x, retract_part(x, FREE, field_tangent(x, step)))
+        return step
 
     return jax.tree.map(
-        update, params, gradients, is_leaf=lambda x: x is None or isinstance(x, MvNormal)
+        update,
+        params,
+        gradients,
+        is_leaf=lambda x: x is None or isinstance(x, MvNormal) or has_hook(x),
     )
 
 

@@ -13,10 +13,10 @@ from tangents.core.conversions import field_tangent
 from tangents.core.errors import TangentError
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_array, is_inexact
-from tangents.distributions.free.roles import FREE, Role, rewrapped, unwrapped
+from tangents.distributions.free.roles import FREE, Role, has_hook, rewrapped, unwrapped
 from tangents.optim import factored
 from tangents.optim.adaptivity import behaviours
-from tangents.optim.retraction import has_hook, keep_valid, needs_retraction, retract_part, walk
+from tangents.optim.retraction import keep_valid, needs_retraction, retract_part, walk
 
 
 def require_params(params: PyTree, name: str) -> None:
@@ -53,8 +53,9 @@ def _safe_update(x: Any, role: Role, update: Any, adaptive: Any) -> Any:
     if _is_factored(x, role, adaptive):
         new = jax.tree.map(lambda a, t: a + factored.change_of_entries(x, t), x, step)
     else:
-        new = retract_part(x, role, field_tangent(x, step))
-    return _where_moving(update, difference(x, keep_valid(x, new) if role.is_covariance else new))
+        new = retract_part(x, role, step := field_tangent(x, step))
+    new = keep_valid(x, new, 1, step) if role.is_covariance else new
+    return _where_moving(update, difference(x, new))
 
 
 @compiled

@@ -1,11 +1,11 @@
 """Steps that agree with addition to first order, and never leave the positive definite cone."""
 
 from collections.abc import Callable
-from functools import singledispatch
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core import registry
@@ -18,22 +18,20 @@ from tangents.core.trees import is_array, is_inexact, is_leaf, split
 from tangents.distributions.free.roles import (
     FREE,
     Role,
+    has_hook,
+    holds_hook,
     is_whole_covariance,
     map_fields,
+    retraction_of,
     rewrapped,
     unwrapped,
 )
 from tangents.matrices import AbstractMatrix
 from tangents.matrices.abstract.steps import step_entries
 from tangents.matrices.reading.operands import as_matrix, as_result
-from tangents.optim.shortening import as_applied, map_floats, shortened
+from tangents.optim.shortening import as_applied, longest_valid, map_floats
 
 F = TypeVar("F", bound=Callable[..., object])
-
-
-@singledispatch
-def _hook(x: Any) -> Callable[[Any, Any], Any] | None:
-    return None
 
 
 def register_retraction(cls: type) -> Callable[[F], F]:
@@ -56,15 +54,11 @@ def register_retraction(cls: type) -> Callable[[F], F]:
     """
 
     def decorate(fn: F) -> F:
-        _hook.register(cls, lambda _: fn)
+        retraction_of.register(cls, lambda _: fn)
         registry.invalidate()
         return fn
 
     return decorate
-
-
-def has_hook(x: Any) -> bool:
-    return _hook(x) is not None
 
 
 def _add(x: PyTree, t: PyTree) -> PyTree:
@@ -72,22 +66,47 @@ def _add(x: PyTree, t: PyTree) -> PyTree:
 
 
 def _step_definite(x: Any, t: Any) -> Any:
+    moved = None
     if isinstance(x, AbstractMatrix) or is_array(x):
-        moved = as_matrix(x).positive_step(as_matrix(t))
-        if moved is not None:
-            moved = as_result(moved)
-            # A step that is written for one matrix moves a shared leaf once for each member.
-            shapes = [list(map(jnp.shape, split(y, is_array)[0])) for y in (x, moved)]
-            return moved if shapes[0] == shapes[1] else reduce_shared(x, moved, jnp.mean)
+        moved = as_result(as_matrix(x).positive_step(as_matrix(t)))
+    if moved is not None:
+        # A step that is written for one matrix moves a shared leaf once for each member.
+        shapes = [list(map(jnp.shape, split(y, is_array)[0])) for y in (x, moved)]
+        moved = moved if shapes[0] == shapes[1] else reduce_shared(x, moved, jnp.mean)
+    if moved is not None and not holds_hook(x):
+        return moved
     # Any other type goes at most halfway to the cone's boundary.
-    return keep_valid(x, _add(x, t), margin=2)
+    return keep_valid(x, _add(x, t) if moved is None else moved, 2 if moved is None else 1, t)
 
 
-def keep_valid(old: Any, new: Any, margin: int = 1) -> Any:
-    """`shortened`, for each member of a batch, or for all at once if they share a leaf."""
-    if shares_leaves(old):
-        return shortened(old, new, margin)
-    return vectorize(lambda old, new: shortened(old, new, margin), MATRIX, MATRIX)(old, new)
+def _with_hooks(plain: Any, old: Any, t: Any) -> Any:
+    """`plain`, in which each part with a retraction has instead moved from `old` along `t`."""
+
+    def chosen(old: Any, plain: Any, t: Any) -> Any:
+        return retract_part(old, FREE, t) if has_hook(old) else plain
+
+    return jax.tree.map(chosen, old, plain, t, is_leaf=has_hook)
+
+
+def keep_valid(old: Any, new: Any, margin: int, t: Any) -> Any:
+    """A covariance on the way from `old` to `new`, as far along as stays valid.
+
+    The way is a line, except for parts with a retraction, which follow that along the tangent `t`.
+    """
+
+    def shortened(old: Any, new: Any, t: Any) -> Any:
+        def along(fraction: Array) -> Any:
+            def moved(x: Array, y: Array) -> Array:
+                return x + fraction.astype(x.dtype) * lax.optimization_barrier(y - x)
+
+            part = map_floats(lambda x: fraction.astype(x.dtype) * x, t)
+            return _with_hooks(map_floats(moved, old, new), old, part)
+
+        return along(longest_valid(old, along, margin))
+
+    # Members that share a leaf take one step together.
+    t = t if holds_hook(old) else old
+    return (shortened if shares_leaves(old) else vectorize(shortened, *[MATRIX] * 3))(old, new, t)
 
 
 def _lacks_a_field(x: Any) -> bool:
@@ -109,7 +128,7 @@ def walk(visit: Callable[..., Any], x: PyTree, role: Role = FREE, *others: PyTre
     """
     if is_whole_covariance(x, role) and not _lacks_a_field(x):
         return visit(x, Role(is_covariance=True), *others)
-    if is_leaf(x) or _hook(x):
+    if is_leaf(x) or has_hook(x):
         return visit(x, Role(above=role.above), *others)
     return map_fields(lambda *part: walk(visit, *part), x, role, *others)
 
@@ -127,7 +146,7 @@ def _step_above(bound: float, x: Array, t: Array) -> Array:
 def retract_part(x: Any, role: Role, t: Any) -> Any:
     if not needs_retraction(x, role):
         return _add(x, t) if jax.tree.leaves(t) else x
-    if hook := _hook(x):
+    if hook := retraction_of(x):
         return reduce_shared(x, vectorize(hook, MATRIX, MATRIX)(x, t), jnp.mean)
     return _step_definite(x, t) if role.above is None else _step_above(role.above, x, t)
 

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.trees import is_inexact, split
+from tangents.kernels.arrays import while_loop
 from tangents.matrices.abstract.definite import definite
 
 
@@ -38,17 +39,6 @@ def longest_valid(start: Any, candidate: Callable[[Array], Any], margin: int = 1
     test, constants = jax.closure_convert(lambda f: is_valid(candidate(margin * f)), one)
     constants = lax.stop_gradient(constants)
     hopeless = ~test(0 * one, *constants)
-    return lax.while_loop(
+    return while_loop(
         lambda f: ~(test(f, *constants) | hopeless) & (f >= tiny), lambda f: f / 2, one
     )
-
-
-def shortened(old: Any, new: Any, margin: int = 1) -> Any:
-    """A point on the line from one covariance to another, as far along as stays valid."""
-
-    def along(fraction: Array) -> Any:
-        return map_floats(
-            lambda x, y: x + fraction.astype(x.dtype) * lax.optimization_barrier(y - x), old, new
-        )
-
-    return along(longest_valid(old, along, margin))

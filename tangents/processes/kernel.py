@@ -10,12 +10,13 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, align_batches, vectorize
 from tangents.core.errors import TangentError
-from tangents.core.staging import eagerly_if_known
-from tangents.core.trees import is_traced
+from tangents.core.exporting import register_for_export
+from tangents.core.staging import compiled, eagerly_if_known
+from tangents.core.trees import held_fixed, is_traced
 from tangents.distributions.base import AbstractModel
 from tangents.distributions.series.arguments import as_shocks
 from tangents.distributions.singular import refuse_nan
-from tangents.kernels.arrays import matmul, nan_unless, plus, promote
+from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless, plus, promote, stack
 from tangents.kernels.series import square_root
 from tangents.kernels.series.kalman import Chain, Series
 from tangents.matrices.abstract.base import MatrixLike
@@ -27,9 +28,12 @@ from tangents.matrices.reading.inputs import (
     in_common_precision,
     with_precision,
 )
-from tangents.matrices.reading.labels import require_one_order
+from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
-from tangents.processes.times import as_times, gaps_of
+from tangents.processes.times import Gaps, as_times, gaps_of, merged
+
+# The most by which the rounding of the times may change an entry of a transition.
+MOST_CHANGE = 0.01
 
 
 class AbstractKernel(AbstractModel):
@@ -87,9 +91,10 @@ class AbstractKernel(AbstractModel):
         """That of the process at sorted `times`, `(..., T)`. They may tie.
 
         Raises:
-            TangentError: If concrete times are not sorted. Traced, they give NaN.
+            TangentError: If the times are not sorted, or are floats whose rounding is large beside
+                their gaps or the kernel's own scale. Traced, they give NaN.
         """
-        return _covariance(self, gaps_of(as_times(times, "times")))
+        return _covariance(self, _checked(self, gaps_of(as_times(times, "times"))))
 
     def predict(
         self, times: ArrayInput, y: ArrayInput, noise: MatrixLike | None, new_times: ArrayInput
@@ -102,7 +107,7 @@ class AbstractKernel(AbstractModel):
             noise: A diagonal covariance, such as `ScaledIdentity(variance, T)`, or `None`.
             new_times: Shape `(..., n)`, in any order.
         """
-        require_one_order({"times": (times, -1), "y": (y, -1)})
+        require_one_order({"times": (times, -1), "y": (y, -1)} | both_axes("the noise", noise))
         times, new_times = as_times(times, "times"), as_times(new_times, "new_times")
         T, y = times.shape[-1], as_real_vectors(y, "y", times.shape[-1], "times")
         noise = None if noise is None else as_shocks(noise, T, "noise", "times")
@@ -111,16 +116,8 @@ class AbstractKernel(AbstractModel):
                 f"predict needs diagonal noise, but got a {type(noise).__name__}. Pass "
                 "Diagonal(variances) or ScaledIdentity(variance, T)."
             )
-        lib: Any = jnp if is_traced((times, new_times)) else np
-        batch = jnp.broadcast_shapes(times.shape[:-1], new_times.shape[:-1])
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            both = lib.concatenate(
-                [lib.broadcast_to(x, (*batch, x.shape[-1])) for x in (times, new_times)], -1
-            )
-        order = lib.argsort(both, axis=-1, stable=True)
-        found = _predict(
-            self, gaps_of(lib.take_along_axis(both, order, -1)), jnp.asarray(order), y, noise
-        )
+        gaps, order = merged(times, new_times)
+        found = _predict(self, _checked(self, gaps), order, y, noise)
         message = (
             "Rounding would decide the prediction: the noise is zero or tiny at times that tie or "
             "nearly tie. Give the observations more noise, or use float64."
@@ -131,6 +128,7 @@ class AbstractKernel(AbstractModel):
 
 def set_parameters(kernel: AbstractKernel, **given: ArrayInput) -> None:
     """Store scalars in one precision and one batch rank. A variance may be zero."""
+    require_one_order({name: (x, -1) for name, x in given.items()})
     for name, x in given.items():
         with eagerly_if_known(x):
             given[name] = x = as_field(x, name, "")
@@ -151,7 +149,7 @@ def is_allowed(name: str, x: Array) -> Array:
 def checked_variance(kernel: Any) -> Array:
     """Its variance, or NaN if any of its parameters is not valid, as traced ones may not be."""
     allowed = [is_allowed(name, getattr(kernel, name)) for name in kernel.positive_fields]
-    return nan_unless(jnp.all(jnp.stack(allowed)), kernel.variance)
+    return nan_unless(jnp.all(stack(allowed)), kernel.variance)
 
 
 class _AbstractPair(AbstractKernel):
@@ -210,6 +208,43 @@ class Product(_AbstractPair):
         return _kron(F, G), plus(_kron(Q, self.second.stationary_covariance()), _kron(moved, R))
 
 
+@compiled
+def _survives_rounding(kernel: AbstractKernel, gaps: Array, doubt: Array) -> Array:
+    """Whether the times' rounding is small beside their gaps, and hardly changes any transition."""
+
+    def one(kernel: AbstractKernel, gaps: Array, doubt: Array) -> Array:
+        F, moved = (jax.vmap(kernel.step)(x)[0] for x in (gaps, gaps + doubt))
+        deviations = jnp.sqrt(diagonal(kernel.stationary_covariance())).astype(gaps.dtype)
+        changes = jnp.abs(moved - F) * deviations[None, None]
+        # Times that begin near zero are as finely spaced as their range allows, however many they
+        # are.
+        span, most = jnp.sum(gaps), jnp.max(doubt, initial=0)
+        is_crowded = (16 * len(gaps) * most > span) & (most > 4 * epsilon(gaps) * span) & (span > 0)
+        return ~is_crowded & ~jnp.any(changes > MOST_CHANGE * deviations[None, :, None])
+
+    dtype = common_dtype((kernel, gaps))
+    return vectorize(one, MATRIX, 1, 1)(
+        *held_fixed((with_precision(kernel, dtype), gaps.astype(dtype), doubt.astype(dtype)))
+    )
+
+
+def _checked(kernel: AbstractKernel, gaps: Gaps) -> Array:
+    if gaps.doubt is None:
+        return gaps.sizes
+    valid = _survives_rounding(kernel, *gaps)
+    if is_traced(valid):
+        return nan_unless(
+            valid[..., None], plus(gaps.sizes, jnp.zeros((), common_dtype((kernel, gaps.sizes))))
+        )
+    if not valid.all():
+        raise TangentError(
+            "These times are too far from zero for their precision: rounding has moved them by up "
+            f"to {np.max(gaps.doubt) / 2:.3g}, which changes their gaps. Subtract their origin "
+            "first, or pass them as integers, or as a NumPy array of float64."
+        )
+    return gaps.sizes
+
+
 def _of_one(kernel: AbstractKernel, gaps: Array) -> Quasiseparable:
     start, readout, (F, Q) = (
         kernel.stationary_covariance(),
@@ -257,3 +292,6 @@ def _predict(
     dtype = common_dtype((kernel, gaps, y, noise))
     (kernel, noise), gaps = with_precision((kernel, noise), dtype), gaps.astype(dtype)
     return vectorize(one, MATRIX, 1, 1, 1, MATRIX)(kernel, gaps, order, y.astype(dtype), noise)
+
+
+register_for_export("tangents.processes", [Sum, Product])

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array
 
 from tangents.core.errors import TangentError
+from tangents.core.exporting import register_for_export
 from tangents.kernels.units import quotient
 from tangents.matrices.reading.inputs import ArrayInput
 from tangents.processes.kernel import AbstractKernel, checked_variance, set_parameters
@@ -90,3 +91,6 @@ class Matern(AbstractKernel):
         tails, term = _incomplete_gammas(2 * x, len(of_noise)), jnp.exp(-x)
         F = sum(term * x**k * c for k, c in enumerate(of_move))
         return jnp.asarray(F), checked_variance(self) * sum(map(jnp.multiply, tails, of_noise))
+
+
+register_for_export("tangents.processes", [Matern])

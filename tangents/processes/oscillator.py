@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from tangents.core.exporting import register_for_export
 from tangents.matrices.reading.inputs import ArrayInput
 from tangents.processes.kernel import AbstractKernel, checked_variance, set_parameters
 
@@ -109,3 +110,6 @@ class Oscillator(AbstractKernel):
         shared = 2 * zeta * g * g
         Q = jnp.array([[own, shared], [shared, lost + 2 * zeta * g * slope]])
         return jnp.array([[stay, g], [-g, slope]]), checked_variance(self) * Q
+
+
+register_for_export("tangents.processes", [Oscillator])

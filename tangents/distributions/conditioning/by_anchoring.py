@@ -21,20 +21,20 @@ from tangents.distributions.conditioning.posterior import (
     find_posterior,
     spoiled,
 )
-from tangents.distributions.improper.anchoring import Anchored, typical_variances
+from tangents.distributions.conditioning.weights import column_weights, row_weights
+from tangents.distributions.improper.anchoring import Anchored, typical_deviations
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.improper.subspace import Subspace
-from tangents.distributions.validity import factorised_if_definite, may_be_singular
-from tangents.kernels.arrays import diagonal, matmul
+from tangents.distributions.validity import may_be_singular
+from tangents.kernels.arrays import diagonal, epsilon, matmul
 from tangents.kernels.dense.orthonormal import orthonormalise
-from tangents.kernels.indexing import sum_into, take
 from tangents.kernels.singularity import least_nonzero_eigenvalue
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.dispatch.table import built_in
 from tangents.matrices.equivalents import factorised, without_factors
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.semidefinite import Semidefinite
-from tangents.matrices.sparse_matrix import as_sparse
 
 # With more flat coordinates than this, the posterior's own factorisation must show a collinear one.
 MOST_FLAT_COLUMNS = 64
@@ -46,8 +46,8 @@ def _improper_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: Any, request:
     if (prior := request.anchored) is None:
         return NotImplemented
     request = request._replace(anchored=None)
-    weights = _row_weights(request.noise)
-    information = _column_weights(H, weights)
+    weights = row_weights(request.noise)
+    information = column_weights(H, weights)
     added = None
     if prior.whole is not None and request.definite_noise is not None:
         added = added_precision(
@@ -63,26 +63,6 @@ def _improper_prior(cov: AbstractMatrix, H: AbstractMatrix, noise: Any, request:
     is_many = bool(added) and prior.is_flat.sum() > MOST_FLAT_COLUMNS
     null = prior.null if is_many else jnp.vstack([prior.flat_rows(), prior.null])
     return spoiled(_fixes_every_direction(prior, null, H, weights, information), found)
-
-
-def _row_weights(noise: AbstractMatrix) -> Array:
-    """About the precision of each observation. An exact one counts as one of the others."""
-    variances = typical_variances(held_fixed(noise))
-    return 1 / jnp.where(
-        variances > 0, variances, jnp.where(jnp.any(variances > 0), jnp.mean(variances), 1)
-    )
-
-
-def _column_weights(H: AbstractMatrix, weights: Array) -> Array:
-    """The diagonal of Hᵀ diag(weights) H."""
-    if (H := held_fixed(H)).matrix_traits.diagonal:
-        return weights * H.diagonal() ** 2
-    if (form := as_sparse(H)) is None:
-        return jnp.sum(weights[:, None] * H.checked_dense() ** 2, axis=0)
-    A = form.as_general()
-    return sum_into(
-        H.matrix_shape[1], A.pattern.columns, take(weights, A.pattern.rows) * A.values**2
-    )
 
 
 def _fixes_every_direction(
@@ -112,33 +92,49 @@ def _fixes_every_direction(
 def _through_anchors(
     prior: Anchored, H: AbstractMatrix, noise: AbstractMatrix, request: Request, information: Array
 ) -> Posterior:
-    cov, solved, released = prior.tied_down(information)
+    is_formed = request.dense and not len(prior.rows)
+    # A posterior that is formed comes from square roots, which lose nothing to a vague prior. Its
+    # anchors can then be so weak that taking them out cancels nothing.
+    cov, solved, released = prior.tied_down(
+        information * epsilon(information) ** (0.75 * is_formed)
+    )
     request = request._replace(prior=solved)
     has_densities = not may_be_singular(cov) and request.definite_noise is not None
     if has_densities and (added := added_precision(cov, H, request)):
         proper, apply = added.posterior, added.apply
     else:
         proper = find_posterior(cov, H, request.noise, request)
-        apply = factorised_if_definite(proper.cov).matmul_columns
-    after = Subspace.of(apply, prior.rows, released)
+        apply = with_roots(proper.cov).matmul_columns
+    after = Subspace.of(apply, prior.rows, released, typical_deviations(cov, released.dtype))
+
+    null = jnp.vstack([prior.flat_rows(), prior.null])
+
+    def squares(surprise: Array, shift: Array) -> Array:
+        """Far from the anchors, other forms of this would cancel. These terms are both positive."""
+        residual = surprise[:, None] - H.matmul_columns(shift)
+        return prior.squares(solved, shift)[0] + request.definite_noise.invquad_columns(residual)[0]
 
     def log_evidence(surprise: Array) -> Array:
         assert proper.log_evidence
-        volumes = after.correction - prior.subspace(solved, released)[0].correction
+        volumes = after.correction - prior.subspace(cov, solved, released)[0].correction
         shift, change = after.mean(proper.shift(surprise[:, None]))
-        if not has_densities:
-            return proper.log_evidence(surprise) + (volumes - change[0]) / 2
-        # Far from the anchors, those two terms would be large and cancel. These are both positive.
-        residual, own = (
-            surprise[:, None] - H.matmul_columns(shift),
-            jnp.where(prior.flat_mask()[:, None], 0, shift),
-        )
-        squares = solved.invquad_columns(own)[0] - jnp.sum(matmul(prior.released, own) ** 2)
-        squares += request.definite_noise.invquad_columns(residual)[0]
-        return proper.log_evidence(jnp.zeros_like(surprise)) + (volumes - squares) / 2
+        if len(null) == len(released) and not len(prior.rows):
+            # The evidence is the same wherever the anchors stand. At the posterior's mean they do
+            # not pull, so nothing large is added and then taken out.
+            places = lax.stop_gradient(
+                matmul(released, shift) / jnp.sum(released * null, 1, keepdims=True)
+            )
+            surprise -= H.matmul_columns(matmul(null.T, places))[:, 0]
+            change = after.mean(proper.shift(surprise[:, None]))[1]
+        elif has_densities:
+            return (
+                proper.log_evidence(jnp.zeros_like(surprise))
+                + (volumes - squares(surprise, shift)) / 2
+            )
+        return proper.log_evidence(surprise) + (volumes - change[0]) / 2
 
     posterior: AbstractMatrix = Restricted(proper.cov, prior.rows, released)
-    if request.dense and not len(prior.rows):
+    if is_formed:
         posterior = _formed(proper.cov, after.added)
     found = proper._replace(
         cov=posterior, shift=lambda x: after.mean(proper.shift(x))[0], log_evidence=log_evidence

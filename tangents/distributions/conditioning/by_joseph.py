@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
-from tangents.distributions.conditioning.by_roots import from_covariance_root, with_any_noise
+from tangents.distributions.conditioning.by_roots import from_dense_root
 from tangents.distributions.conditioning.posterior import (
     KEEP_IMPLICIT,
     Posterior,
@@ -23,12 +23,13 @@ from tangents.distributions.conditioning.posterior import (
 from tangents.distributions.conditioning.staying_implicit import implicit_posterior
 from tangents.distributions.singular import rooted
 from tangents.distributions.validity import is_covariance, may_be_singular, spoiled_unless
-from tangents.kernels.arrays import matmul, nan_unless
+from tangents.kernels.arrays import epsilon, matmul, nan_unless
 from tangents.kernels.dense.semidefinite import (
     Regression,
     Rooted,
     is_singular,
     least_norm_regression,
+    magnifies_rounding,
     mapped_root,
     regress,
     without_rounding,
@@ -39,6 +40,7 @@ from tangents.matrices import (
     Semidefinite,
 )
 from tangents.matrices.abstract.definite import definite
+from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.dispatch.table import (
     built_in,
 )
@@ -100,12 +102,18 @@ def _exactly_in_latent_space(cov: Any, H: AbstractMatrix, noise: AbstractMatrix)
 
 def reversed_map(
     cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix
-) -> tuple[Array, AbstractMatrix]:
-    """The gain, and the covariance of x, given A x + noise."""
-    valid = is_covariance(cov) & is_covariance(noise)
+) -> tuple[Array, AbstractMatrix, Array]:
+    """The gain, the covariance of x given A x + noise, and whether a smoother can take the step."""
+    valid, (m, n) = is_covariance(cov) & is_covariance(noise), A.matrix_shape
+    step = rooted(cov), A.checked_dense(), rooted(noise)
+    rest: AbstractMatrix
     if may_be_singular(cov) or may_be_singular(noise):
-        gain, rest = least_norm_regression(rooted(cov), A.checked_dense(), rooted(noise))
-        return nan_unless(valid, gain), Semidefinite(nan_unless(valid, rest))
-    posterior = with_any_noise(from_covariance_root, definite(cov), A, definite(noise))
-    gain = posterior.shift(jnp.eye(A.matrix_shape[0], dtype=cov.dtype))
-    return nan_unless(valid, gain), spoiled_unless(valid, posterior.cov)
+        gain, matrix = least_norm_regression(*step)
+        rest = Semidefinite(matrix)
+    else:
+        posterior = from_dense_root(definite(cov), A, definite(noise))
+        gain, rest = posterior.shift(jnp.eye(m, dtype=cov.dtype)), posterior.cov
+    # A state that is held as its entries rounds a variance, and one that is a root, a deviation.
+    least = epsilon(gain) ** (1 if isinstance(cov, Cholesky) else 0.6)
+    is_stable = ~magnifies_rounding(*step, gain, least) if m == n else jnp.array(True)
+    return nan_unless(valid & is_stable, gain), spoiled_unless(valid & is_stable, rest), is_stable

@@ -1,24 +1,23 @@
 """Conditioning by adding Hᵀ R⁻¹ H to the precision, wherever that sum has a structure."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.distributions.conditioning.posterior import (
-    CurvedPosterior,
     Posterior,
     Request,
-    evidence_by_densities,
     precision_of,
 )
+from tangents.distributions.conditioning.summed import Added, summed
 from tangents.distributions.density import log_density
 from tangents.distributions.validity import may_be_singular
 from tangents.kernels.arrays import matmul
 from tangents.kernels.dense.orthonormal import orthonormalise
-from tangents.kernels.units import inverse_root, quotient
+from tangents.kernels.units import at_one, inverse_root, quotient
 from tangents.matrices import (
     AbstractMatrix,
     BlockDiagonal,
@@ -29,7 +28,9 @@ from tangents.matrices import (
     ScaledIdentity,
     Symmetric,
 )
+from tangents.matrices.abstract.factorised import AbstractFactorised
 from tangents.matrices.block_tridiagonal import as_stack
+from tangents.matrices.diagonal import AbstractDiagonal, Diagonal
 from tangents.matrices.dispatch.pairs import (
     congruent,
     product_of,
@@ -43,15 +44,10 @@ from tangents.matrices.dispatch.table import (
 )
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import held_precision, holds_inverse, inverted, opened
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.low_rank_plus_diagonal import thin_parts
 from tangents.matrices.sparse_algebra import holds_sparse, lower_triangle
 from tangents.matrices.sparse_matrix import as_sparse, sparse_or_full
-
-
-class Added(NamedTuple):
-    posterior: Posterior
-    apply: Callable[[Array], Array]  # multiplies by its covariance, through the same factor
-    valid: Array  # whether the sum is definite
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_DIAGONAL)
@@ -69,27 +65,15 @@ def added_precision(cov: AbstractMatrix, H: AbstractMatrix, request: Request) ->
     weights = precision_of(noise) if W is None else W
     if W is not None and not request.dense and isinstance(precision, LowRankPlusDiagonal):
         return None  # its diagonal could turn negative, and `curvature.implicitly` allows for that
-    total = structured_sum(precision, _gained(precision, H, weights, request))
-    if total is not None:
-        return _with_best_evidence(cov, H, request, precision_of(total))
+    gained = _gained(precision, H, weights, request)
+    if structured_sum(precision, gained) is not None:
+        added = summed(request.prior, H, request, precision, gained, structured_sum)
+        return _with_best_evidence(cov, H, request, added)
     has_groups = W is not None and not W.matrix_traits.diagonal
     if not (holds_sparse(H) or holds_sparse(cov) or has_groups):
         return None
     forms: Any = [as_sparse(A) for A in (inverted(cov), H, weights)]
     return None if any(form is None for form in forms) else _in_sparse_form(cov, H, request, *forms)
-
-
-def _by_solves(
-    prior: AbstractMatrix, H: AbstractMatrix, request: Request, cov: AbstractMatrix
-) -> Added:
-    """The posterior with this covariance, whose mean moves by `cov` Hᵀ R⁻¹ times the surprise."""
-    solved, back, noise = factorised(cov), H.transpose(), request.definite_noise
-    found = Posterior(
-        solved, lambda x: solved.matmul_columns(back.matmul_columns(noise.solve_columns(x)))
-    )
-    kind = Posterior if request.curvature is None else CurvedPosterior
-    posterior = kind(cov, found.shift, partial(evidence_by_densities, prior, H, noise, found))
-    return Added(posterior, solved.matmul_columns, jnp.isfinite(solved.logdet()))
 
 
 def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request: Request) -> Any:
@@ -112,24 +96,61 @@ def _gained(precision: AbstractMatrix, H: AbstractMatrix, weights: Any, request:
     return BlockDiagonal(Symmetric(matmul(design.mT, matmul(weights, design))))
 
 
-def _with_best_evidence(
-    cov: AbstractMatrix, H: AbstractMatrix, request: Request, posterior: Any
-) -> Added:
-    """Where the covariance of y has a structure, its own density is cheaper, and cancels less."""
-    added, cov = _by_solves(request.prior, H, request, posterior), opened(cov)
+def _covariance_of_observations(cov: AbstractMatrix, H: AbstractMatrix, request: Request) -> Any:
+    """H Σ Hᵀ + R, or `None` if that has no structure."""
+    cov = opened(cov)
     is_precision = held_precision(cov) or holds_inverse(cov) or holds_inverse(opened(request.prior))
     mapped = None if is_precision else structured_congruence(cov, H)
-    if (total := structured_sum(mapped, opened(request.noise))) is None:
+    return structured_sum(mapped, opened(request.noise))
+
+
+def _by_covariances(
+    posterior: AbstractMatrix, cov: AbstractMatrix, H: AbstractMatrix, total: Any
+) -> Posterior:
+    """The mean and the evidence from the covariance of y. Their gradients cancel nowhere."""
+    total, back = factorised(total), H.transpose()
+    return Posterior(
+        posterior,
+        lambda x: cov.matmul_columns(back.matmul_columns(total.solve_columns(x))),
+        partial(log_density, cov=total),
+    )
+
+
+def _with_best_evidence(
+    cov: AbstractMatrix, H: AbstractMatrix, request: Request, added: Added
+) -> Added:
+    """Where the covariance of y has a structure, its own density is cheaper, and cancels less."""
+    if (total := _covariance_of_observations(cov, H, request)) is None:
         return added
-    by_densities: Any = added.posterior.log_evidence
+    by_densities: Any = added.posterior
+    found: Any = _by_covariances(by_densities.cov, cov, H, total)
+    if request.curvature is None:
+        return added._replace(posterior=found)
 
     def log_evidence(surprise: Array) -> Array:
-        value = log_density(surprise, factorised(total))
-        if request.curvature is None:
-            return value
-        return jnp.where(jnp.all(request.curvature.diagonal() == 1), value, by_densities(surprise))
+        is_concave = jnp.all(request.curvature.diagonal() == 1)
+        return jnp.where(
+            is_concave, found.log_evidence(surprise), by_densities.log_evidence(surprise)
+        )
 
-    return added._replace(posterior=added.posterior._replace(log_evidence=log_evidence))
+    return added._replace(posterior=by_densities._replace(log_evidence=log_evidence))
+
+
+@built_in("condition", AbstractDiagonal, AbstractMatrix, BY_DIAGONAL + 1)
+def _entry_by_entry(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: Request) -> Any:
+    """Each variance keeps the noise's share of itself, which needs no division by either."""
+    is_entrywise = opened(H).matrix_traits.diagonal and opened(noise).matrix_traits.diagonal
+    if not is_entrywise or request.curvature is not None:
+        return NotImplemented
+    total = _covariance_of_observations(cov, H, request)
+    if total is None:
+        return NotImplemented
+    posterior: AbstractMatrix = Diagonal(
+        cov.diagonal() * quotient(noise.diagonal(), total.diagonal())
+    )
+    if isinstance(total, ScaledIdentity):
+        posterior = ScaledIdentity(posterior.diagonal()[0], total.n)
+    return _by_covariances(posterior, cov, H, total)
 
 
 @built_in("condition", LowRankPlusDiagonal, AbstractMatrix)
@@ -144,38 +165,48 @@ def _by_shrinking(cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: R
     latent = orthonormalise(seen, jnp.ones_like(cov.factor[0]))
     factor = kept[:, None] * matmul(cov.factor, latent.inverse)
     posterior = LowRankPlusDiagonal(factor, kept * cov.diag)
-    return _with_best_evidence(cov, H, request._replace(curvature=None), posterior).posterior
+    return _by_covariances(posterior, cov, H, LowRankPlusDiagonal(h[:, None] * cov.factor, spread))
 
 
 def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, request: Request, *forms: Any) -> Added:
     """Only the factorisation of the sum is sparse, and not that of a root of it."""
     precision, design, weights = forms
 
-    def updated(precision: Any, design: Any) -> Inverse:
-        gained = congruent(lower_triangle(weights), design.transpose())
-        return Inverse(sum_of(lower_triangle(precision), gained))
+    def gained(design: Any) -> AbstractMatrix:
+        return congruent(lower_triangle(weights), design.transpose())
+
+    def total(precision: AbstractMatrix, gained: AbstractMatrix) -> AbstractMatrix:
+        return sum_of(lower_triangle(sparse_or_full(precision)), gained)
 
     root, inner = _root_and_precision(request.prior)
     if isinstance(cov, Inverse) or (sparse_root := as_sparse(root)) is None:
-        return _by_solves(request.prior, H, request, updated(precision, design))
+        own = cov.operand if isinstance(cov, Inverse) else precision
+        return summed(request.prior, H, request, own, gained(design), total)
     # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
     # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.
-    mapped = product_of(design, sparse_root)
-    of_z = updated(sparse_or_full(inner), mapped)
-    latent, apply, valid = _by_solves(factorised(precision_of(inner)), mapped, request, of_z)
+    mapped, of_z = product_of(design, sparse_root), factorised(precision_of(inner))
+    latent, apply, valid = summed(
+        of_z, mapped, request, inner, gained(mapped), total, is_normalised=True
+    )
     forward, back = sparse_root.matmul_columns, sparse_root.transpose().matmul_columns
     posterior = latent._replace(
-        cov=updated(precision, design), shift=lambda x: forward(latent.shift(x))
+        cov=Inverse(total(precision, gained(design))), shift=lambda x: forward(latent.shift(x))
     )
     return Added(posterior, lambda x: forward(apply(back(x))), valid)
 
 
 def _root_and_precision(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatrix]:
-    """R and Q with A = R Q⁻¹ Rᵀ, where R takes each part that is not a precision."""
+    """R and Q with A = R Q⁻¹ Rᵀ, where R takes each part that is not a precision.
+
+    Of a precision, it takes only the derivatives of its scale.
+    """
     identity = ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[0])
     if not holds_inverse(A):
-        return factorised(A).cholesky(), identity
+        return with_roots(A).cholesky(), identity
     if isinstance(A, BlockDiagonal | Kronecker) and not getattr(A, "is_stacked", False):
         roots, precisions = zip(*map(_root_and_precision, A.matrix_parts), strict=True)
         return A.with_parts(list(roots)), A.with_parts(list(precisions))
-    return identity, inverted(A)
+    if not isinstance(Q := inverted(A), AbstractFactorised):
+        return identity, Q
+    scale = at_one(inverse_root(Q.diagonal()))
+    return Diagonal(scale), replace(Q, matrix=Q.on_both_sides(Q.matrix, scale))

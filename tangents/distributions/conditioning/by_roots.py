@@ -3,34 +3,28 @@
 No covariance is ever subtracted from another, and none is formed from its root. So the result
 stays positive definite and accurate however vague the prior or precise the observations.
 
-Below, H and the surprise y − H μ are whitened by the noise, so that the mean's shift x minimises
-‖H x − surprise‖² + xᵀ Σ⁻¹ x. A QR factorisation solves that, but under a vague prior the
-surprise is huge, and its rounding leaks into the directions that were not observed. So each
-solution is refined once, from its residual, which is small.
+This file finds the covariance. The mean and the evidence come from `latent.py`.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import require_formable
-from tangents.distributions.conditioning.observations import log_density_by_whitener, stacked_qr
+from tangents.distributions.conditioning.latent import Latent, Shrunk, latent_posterior
 from tangents.distributions.conditioning.posterior import (
     KEEP_IMPLICIT,
     Posterior,
     Request,
-    normalising_constant,
     precision_of,
 )
-from tangents.kernels.arrays import diagonal, matmul, nan_unless
+from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import lower_half, solve_triangular
-from tangents.kernels.low_rank import woodbury
 from tangents.kernels.singularity import rounding_of_root
-from tangents.kernels.units import power_of_two, sum_of_logs
+from tangents.kernels.units import power_of_two
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices import (
     AbstractMatrix,
@@ -47,49 +41,30 @@ from tangents.matrices.dispatch.table import (
 from tangents.matrices.inverse import inverted
 from tangents.matrices.low_rank_plus_diagonal import thin_parts
 from tangents.matrices.reading.operands import as_matrix
-from tangents.rules.linalg import balanced_logdet
-
-Prior = TypeVar("Prior")
 
 
-def with_any_noise(
-    update: Callable[[Prior, Array], Posterior],
-    prior: Prior,
-    H: AbstractMatrix,
-    noise: AbstractMatrix,
-) -> Posterior:
-    """An `update` that is written for standard normal noise, applied to any."""
-    root = noise.smooth_root()
-    whiten = root.solve_columns
-    posterior, shift, evidence = update(prior, whiten(H.checked_dense()))
+def _whitened(H: AbstractMatrix, noise: AbstractMatrix) -> Array:
+    return noise.smooth_root().solve_columns(H.checked_dense())
 
-    def log_evidence(surprise: Array) -> Array:
-        assert evidence
-        # A dense root gives its pivots for nothing. A structure has a cheaper rule for its own.
-        half = root.logdet() if root.matrix_traits.stores_dense else balanced_logdet(noise) / 2
-        return evidence(whiten(surprise[:, None])[:, 0]) - half
 
-    return Posterior(posterior, lambda x: shift(whiten(x)), evidence and log_evidence)
+def _with_latent(cov: AbstractMatrix, root: AbstractMatrix, latent: Latent) -> Posterior:
+    return Posterior(cov, lambda x: root.matmul_columns(latent.shift(x)), latent.log_evidence)
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, BY_THIN_FACTORS)
 def _on_few_rows(
     cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Any:
+    """The new precision is the old one plus Hᵀ H, so the rows of H join its low-rank factor."""
     m, n = H.matrix_shape
     if m > n or not (thin := thin_parts(precision_of(cov))):
         return NotImplemented
-
-    def log_evidence(surprise: Array) -> Array:
-        """From a root of y's covariance, so that no gradient cancels as a variance vanishes."""
-        root = request.prior.smooth_root().transpose().matmul_columns(H.checked_dense().T)
-        if noise.matrix_traits.diagonal:
-            found = orthonormalise(root, noise.diagonal())
-        else:
-            found = stacked_qr(root, noise.smooth_root().checked_dense())
-        return log_density_by_whitener(found.inverse, surprise)
-
-    return with_any_noise(_with_columns_added, thin, H, noise)._replace(log_evidence=log_evidence)
+    precision = LowRankPlusDiagonal(jnp.hstack([thin[0], _whitened(H, noise).T]), thin[1])
+    root = request.prior.smooth_root()
+    latent = latent_posterior(
+        lambda rows: root.transpose().matmul_columns(rows.T).T, H.checked_dense(), noise
+    )
+    return _with_latent(Inverse(precision), root, latent)
 
 
 @built_in("condition", AbstractMatrix, AbstractMatrix, LAST_RESORT)
@@ -100,44 +75,36 @@ def _densely(
     if not request.dense:
         remedy = "The covariance of the observations has no structure either. Use fewer of them"
     require_formable(cov.matrix_shape, cov, remedy=remedy)
-    if isinstance(cov, Inverse):
-        return with_any_noise(_from_precision_root, inverted(request.prior), H, noise)
-    return with_any_noise(from_covariance_root, request.prior, H, noise)
+    # A search needs the covariance's own factorisation at each step, and its mean can share that.
+    is_shared = request.curvature is not None
+    return from_dense_root(request.prior, H, noise, isinstance(cov, Inverse), is_shared)
 
 
-def _with_columns_added(thin: tuple[Array, Array], H: Array) -> Posterior:
-    """The new precision is the old one plus Hᵀ H, so the rows of H join its low-rank factor."""
-    factor, diag = jnp.hstack([thin[0], H.T]), thin[1]
+def from_dense_root(
+    prior: AbstractMatrix,
+    H: AbstractMatrix,
+    noise: AbstractMatrix,
+    as_precision: bool = False,
+    by_precisions: bool = False,
+) -> Posterior:
+    whitened, root = _whitened(H, noise), prior.smooth_root().checked_dense()
+    cov: AbstractMatrix
+    if as_precision:
+        cov = Inverse(Cholesky(_updated_precision(inverted(prior), whitened), lower=True))
+    else:
+        cov = Cholesky(_updated_factor(prior.cholesky().to_dense(), whitened)[0], lower=True)
+    latent = latent_posterior(
+        lambda rows: _mapped(rows, root), H.checked_dense(), noise, by_precisions
+    )
+    return _with_latent(cov, as_matrix(root), latent)
 
-    def shift(surprise: Array) -> Array:
-        parts = woodbury.split_for_entries(factor, diag)
-        coefficients = jnp.pad(surprise, [(factor.shape[1] - len(H), 0), (0, 0)])
-        x = parts.weighted(parts.gain(coefficients))
-        pull = parts.regress(parts.weighted(diag[:, None]) * x).solved
-        return x + parts.weighted(parts.gain(coefficients - matmul(factor.T, x)) - pull)
 
-    return Posterior(Inverse(LowRankPlusDiagonal(factor, diag)), shift)
-
-
-def _from_precision_root(precision: AbstractMatrix, H: Array) -> Posterior:
+def _updated_precision(precision: AbstractMatrix, H: Array) -> Array:
     """The new precision is the Gram matrix of H stacked on the old one's root."""
     balanced = precision.balanced_form()
     scale = power_of_two(-balanced.unit, H.dtype)
     stacked = jnp.vstack([H * scale[None], balanced.matrix.smooth_root().to_dense().T])
-    basis, factor, inverse = orthonormalise(stacked, jnp.zeros_like(scale))
-
-    def shift(surprise: Array) -> Array:
-        target = jnp.pad(surprise, [(0, len(scale)), (0, 0)])
-        x = matmul(inverse, matmul(basis.T, target))
-        x += matmul(inverse, matmul(basis.T, target - matmul(stacked, x)))
-        return scale[:, None] * x
-
-    unbalanced = power_of_two(balanced.unit, H.dtype)[:, None] * factor
-    return Posterior(Inverse(Cholesky(unbalanced)), shift)
-
-
-def from_covariance_root(cov: AbstractMatrix, H: Array) -> Posterior:
-    return _from_updated_factor(H, *_updated_factor(cov.cholesky().to_dense(), H))
+    return orthonormalise(stacked, jnp.zeros_like(scale)).factor / scale[:, None]
 
 
 @built_in("condition", LowRank, AbstractMatrix)
@@ -145,53 +112,32 @@ def _from_thin_root(
     cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Posterior:
     """For x = μ + U z, it is enough to condition the k standard normal numbers z."""
-    whiten = noise.smooth_root().solve_columns
-
-    def update(_: AbstractMatrix, of_z: Array) -> Posterior:
-        identity = jnp.eye(of_z.shape[1], dtype=of_z.dtype)
-        root, seen, shrinkage = _updated_factor(identity, of_z)
-        latent = _from_updated_factor(of_z, root, seen, shrinkage)
-        # U K cancels, and is mended, as L K does in `_updated_factor`. The error is zero in exact
-        # arithmetic, so what multiplies it needs no derivative, which would only amplify rounding.
-        factor = matmul(cov.factor, shrinkage)
-        error = matmul(lax.stop_gradient(seen.T), whiten(H.matmul_columns(factor)) - seen)
-        factor -= matmul(lax.stop_gradient(factor), error)
-        return Posterior(
-            LowRank(factor), lambda x: matmul(cov.factor, latent.shift(x)), latent.log_evidence
-        )
-
-    return with_any_noise(update, cov, as_matrix(H.matmul_columns(cov.factor)), noise)
+    whiten, of_z = noise.smooth_root().solve_columns, H.matmul_columns(cov.factor)
+    _, seen, shrinkage = _updated_factor(jnp.eye(of_z.shape[1], dtype=of_z.dtype), whiten(of_z))
+    # U K cancels, and is mended, as L K does in `_updated_factor`. The error is zero in exact
+    # arithmetic, so what multiplies it needs no derivative, which would only amplify rounding.
+    factor = matmul(cov.factor, shrinkage)
+    error = matmul(lax.stop_gradient(seen.T), whiten(H.matmul_columns(factor)) - seen)
+    factor -= matmul(lax.stop_gradient(factor), error)
+    return _with_latent(LowRank(factor), cov.root(), latent_posterior(lambda x: x, of_z, noise))
 
 
-def _from_updated_factor(H: Array, factor: Array, seen: Array, shrinkage: Array) -> Posterior:
-    def shift(surprise: Array) -> Array:
-        whitened = matmul(seen.T, surprise)
-        x, pull = matmul(factor, whitened), matmul(shrinkage.T, matmul(shrinkage, whitened))
-        return x + matmul(factor, matmul(seen.T, surprise - matmul(H, x)) - pull)
+def _mapped(H: Array, root: Array) -> Array:
+    """H times the prior's root, for an H that is whitened by the noise.
 
-    def log_evidence(surprise: Array) -> Array:
-        # The shift in the prior's own units is K Fᵀ Hᵀ times the surprise, and det K is what the
-        # observations take from the prior's volume. Neither needs a solve with the prior.
-        column = surprise[:, None]
-        residual = column - matmul(H, shift(column))
-        moved = matmul(shrinkage, matmul(seen.T, column))
-        squares = jnp.sum(residual * residual) + jnp.sum(moved * moved)
-        return sum_of_logs(diagonal(shrinkage)) - squares / 2 - normalising_constant(surprise)
-
-    return Posterior(Cholesky(factor), shift, log_evidence)
+    The product cancels in a vague direction that H does not see. The rounding that is left must be
+    small beside the deviation of the observation, or it would pass for a measurement.
+    """
+    mapped, rounding = matmul(H, root), rounding_of_root(H) * matmul(jnp.abs(H), jnp.abs(root))
+    return nan_unless(
+        jnp.all(rounding <= jnp.max(jnp.abs(mapped), axis=1, keepdims=True, initial=1)), mapped
+    )
 
 
 @lasting_jvp
 def _updated_factor(prior: Array, H: Array) -> tuple[Array, Array, Array]:
     """The posterior's factor F = L K, then H F and K, where K Kᵀ = (I + (H L)ᵀ H L)⁻¹."""
-    # H L cancels in a vague direction that H does not see. The rounding that is left must be small
-    # beside the deviation of the observation, or it would pass for a measurement of that direction.
-    mapped, rounding = matmul(H, prior), rounding_of_root(H) * matmul(jnp.abs(H), jnp.abs(prior))
-    is_clear = jnp.all(rounding <= jnp.max(jnp.abs(mapped), axis=1, keepdims=True, initial=1))
-    # Taking the columns in reverse makes K lower triangular, and so L K too.
-    mapped = jnp.flip(nan_unless(is_clear, mapped), 1)
-    basis, _, inverse = orthonormalise(mapped, jnp.ones_like(prior[0]))
-    seen, shrinkage = jnp.flip(basis, 1), jnp.flip(inverse)
+    _, seen, shrinkage = Shrunk.of(_mapped(H, prior))
     factor = matmul(prior, shrinkage)
     # Where a vague coordinate is measured well, the sums in F = L K cancel. But the QR gives `seen`
     # = H F to full accuracy, so H `factor` − `seen` shows the error, and the Kalman gain F (H F)ᵀ
@@ -211,7 +157,14 @@ def _updated_factor_jvp(
     """
     (prior, H), (d_prior, dH) = primals, tangents
     factor, seen, shrinkage = result = _updated_factor(prior, H)
-    relative, moved = matmul(solve_triangular(prior, d_prior), shrinkage), matmul(dH, factor)
+    # A singular L cannot be solved with. So its vanishing pivots are raised, and the part of dL
+    # that this leaves out is taken `direct`, by the product rule.
+    pivots, sizes = lax.stop_gradient((diagonal(prior), jnp.max(jnp.abs(prior), axis=1)))
+    vanishes = jnp.any(pivots == 0) & (jnp.abs(pivots) <= epsilon(H) ** 0.5 * sizes)
+    raised = jnp.where(vanishes, jnp.where(sizes > 0, sizes, 1), 0)
+    relative = matmul(solve_triangular(prior + jnp.diag(raised), d_prior), shrinkage)
+    direct = raised[:, None] * relative
+    moved = matmul(dH, factor) + matmul(H, direct)
     half = matmul(shrinkage.T, relative) - matmul(seen.T, moved)
     change = lower_half(half + half.T)  # F⁻¹ dF
     # H F stacked on K is orthonormal, so it moves by a rotation, plus a part orthogonal to itself.
@@ -219,4 +172,4 @@ def _updated_factor_jvp(
     basis, above = jnp.vstack([seen, shrinkage]), jnp.triu(half, 1)
     away = jnp.vstack([moved, -relative]) + matmul(basis, half)
     d_basis = away + matmul(basis, above.T - above - matmul(basis.T, away))
-    return result, (matmul(factor, change), d_basis[: len(H)], d_basis[len(H) :])
+    return result, (matmul(factor, change) + direct, d_basis[: len(H)], d_basis[len(H) :])

@@ -27,7 +27,7 @@ from tangents.distributions.conditioning.observations import (
     whitened_observations,
 )
 from tangents.distributions.density import log_density
-from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
+from tangents.distributions.validity import has_image, is_covariance, may_be_singular
 from tangents.kernels.arrays import epsilon, matmul, nan_unless
 from tangents.kernels.chunks import sum_over_columns
 from tangents.matrices import (
@@ -50,6 +50,7 @@ from tangents.matrices.dispatch.table import (
 )
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import holds_inverse, opened
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.inputs import as_indices, common_dtype, with_precision
 from tangents.matrices.reading.operands import as_matrix, as_result
 from tangents.rules.linalg import balanced_logdet
@@ -139,7 +140,7 @@ class Conditioned(AbstractMatrix):
 
     def parts(self) -> tuple[AbstractMatrix, AbstractMatrix, AbstractMatrix]:
         """Σ, H and R. A covariance that must be solved to be applied comes factorised."""
-        prior, noise = (factorised_if_definite(A) for A in (self.prior, self.noise))
+        prior, noise = (with_roots(as_matrix(A)) for A in (self.prior, self.noise))
         if self.design is None:
             return prior, ScaledIdentity(jnp.ones((), self.dtype), self.matrix_shape[0]), noise
         return prior, as_matrix(self.design), noise
@@ -242,7 +243,7 @@ class Conditioned(AbstractMatrix):
         return of_prior + (of_noise - balanced_logdet(self.gain().total))
 
     def semidefiniteness(self) -> Array:
-        valid = is_covariance(as_matrix(self.prior)) & is_covariance(as_matrix(self.noise))
+        valid = has_image(self.prior) & is_covariance(as_matrix(self.noise))
         return valid & jnp.isfinite(self.gain().total.logdet())
 
     def root(self) -> AbstractMatrix:

@@ -30,6 +30,7 @@ from tangents.matrices.abstract.definite import marginal_of
 from tangents.matrices.equivalents import equivalent, factorised
 from tangents.matrices.inverse import inverted, opened
 from tangents.matrices.reading.inputs import as_indices, in_common_dtype
+from tangents.matrices.reading.labels import require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
 from tangents.matrices.sparse_algebra import holds_sparse
 
@@ -94,6 +95,7 @@ def _marginal(mean: Array, cov: Any, indices: Indices) -> tuple[Array, Any]:
 
 
 def given(mean: Array, cov: Any, indices: Any, values: Any) -> tuple[Array, Any]:
+    require_one_order({"indices": (indices, -1), "values": (values, -1)})
     n = mean.shape[-1]
     indices = read_indices(indices, n, "given")
     if len(indices) >= n:

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from tangents.core.errors import require_formable
 from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.improper.subspace import Subspace
-from tangents.distributions.validity import factorised_if_definite, may_be_singular
+from tangents.distributions.validity import may_be_singular
 from tangents.kernels.arrays import diagonal, matmul, nan_unless, symmetric_part
 from tangents.kernels.dense import general
 from tangents.kernels.dense.semidefinite import any_root
@@ -31,6 +31,7 @@ from tangents.matrices.cholesky import Cholesky
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.equivalents import factorised
 from tangents.matrices.inverse import Inverse
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.low_rank import LowRank
 from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal, low_rank_precision
 from tangents.matrices.quasiseparable import Quasiseparable, sources
@@ -162,7 +163,7 @@ def implicitly(cov: AbstractMatrix, H: AbstractMatrix, D: Any) -> Changed | None
 
 
 def _released(cov: AbstractMatrix, rows: Array) -> Changed:
-    solved = factorised_if_definite(cov)
+    solved = with_roots(cov)
     return Restricted(cov, rows[:0], rows), Subspace.of(
         solved.matmul_columns, rows[:0], rows
     ).correction / 2

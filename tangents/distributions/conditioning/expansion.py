@@ -9,13 +9,14 @@ one predictor, and `curvature.py` takes care of any other C. So a step of Newton
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from tangents.distributions.conditioning.likelihoods import as_varied_as
 from tangents.distributions.conditioning.masks import scaled_rows
 from tangents.distributions.conditioning.posterior import (
     CurvedPosterior,
@@ -24,6 +25,8 @@ from tangents.distributions.conditioning.posterior import (
     find_posterior,
     normalising_constant,
 )
+from tangents.distributions.conditioning.zero_variances import with_floor
+from tangents.distributions.density import balanced_squares
 from tangents.distributions.validity import may_be_singular
 from tangents.kernels.arrays import at_least, diagonal
 from tangents.kernels.xla.lasting import lasting_jvp
@@ -31,7 +34,6 @@ from tangents.matrices import AbstractMatrix, ScaledIdentity
 from tangents.matrices.block_diagonal import BlockDiagonal
 from tangents.matrices.diagonal import Diagonal
 from tangents.matrices.symmetric import Symmetric
-from tangents.rules.linalg import invquad_rule
 
 
 def applied(W: Array, x: Array) -> Array:
@@ -78,6 +80,22 @@ class Model(NamedTuple):
     width: int
     request: Request
 
+    @classmethod
+    def of(
+        cls,
+        mean: Array,
+        cov: AbstractMatrix,
+        H: AbstractMatrix,
+        terms: Any,
+        width: int,
+        **options: bool,
+    ) -> "Model":
+        mean = as_varied_as(terms, mean, H)
+        bare = cls(mean, cov, H, terms, width, Request(cov, jnp.array(True)))
+        weights = jnp.abs(diagonal(bare.curvature(lax.stop_gradient(bare.image(mean))))).ravel()
+        prior = with_floor(cov, H, jnp.where(jnp.isfinite(weights) & (weights > 0), weights, 1))
+        return bare._replace(cov=prior, request=Request.of(prior, mean.dtype, **options))
+
     def image(self, x: Array) -> Array:
         return self.H.matmul_columns(x[:, None]).reshape(-1, self.width)
 
@@ -90,21 +108,41 @@ class Model(NamedTuple):
 
         return jax.vmap(column, out_axes=2)(jnp.eye(self.width, dtype=eta.dtype))
 
+    def _observed(self, scales: Array, request: Request) -> Posterior:
+        noise = ScaledIdentity(jnp.ones((), scales.dtype), scales.size)
+        return find_posterior(self.cov, scaled_rows(self.H, scales.ravel()), noise, request)
+
     def posterior(self, weights: Weights, is_search: bool = False) -> Posterior:
         """It is a `CurvedPosterior`, unless its class could only take C as I."""
-        scales, C = weights.scales.ravel(), weights.shape
+        C = weights.shape
         curvature = Diagonal(C.ravel()) if self.width == 1 else BlockDiagonal(Symmetric(C))
-        request = self.request._replace(curvature=curvature, is_search=is_search)
-        noise = ScaledIdentity(jnp.ones((), scales.dtype), len(scales))
-        return find_posterior(self.cov, scaled_rows(self.H, scales), noise, request)
+        return self._observed(
+            weights.scales, self.request._replace(curvature=curvature, is_search=is_search)
+        )
 
-    def squares(self, shift: Array, pull: Array) -> Array:
-        """shiftᵀ Σ⁻¹ shift. Where Σ has no inverse, it is read from Σ⁻¹ shift = Hᵀ `pull`."""
-        prior = self.request.anchored.whole if self.request.anchored else self.request.prior
-        if prior is None or may_be_singular(prior):
-            return jnp.sum(pull * self.image(shift))
-        balanced = prior.balanced_form()
-        return invquad_rule(balanced.matrix, balanced.divided(shift))
+    def squares(self, shift: Array, pull: Array, scales: Array) -> Array:
+        """shiftᵀ Σ⁻¹ shift, for a shift with Σ⁻¹ shift = Hᵀ `pull`."""
+        anchored = self.request.anchored
+        prior = anchored.whole if anchored else self.request.prior
+        if prior is not None and not may_be_singular(prior):
+            return balanced_squares(prior, shift)
+        if anchored and not may_be_singular(solved := anchored.tied_down()[1]):
+            return anchored.squares(solved, shift[:, None])[0]
+        # Σ has no inverse. The sum of pull · H shift would do, but under strong data the pull is a
+        # small difference of large terms. The shift is also what observing S H x as S H shift +
+        # pull / S would give, so the strong rows' part is read from the evidence of that.
+        moved, S = self.image(shift), lax.stop_gradient(scales)
+        is_strong, seen = jnp.abs(pull) < S * S * jnp.abs(moved), S * moved + pull / S
+        strong, weak = jnp.where(is_strong, seen, 0), jnp.where(is_strong, 0, seen)
+        found: Any = self._observed(S, self.request._replace(is_search=True))
+        of_strong = found.log_evidence(0 * strong.ravel()) - found.log_evidence(strong.ravel())
+        crossed = weak * S * self.image(found.shift((2 * strong + weak).reshape(-1, 1))[:, 0])
+        rest = jnp.where(
+            is_strong,
+            -((jnp.where(is_strong, pull, 0) / S) ** 2),
+            moved * (S * S * moved + 2 * pull),
+        )
+        return 2 * of_strong + jnp.sum(rest - crossed)
 
     def kept_volume(self, found: Posterior) -> Array:
         """½ log det of the posterior's covariance over the prior's: the evidence of no surprise."""

@@ -19,24 +19,35 @@ from tangents.distributions.conditioning.likelihoods import (
     coupled_message,
     probe,
     raise_first,
+    read_start,
     read_terms,
 )
 from tangents.distributions.conditioning.mode import MOST_STEPS, mode
 from tangents.distributions.conditioning.posterior import (
     CurvedPosterior,
     Posterior,
-    Request,
 )
-from tangents.distributions.conditioning.updating import LEFT_FLAT, unchanged
+from tangents.distributions.conditioning.updating import (
+    LEFT_FLAT,
+    TOO_PRECISE_FOR_SERIES,
+    unchanged,
+)
+from tangents.distributions.conditioning.zero_variances import refuse_singular_prior, without_floor
+from tangents.distributions.singular import refuse_nan
 from tangents.distributions.validity import spoiled_unless
-from tangents.kernels.arrays import diagonal, epsilon, nan_unless
+from tangents.kernels.arrays import diagonal, epsilon, nan_unless, stack
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.low_rank_plus_diagonal import low_rank_precision
-from tangents.matrices.reading.operands import as_real_vectors, operation
+from tangents.matrices.reading.operands import operation
 
 CLASS_IS_TOO_NARROW = (
     "log_likelihood is not concave where the search ended, and the posterior's class, such as a "
     "low-rank precision, cannot hold negative curvature. Pass dense=False, or a dense prior. Check "
     "its sign too: it is a log-likelihood, not a loss."
+)
+TOO_STRONG = (
+    "Rounding would decide the posterior: the data are so much stronger than the prior that this "
+    "precision cannot hold the directions which they leave open. Use float64."
 )
 _FAULTS = (
     coupled_message("log_likelihood") + " For terms of several predictors, pass `width`.",
@@ -45,6 +56,7 @@ _FAULTS = (
     "the posterior's precision is not positive definite. Pass another `start`. Check the sign too: "
     "it is a log-likelihood, not a loss.",
     LEFT_FLAT,
+    TOO_STRONG,
     f"The search for the mode did not converge in {MOST_STEPS} steps. Check that log_likelihood is "
     "smooth, and is finite at the start. Under a flat prior it may have no maximum, as with "
     "separated binary data. A very vague prior may need float64.",
@@ -85,13 +97,19 @@ def loses_curvature(model: Model, found: Posterior, weights: Weights) -> Array:
     return _matters(model, found, weights, weights.shape[:, 0] < 0)
 
 
-def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, Array]:
+def _approximate(
+    model: Model, cov: AbstractMatrix, start: Array | None
+) -> tuple[Array, Any, Array, Array]:
     shift, converged = mode(model, start)
     eta, request = model.image(model.mean + shift), model.request
     weights = Weights.of(model.curvature(eta))
     found = model.posterior(weights)
     volume = model.kept_volume(found)
-    evidence = jnp.sum(model.terms(eta)) - model.squares(shift, model.slope(eta)) / 2 + volume
+    evidence = (
+        jnp.sum(model.terms(eta))
+        - model.squares(shift, model.slope(eta), weights.scales) / 2
+        + volume
+    )
 
     eta, weights = lax.stop_gradient((eta, weights))
     is_lost = loses_curvature(model, found, weights)
@@ -105,11 +123,15 @@ def _approximate(model: Model, start: Array | None) -> tuple[Array, Any, Array, 
         is_lost | (is_saddle & is_thin),
         is_saddle,
         is_singular & (request.anchored is not None),
+        is_singular & converged,
         ~(converged & jnp.isfinite(evidence)),
     ]
     valid = ~reduce(or_, faults)
-    mean, cov = nan_unless(valid, model.mean + shift), spoiled_unless(valid, found.cov)
-    return mean, cov, nan_unless(valid, evidence), jnp.stack([fault & ~valid for fault in faults])
+    mean, cov = (
+        nan_unless(valid, model.mean + shift),
+        spoiled_unless(valid, without_floor(found.cov, cov, request)),
+    )
+    return mean, cov, nan_unless(valid, evidence), stack([fault & ~valid for fault in faults])
 
 
 def _least_curvature(C: Array) -> Array:
@@ -121,20 +143,20 @@ def _least_curvature(C: Array) -> Array:
 def laplace(
     mean: Array, cov: Any, H: Any, log_likelihood: Likelihood, width: int, start: Any, dense: bool
 ) -> tuple[Array, Any, Array]:
-    direct, n = H is None, mean.shape[-1]
-    start = None if start is None else as_real_vectors(start, "start", n, "the Gaussian")
+    direct, start = H is None, read_start(start, H, mean.shape[-1])
     mean, cov, H, terms = read_terms(mean, cov, H, log_likelihood, "log_likelihood", width)
     if H.matrix_shape[0] == 0:
         return unchanged(mean, cov, [H])
 
     # This is a new function at each call, and so is traced afresh: the data may have changed.
     def one(mean: Array, cov: Any, H: Any, start: Any) -> tuple[Array, Any, Array, Array]:
-        request = Request.of(cov, mean.dtype, direct=direct, dense=dense)
         start = None if start is None else lax.stop_gradient(start.astype(mean.dtype))
-        return _approximate(Model(mean, cov, H, terms, int(width), request), start)
+        return _approximate(
+            Model.of(mean, cov, H, terms, int(width), direct=direct, dense=dense), cov, start
+        )
 
-    mean, cov, evidence, faults = operation(vectorize(one, 1, MATRIX, MATRIX, 1))(
-        mean, cov, H, start
-    )
+    *found, faults = operation(vectorize(one, 1, MATRIX, MATRIX, 1))(mean, cov, H, start)
+    refuse_singular_prior(found[1], cov, H)
     raise_first(faults, _FAULTS)
-    return mean, cov, evidence
+    refuse_nan(found[1], (cov, H), TOO_PRECISE_FOR_SERIES, valid=(cov,))
+    return found[0], found[1], found[2]

@@ -12,10 +12,12 @@ from jaxtyping import Array
 from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
 from tangents.distributions.arguments import as_linear_map
-from tangents.kernels.arrays import epsilon
+from tangents.kernels.arrays import epsilon, varying_like
 from tangents.matrices import ScaledIdentity
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.reading.inputs import in_common_dtype
-from tangents.matrices.reading.operands import as_matrix
+from tangents.matrices.reading.labels import require_one_order
+from tangents.matrices.reading.operands import as_matrix, as_real_vectors
 
 Likelihood = Callable[[Array], Array]
 
@@ -45,6 +47,19 @@ def read_terms(
     return mean, cov, H, lambda eta: function(eta.reshape(shape)).astype(eta.dtype)
 
 
+def as_varied_as(terms: Likelihood, mean: Array, H: AbstractMatrix) -> Array:
+    """The mean, marked under `shard_map` as differing wherever the terms do.
+
+    JAX would otherwise add up every device's slopes, as it does for a shared parameter.
+    """
+    return varying_like(mean, terms(H.matmul_columns(mean[:, None])[:, 0]))
+
+
+def read_start(start: Any, H: Any, n: int) -> Array | None:
+    require_one_order({"H's columns": (H, -1), "start": (start, -1)})
+    return None if start is None else as_real_vectors(start, "start", n, "the Gaussian")
+
+
 def coupled_message(name: str) -> str:
     return (
         f"{name} must act entry by entry, but one of its terms depends on several entries of H x. "
@@ -54,7 +69,9 @@ def coupled_message(name: str) -> str:
 
 def probe(like: Array) -> Array:
     """Positive numbers with no pattern that a user's function could cancel."""
-    return 2 + jnp.cos(jnp.arange(like.size, dtype=like.dtype)).reshape(like.shape)
+    return 2 + jnp.cos(jnp.arange(like.size, dtype=like.dtype)).reshape(like.shape) * jnp.ones_like(
+        like
+    )
 
 
 def mixes_entries(terms: Likelihood, eta: Array) -> Array:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.distributions.conditioning.expansion import Model, Weights, applied, curvature_floor
-from tangents.kernels.arrays import epsilon
+from tangents.kernels.arrays import epsilon, while_loop
 
 MOST_STEPS = 100
 # After one step on which the quadratic model holds, each further one squares the error.
@@ -63,10 +63,10 @@ def _length(model: Model, eta: Array, move: Array, pull: Array, pulled: Array) -
         return ~is_enough & (t > jnp.finfo(t.dtype).tiny)
 
     start = rise(0.0)
-    t = lax.while_loop(
+    t = while_loop(
         lambda t: (rise(2 * t) > 2 * t * doubt) & (t < 2**10), lambda t: 2 * t, jnp.ones_like(start)
     )
-    return lax.while_loop(is_too_long, lambda t: t / 2, t)
+    return while_loop(is_too_long, lambda t: t / 2, t)
 
 
 def _is_quadratic(model: Model, eta: Array, move: Array, resolution: Array) -> Array:
@@ -134,7 +134,7 @@ def searched_mode(model: Model, start: Array | None) -> _Search:
     like = model.newton(Weights.of(model.curvature(model.image(shift))), shift)[0]
     zero = jnp.zeros_like(like, shape=())
     pull, flag, count = jnp.zeros_like(model.image(like)), zero > 0, zero.astype(int)
-    return lax.while_loop(
+    return while_loop(
         lambda state: (state.calm_steps < CALM_STEPS) & (state.steps < MOST_STEPS),
         partial(_step, model),
         _Search(shift + zero, pull, flag | (start is None), zero + jnp.inf, flag, count, count),

@@ -10,11 +10,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from tangents.core.trees import held_fixed
 from tangents.distributions.conditioning import curvature
 from tangents.distributions.density import log_density
 from tangents.distributions.improper.anchoring import Anchored, anchored
 from tangents.distributions.validity import may_be_singular, spoiled_unless
-from tangents.kernels.arrays import in_any_member, nan_unless
+from tangents.distributions.variances import unchecked_variances
+from tangents.kernels.arrays import in_any_member, nan_unless, varying_like
+from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.matrices import (
     AbstractMatrix,
     Cholesky,
@@ -30,6 +34,7 @@ from tangents.matrices.dispatch.table import (
 )
 from tangents.matrices.equivalents import equivalent, factorised, with_equivalents
 from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.sparse_matrix import as_sparse
 
@@ -76,7 +81,7 @@ class CurvedPosterior(Posterior):
 class Request(NamedTuple):
     """What the library's own rules know beyond the three matrices."""
 
-    prior: AbstractMatrix  # factorised, unless it may be singular
+    prior: AbstractMatrix  # as `with_roots` gives it
     valid: Array  # whether the prior is
     direct: bool = False  # the user gave no H
     exact: bool = False  # the user gave no noise
@@ -92,10 +97,8 @@ class Request(NamedTuple):
         if holds_improper(cov):
             read = anchored(cov, dtype)
             return cls(cov, read.valid, anchored=read, **options)
-        if may_be_singular(cov):
-            return cls(cov, cov.semidefiniteness(), **options)
-        prior = factorised(cov)
-        return cls(prior, jnp.isfinite(prior.logdet()), **options)
+        prior = with_roots(cov)
+        return cls(prior, prior.semidefiniteness(), **options)
 
 
 def find_posterior(
@@ -190,5 +193,35 @@ def evidence_by_densities(
     """p(y) = p(y | x) p(x) / p(x | y) for every x. At the posterior mean, no term is negative."""
     shift = found.shift(surprise[:, None])
     likelihood = log_density(surprise - H.matmul_columns(shift)[:, 0], noise)
-    peak = log_density(jnp.zeros_like(shift[:, 0]), factorised(found.cov))
-    return likelihood + (log_density(shift[:, 0], prior) - peak)
+    solved = factorised(found.cov)
+    peak = log_density(jnp.zeros_like(shift[:, 0]), solved)
+    return (
+        likelihood
+        + (log_density(shift[:, 0], prior) - peak)
+        + zero_unless_cancelled(solved, H, noise)
+    )
+
+
+def zero_unless_cancelled(
+    posterior: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix
+) -> Array:
+    """Zero, whose gradient in the noise is NaN if that of an evidence by densities has no digit.
+
+    For each row, that gradient is (1 − h) / r, where r is the row's noise, and h r is the posterior
+    variance of what it sees. It is found as a difference, with an error of a few u / r.
+    """
+    zero, (m, n) = jnp.zeros((), noise.dtype), H.matrix_shape
+    if m > n and isinstance(noise, ScaledIdentity):  # the h add up to at most n
+        return zero
+
+    def moving(noise: AbstractMatrix, posterior: AbstractMatrix, H: AbstractMatrix) -> Array:
+        r = lax.stop_gradient(noise.diagonal())
+        weights, left = jnp.min(r) / r, 1 - unchecked_variances(posterior, H) / r
+        has_digits = jnp.linalg.norm(weights * left) > least_nonzero_eigenvalue(
+            r
+        ) * jnp.linalg.norm(weights)
+        return 0 * nan_unless(has_digits, jnp.sum(noise.diagonal()))
+
+    return with_derivatives_of(
+        moving, varying_like(zero, noise.diagonal()), noise, *held_fixed((posterior, H))
+    )

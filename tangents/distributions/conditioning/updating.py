@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
-from tangents.core.errors import UnstableSmootherWarning, require_formable
+from tangents.core.errors import NotPositiveDefiniteError, require_formable
 from tangents.core.trees import is_traced
 from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
 from tangents.distributions.conditioning import (
@@ -28,9 +28,19 @@ from tangents.distributions.conditioning.masks import (
     seen_entries,
 )
 from tangents.distributions.conditioning.posterior import Request, find_posterior
+from tangents.distributions.conditioning.weights import row_weights
+from tangents.distributions.conditioning.zero_variances import (
+    refuse_singular_prior,
+    with_floor,
+    without_floor,
+)
 from tangents.distributions.residuals import as_step
-from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan
-from tangents.distributions.validity import is_covariance, may_be_singular, spoiled_unless
+from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan, with_density
+from tangents.distributions.validity import (
+    has_image,
+    may_be_singular,
+    spoiled_unless,
+)
 from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.matrices import (
     AbstractMatrix,
@@ -48,10 +58,10 @@ from tangents.matrices.reading.operands import as_matrix, as_operand, as_real_ve
 from tangents.matrices.sparse_algebra import holds_sparse
 
 LEFT_FLAT = (
-    "The observations leave the posterior flat along some direction, or singular at this "
-    "precision. "
-    "Drop fixed effects that are collinear or never observed. If an intercept stands beside an "
-    "intrinsic field, `restrict` the field to sum to zero."
+    "The observations leave the posterior flat along some direction, or too nearly so for this "
+    "precision. Drop fixed effects that are collinear or never observed. If an intercept stands "
+    "beside an intrinsic field, `restrict` the field to sum to zero. If the model is sound, centre "
+    "its regressors, or use float64."
 )
 _REDUNDANT = (
     "The exact observations are redundant: some follow from the others, or from what the Gaussian "
@@ -74,14 +84,19 @@ _TOO_ALIKE = (
     "The covariance of the observations is singular at this precision: the prior is so vague that "
     "it hides their noise. Tighten the prior, use float64, or pass dense=True."
 )
-_TOO_PRECISE = (
+TOO_PRECISE_FOR_SERIES = (
     "Rounding would decide the posterior: the noise is too small a share of the series' own "
     "variance. Use float64 or more noise, or `StateSpace.smooth`, which takes exact observations."
+)
+_UNSTABLE = (
+    "A smoother that took this step would magnify its rounding without bound: some direction of "
+    "the state is nearly known, and gets almost no new noise. Use `StateSpace.smooth`, which is "
+    "stable at every state."
 )
 _RANK_IN_DOUBT = (
     "Rounding would decide the rank of the covariance of A x + ε, and so the gain: some of its "
     "coordinates follow from the others almost exactly. Add noise to them, drop them, or use "
-    "float64."
+    "float64. To smooth a series, use `StateSpace.smooth`, which needs no such gain."
 )
 
 
@@ -93,7 +108,7 @@ def _is_empty(noise: Any, m: int) -> bool:
 def unchanged(mean: Array, cov: Any, others: list[Any]) -> tuple[Array, Any, Array]:
     """The result of no observations: the prior, and an evidence of 0 for each member."""
     mean, cov, _ = in_common_precision(mean, cov, others)
-    shape, valid = batch_shape([mean[..., None], cov, *others]), is_covariance(as_matrix(cov))
+    shape, valid = batch_shape([mean[..., None], cov, *others]), has_image(cov)
     mean = spoiled_unless(valid, jnp.broadcast_to(mean, (*shape, mean.shape[-1])), 1)
     return mean, spoiled_unless(valid, cov), nan_unless(valid, jnp.zeros(shape, mean.dtype))
 
@@ -123,6 +138,7 @@ def update(
     """The posterior's mean and covariance, and the log evidence if it is asked for."""
     labelled = {"H's rows": (H, 0), "y": (y, -1), "observed": (observed, -1)}
     require_one_order(labelled | both_axes("the noise", noise))
+    require_one_order({"y's rows": (y, 0), "observed's rows": (observed, 0)})
     H = None if H is None else as_linear_map(H, "H", mean.shape[-1])
     m = mean.shape[-1] if H is None else as_matrix(H).matrix_shape[0]
     noise = None if noise is None or _is_empty(noise, m) else as_noise(noise, m, "H")
@@ -132,13 +148,15 @@ def update(
         return unchanged(mean, cov, [H, y[..., None]])
     result = _update(mean, cov, H, y, noise, observed, with_evidence, bool(dense))
     _warn_of_wide_factor(result[1])
+    if noise is not None and not may_be_singular(noise):
+        refuse_singular_prior(result[1], cov, (H, noise))
     if holds_improper(cov):
         refuse_nan(result[1], (cov, H, noise), LEFT_FLAT, valid=(cov, noise))
     elif noise is None or may_be_singular(noise):
         no_factor = noise is not None and isinstance(cov, Cholesky)
         refuse_nan(result[1], (cov, H, noise), _NO_FACTOR if no_factor else _REDUNDANT)
     elif isinstance(result[1], Quasiseparable):
-        refuse_nan(result[1], (cov, H, noise), _TOO_PRECISE, valid=(cov, noise))
+        refuse_nan(result[1], (cov, H, noise), TOO_PRECISE_FOR_SERIES, valid=(cov, noise))
     elif isinstance(cov, Semidefinite):
         refuse_nan(result[1], (cov, H, noise), TOO_VAGUE_FOR_ENTRIES, valid=(cov, noise))
     elif isinstance(result[1], Conditioned):
@@ -172,9 +190,11 @@ def _update(
         if observed is not None:
             H, noise = scaled_rows(H, observed.astype(y.dtype)), masked_covariance(noise, observed)
             y = seen_entries(y, observed)
-        posterior = find_posterior(
-            cov, H, noise, Request.of(cov, y.dtype, direct=direct, exact=exact, dense=dense)
-        )
+        # The rules for singular noise take a singular prior as it is.
+        prior = cov if may_be_singular(noise) else with_floor(cov, H, row_weights(noise))
+        request = Request.of(prior, y.dtype, direct=direct, exact=exact, dense=dense)
+        posterior = find_posterior(prior, H, noise, request)
+        new_cov = posterior.cov if prior is cov else without_floor(posterior.cov, cov, request)
         surprise = y[:, None] - H.matmul_columns(mean[:, None])
         evidence: Any = posterior.log_evidence
         evidence = evidence(surprise[:, 0]) if with_evidence else None
@@ -182,7 +202,7 @@ def _update(
             # With nothing seen, the terms would leave rounding. The product keeps any NaN.
             evidence += hidden_constant(observed, y.dtype)
             evidence *= jnp.any(observed).astype(y.dtype)
-        return mean + posterior.shift(surprise)[:, 0], posterior.cov, evidence
+        return mean + posterior.shift(surprise)[:, 0], new_cov, evidence
 
     model, ranks = (cov, H, noise, observed), (MATRIX, MATRIX, MATRIX, 1)
     new_mean, new_cov, evidence = vectorize(as_step(one, cov), 1, 1, *ranks)(mean, y, *model)
@@ -223,27 +243,22 @@ def reverse(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, A
     m = as_matrix(A).matrix_shape[0]
     require_formable((mean.shape[-1], max(m, mean.shape[-1])), cov, A)
     noise = LowRank(jnp.zeros((m, 0), mean.dtype)) if noise is None else as_noise(noise, m, "A")
-    result = _reverse(mean, cov, A, as_offset(b, m), noise)
+    gain, offset, rest, is_stable = _reverse(mean, cov, A, as_offset(b, m), noise)
+    if not is_traced(is_stable) and not is_stable.all():
+        raise NotPositiveDefiniteError(_UNSTABLE)
     if may_be_singular(cov) or may_be_singular(noise):
-        refuse_nan(result[0], (cov, A, noise), _RANK_IN_DOUBT, valid=(cov, noise))
-    if may_be_singular(cov) and is_traced(result):
-        warnings.warn(
-            "A smoother that is built on `reverse` can be wrong, with no error, when its state may "
-            f"be singular, as a {type(cov).__name__} may. Each step is right, but if a direction "
-            "becomes known and gets no new noise, later steps magnify its rounding without bound. "
-            "Use `StateSpace.smooth`, which is stable at every state.",
-            UnstableSmootherWarning,
-            stacklevel=4,  # past `MvNormal.reverse`, to its caller
-        )
-    return result
+        refuse_nan(gain, (cov, A, noise), _RANK_IN_DOUBT, valid=(cov, noise))
+    return with_density(
+        (gain, offset, rest), "reverse step in this class", cov, points=(mean, A, b, noise)
+    )
 
 
 @operation
-def _reverse(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Array, Array, Any]:
+def _reverse(mean: Array, cov: Any, A: Any, b: Any, noise: Any) -> tuple[Any, ...]:
     mean, cov, A, b, noise = in_common_dtype(
         mean, as_matrix(cov), as_matrix(A), b, as_matrix(noise)
     )
-    gain, rest = vectorize(reversed_map, MATRIX, MATRIX, MATRIX)(cov, A, noise)
+    gain, rest, is_stable = vectorize(reversed_map, MATRIX, MATRIX, MATRIX)(cov, A, noise)
     expected = A.matmul_columns(mean[..., None])[..., 0]
     expected = expected if b is None else plus(expected, b)
-    return gain, plus(mean, -matmul(gain, expected[..., None])[..., 0]), rest
+    return gain, plus(mean, -matmul(gain, expected[..., None])[..., 0]), rest, is_stable

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import rule
 from tangents.core.kinds import Thunk
 from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels.arrays import matmul, nan_unless, symmetric_part, with_value
+from tangents.kernels.arrays import matmul, nan_unless, stack, symmetric_part, with_value
 from tangents.kernels.bands import band_factor, banded
 from tangents.kernels.dense import gaussian
 from tangents.kernels.low_rank import low_rank_divergence
@@ -155,7 +155,7 @@ def banded_kl(offset: Array, P: Any, Q: Any, triangles: Any = None) -> Divergenc
         difference -= q.matrix.lower_bands(width)
         if triangles:
             in_units = partial(banded.scaled_on_both_sides, d=power_of_two(-q.unit, offset.dtype))
-            difference = jnp.mean(jnp.stack([in_units(a) - in_units(b) for a, b in triangles]), 0)
+            difference = jnp.mean(stack([in_units(a) - in_units(b) for a, b in triangles]), 0)
         exact = band_factor.factor_difference(difference, p_factor, q_factor)
         change = with_value(jnp.where(jnp.all(jnp.abs(difference) < 0.25), exact, change), change)
     products = band_factor.inverse_bands(q_factor) * banded.gram(change)

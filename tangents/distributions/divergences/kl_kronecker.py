@@ -19,7 +19,7 @@ from tangents.distributions.divergences.kl_forms import (
 )
 from tangents.distributions.divergences.like_pairs import family
 from tangents.distributions.fused import fused_rule
-from tangents.kernels.arrays import nan_unless
+from tangents.kernels.arrays import nan_unless, stack
 from tangents.kernels.dense import kronecker_divergence
 from tangents.kernels.units import power_of_two
 from tangents.kernels.xla.cpu import stored
@@ -32,7 +32,7 @@ def _log_sizes(ps: list[AbstractMatrix], qs: list[AbstractMatrix]) -> Array:
     sizes = [q.matrix_shape[0] for q in qs]
     ratios = [jnp.log2(p.diagonal()) - jnp.log2(q.diagonal()) for p, q in zip(ps, qs, strict=True)]
     # As the rows of one array, the two pairs share their compiled kernels.
-    rows = jnp.stack([jnp.pad(x, (0, max(sizes) - len(x)), constant_values=-inf) for x in ratios])
+    rows = stack([jnp.pad(x, (0, max(sizes) - len(x)), constant_values=-inf) for x in ratios])
     largest = jnp.max(rows, axis=1)
     sums = jnp.sum(jnp.exp2(rows - largest[:, None]), axis=1)
     return largest + jnp.log2(sums / jnp.array(sizes, sums.dtype))
@@ -55,8 +55,8 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
     # The whole of c may be beyond the range of the dtype, so it is applied in two steps.
     first = jnp.floor(whole / 2)
     signs = jnp.array([[-1], [1]], a.dtype)
-    exponents = (signs * jnp.stack([first, whole - first])[None]).astype(jnp.int32)
-    fractions = signs * jnp.stack([0 * rest, rest / 2])[None]
+    exponents = (signs * stack([first, whole - first])[None]).astype(jnp.int32)
+    fractions = signs * stack([0 * rest, rest / 2])[None]
     roots = stored(power_of_two(exponents, a.dtype) * jnp.exp2(fractions))
 
     def moved(A: AbstractMatrix, roots: Array) -> AbstractMatrix:

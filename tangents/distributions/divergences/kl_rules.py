@@ -11,7 +11,7 @@ from tangents.distributions.divergences import kl_forms
 from tangents.distributions.divergences.kl_forms import Divergence
 from tangents.distributions.divergences.kl_kronecker import kronecker_kl
 from tangents.distributions.divergences.like_pairs import alike, family
-from tangents.kernels.arrays import nan_unless, promote
+from tangents.kernels.arrays import nan_unless, promote, stack
 from tangents.matrices import BlockDiagonal, Inverse
 from tangents.matrices.abstract.costs import Cost, cost_of_parts, trace_member
 from tangents.matrices.block_diagonal import same_blocks
@@ -112,7 +112,7 @@ def _by_blocks(
     offsets = P.split_by_block(offset)
     found = P.map_blocks(lambda _, p, q, x: route(p, q).run(x), P.blocks, Q.blocks, offsets)
     if not P.is_stacked:
-        found = [jnp.stack(promote(*column)) for column in zip(*found, strict=True)]
+        found = [stack(promote(*column)) for column in zip(*found, strict=True)]
     total, excess = map(jnp.sum, found)
     # One bad block spoils every block's gradient.
     return Divergence(nan_unless(~jnp.isnan(total), total), excess)

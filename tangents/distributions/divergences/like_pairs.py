@@ -89,7 +89,11 @@ def _as_built_in(P: AbstractMatrix, Q: AbstractMatrix) -> Pair:
 def _formed(A: AbstractMatrix) -> AbstractMatrix:
     if isinstance(A, DENSE):
         return A
-    return PDMat(A.checked_dense()) if _is_foreign(A) else Cholesky(A.cholesky().checked_dense())
+    return (
+        PDMat(A.checked_dense())
+        if _is_foreign(A)
+        else Cholesky(A.cholesky().checked_dense(), lower=True)
+    )
 
 
 def _through_factor(A: AbstractMatrix) -> AbstractMatrix:
@@ -123,4 +127,6 @@ def _square_of(root: AbstractMatrix) -> AbstractMatrix | None:
     if not traits.stores_dense:
         return None
     triangle = vectorize(lambda R: orthonormalise(R.T, jnp.zeros_like(R[:, 0])).factor, 2)
-    return definite(Cholesky(root.to_dense() if is_lower else triangle(root.to_dense())))
+    return definite(
+        Cholesky(root.to_dense() if is_lower else triangle(root.to_dense()), lower=True)
+    )

@@ -12,6 +12,7 @@ from tangents.core.errors import require_formable
 from tangents.distributions.divergences.kl import check_pair
 from tangents.distributions.improper.densities import require_proper
 from tangents.distributions.normal import MvNormal
+from tangents.distributions.singular import with_density
 from tangents.distributions.validity import is_covariance, may_be_singular
 from tangents.kernels.arrays import matmul, nan_unless
 from tangents.kernels.dense.spectral import rounding_tolerance, solve_lyapunov
@@ -109,4 +110,9 @@ def wasserstein2(p: MvNormal, q: MvNormal) -> Array:
     check_pair(p, q)
     for cov in (p.cov, q.cov):
         require_proper(cov, "Wasserstein distance")
-    return _wasserstein2(p, q)
+    found, definite_types = (
+        _wasserstein2(p, q),
+        [A for A in (p.cov, q.cov) if not may_be_singular(A)],
+    )
+    what = "Wasserstein distance in this class, such as a Semidefinite has"
+    return with_density(found, what, *definite_types, points=(p, q))

@@ -16,13 +16,21 @@ from jaxtyping import Array, PyTree
 
 from tangents.core.batching import MATRIX, batch_shape, leaf_batches, shares_leaves, vectorize
 from tangents.core.errors import NotPositiveDefiniteError, TangentError
+from tangents.core.exporting import register_for_export
 from tangents.core.registry import is_embedded
 from tangents.core.staging import compiled
 from tangents.core.trees import flatten, is_array, is_inexact, is_leaf, is_number, is_traced, split
-from tangents.distributions.free.roles import FREE, Role, is_whole_covariance, map_fields, unwrapped
-from tangents.kernels.arrays import nan_unless, promote
+from tangents.distributions.free.roles import (
+    FREE,
+    Role,
+    has_hook,
+    is_whole_covariance,
+    map_fields,
+    unwrapped,
+)
+from tangents.kernels.arrays import nan_unless, promote, stack
 from tangents.kernels.dense import general
-from tangents.matrices import AbstractMatrix, PDMat
+from tangents.matrices import AbstractMatrix, PDMat, patterns
 from tangents.matrices.abstract.composite import AbstractComposite
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.linear import AbstractDenseMatrix
@@ -78,6 +86,18 @@ def _warn_of_unknown_order(A: SparseSymmetric) -> None:
         )
 
 
+def _order_mark(like: Any, free: PyTree) -> Array | None:
+    """An empty leaf whose shape names the order of elimination, unless that is the usual one.
+
+    A file of leaves holds nothing static, but Equinox checks each leaf's shape as it loads one. So
+    free parameters that belong to another order are refused, and not read as another matrix.
+    """
+    label = patterns.order_label(like.pattern) if isinstance(like, SparseSymmetric) else None
+    if label is None or not jax.tree.leaves(free):
+        return None
+    return jnp.zeros((*free.shape[:-1], 0, label), free.dtype)
+
+
 @final
 class FreeNumber(eqx.Module):
     """The logarithm of how far a positive number lies above its bound."""
@@ -96,10 +116,15 @@ class FreeNumber(eqx.Module):
 class FreeMatrix(eqx.Module):
     """What a matrix's `to_free` gave, and the types that bring it back."""
 
+    order_mark: Array | None
     free: PyTree
     like: Template = eqx.field(static=True)  # the type whose map is used
     stored_as: Template = eqx.field(static=True)  # the structure that then holds the leaves
     ranks: tuple[int, ...] = eqx.field(static=True)  # of the free leaves of one matrix
+
+    def __init__(self, free: PyTree, like: Template, stored_as: Template, ranks: tuple[int, ...]):
+        self.free, self.like, self.stored_as, self.ranks = free, like, stored_as, ranks
+        self.order_mark = _order_mark(like(), free)
 
     # The free parameters of a sparse matrix hold the pivots of a factorisation. Its order varies
     # between platforms, so a pickle must bring its own.
@@ -109,7 +134,7 @@ class FreeMatrix(eqx.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only a pickle that holds no order is opened this way."""
-        vars(self).update(state)
+        vars(self).update(state, order_mark=_order_mark(state["like"](), state["free"]))
         _map_sparse(_warn_of_unknown_order, self.like())
 
     def _for_each(self, function: Any) -> Any:
@@ -194,6 +219,12 @@ def _unconstrained(x: Any, role: Role) -> Any:
     is_dense = is_array(bare) and must_be_definite
     if is_dense or (is_matrix and x.implements("to_free")):
         return _free_matrix(x, bare, must_be_definite)
+    if has_hook(x):
+        raise TangentError(
+            f"A {type(x).__name__} moves by a registered retraction, so its fields are not free. "
+            "Optimise the model as it is, with `keep_positive`. Or give the matrix that holds it "
+            "`to_free` and `from_free`."
+        )
     if must_be_definite and not (
         is_matrix and (x.positive_fields is not None or x.covariance_fields)
     ):
@@ -316,4 +347,7 @@ def log_jacobian(u: PyTree, *, of: Literal["fields", "matrix"]) -> Array:
                 'on its fields or its parts, and use of="fields", or pass each part by itself.'
             )
         terms.append(jnp.sum(volume))
-    return jnp.sum(jnp.stack(promote(*terms))) if terms else jnp.zeros(())
+    return jnp.sum(stack(promote(*terms))) if terms else jnp.zeros(())
+
+
+register_for_export("tangents", [FreeNumber, FreeMatrix])

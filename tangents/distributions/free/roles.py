@@ -1,6 +1,7 @@
 """Which parts of a model must stay valid: the one walk behind `retract` and `unconstrained`."""
 
 from collections.abc import Callable
+from functools import singledispatch
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,21 @@ class Role(NamedTuple):
 
 
 FREE, COVARIANCE = Role(), Role(is_covariance=True)
+
+
+@singledispatch
+def retraction_of(x: Any) -> Callable[[Any, Any], Any] | None:
+    """What `register_retraction` gave its class."""
+    return None
+
+
+def has_hook(x: Any) -> bool:
+    return retraction_of(x) is not None
+
+
+def holds_hook(tree: PyTree) -> bool:
+    """Whether it, or any value within it, moves by a registered retraction."""
+    return any(map(has_hook, jax.tree.leaves(tree, is_leaf=has_hook)))
 
 
 def role_of_field(x: Any, name: str, role: Role) -> Role:

@@ -14,8 +14,9 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import TangentError
+from tangents.core.trees import held_fixed
 from tangents.distributions.improper.subspace import Subspace, row_basis
-from tangents.distributions.validity import factorised_if_definite, is_covariance, may_be_singular
+from tangents.distributions.validity import may_be_singular
 from tangents.kernels.arrays import matmul, nan_unless, promote
 from tangents.kernels.dense.triangular import cholesky, solve_cholesky
 from tangents.kernels.singularity import least_nonzero_eigenvalue
@@ -33,6 +34,7 @@ from tangents.matrices.equivalents import equivalent
 from tangents.matrices.flat import Flat
 from tangents.matrices.intrinsic import Intrinsic, anchors_of
 from tangents.matrices.inverse import Inverse, holds_inverse, opened
+from tangents.matrices.lifted import with_roots
 from tangents.matrices.reading.operands import as_matrix
 from tangents.matrices.sparse_matrix import as_sparse
 from tangents.rules.linalg import balanced_logdet
@@ -108,17 +110,31 @@ class Anchored(NamedTuple):
         cov, solved = (_with_variances(A, 1 / roots / roots) for A in (self.cov, self.solved))
         return cov, solved, jnp.vstack([self.flat_rows() * roots[None], self.released])
 
-    def subspace(self, solved: AbstractMatrix, released: Array) -> tuple[Subspace, Array]:
-        """Its own, and whether it is proper. Directions that stay flat count as restricted too."""
-        null = jnp.vstack([self.flat_rows(), self.null])
-        if not len(null):
-            return Subspace.of(solved.matmul_columns, self.rows, released), jnp.array(True)
-        still_flat, used = _within(row_basis(null)[0], row_basis(self.rows)[0])
-        rows, used_rows = (
-            jnp.vstack([self.rows, still_flat]),
-            jnp.pad(used, (len(self.rows), 0), constant_values=True),
+    def squares(self, solved: AbstractMatrix, x: Array) -> Array:
+        """xᵀ Q x for columns x, with the improper precision Q, and `solved` from `tied_down`."""
+        x = jnp.where(self.flat_mask()[:, None], 0, x)
+        return solved.invquad_columns(x) - jnp.sum(matmul(self.released, x) ** 2, axis=0)
+
+    def subspace(
+        self, cov: AbstractMatrix, solved: AbstractMatrix, released: Array
+    ) -> tuple[Subspace, Array]:
+        """Its own, and whether it is proper, from what `tied_down` gave.
+
+        Directions that stay flat count as restricted too.
+        """
+        null, units = (
+            jnp.vstack([self.flat_rows(), self.null]),
+            typical_deviations(cov, released.dtype),
         )
-        return Subspace.of(solved.matmul_columns, rows, released, used_rows), ~jnp.any(used)
+        if not len(null):
+            return Subspace.of(solved.matmul_columns, self.rows, released, units), jnp.array(True)
+        found, used = _within(
+            row_basis(null / units[None])[0], row_basis(self.rows * units[None])[0]
+        )
+        still_flat = row_basis(found * units[None], (~used).astype(null.dtype))[0].T
+        rows = jnp.vstack([self.rows, still_flat])
+        used_rows = jnp.pad(used, (len(self.rows), 0), constant_values=True)
+        return Subspace.of(solved.matmul_columns, rows, released, units, used_rows), ~jnp.any(used)
 
 
 def _within(null: Array, restricted: Array) -> tuple[Array, Array]:
@@ -138,6 +154,14 @@ def typical_variances(A: AbstractMatrix) -> Array:
     parts = listed_blocks(A)
     found = (1 / x.inverse_diagonal() if holds_inverse(x) else x.diagonal() for x in parts)
     return jnp.concatenate(promote(*found))
+
+
+def typical_deviations(A: AbstractMatrix, dtype: Any) -> Array:
+    """Their roots, as powers of two. A variance of zero counts as the least of the others."""
+    variances = typical_variances(held_fixed(A)).astype(dtype)
+    least = jnp.min(jnp.where(variances > 0, variances, jnp.inf))
+    variances = jnp.where(variances > 0, variances, jnp.where(jnp.isfinite(least), least, 1))
+    return power_of_two(unit_of_variance(variances), dtype)
 
 
 def _with_variances(A: AbstractMatrix, variances: Array) -> AbstractMatrix:
@@ -164,9 +188,11 @@ def require_placed(A: Any, is_precision: bool = False) -> None:
 
 @singledispatch
 def anchored(A: AbstractMatrix, dtype: Any) -> Anchored:
-    solved, n = factorised_if_definite(A), A.matrix_shape[0]
+    solved, n = with_roots(A), A.matrix_shape[0]
     none, whole = jnp.zeros((0, n), dtype), None if may_be_singular(A) else solved
-    return Anchored(A, solved, whole, none, none, none, np.zeros(n, bool), is_covariance(solved))
+    return Anchored(
+        A, solved, whole, none, none, none, np.zeros(n, bool), solved.semidefiniteness()
+    )
 
 
 @anchored.register

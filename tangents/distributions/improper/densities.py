@@ -15,7 +15,7 @@ from tangents.distributions.arguments import as_linear_map
 from tangents.distributions.density import log_density, unless_infinite
 from tangents.distributions.improper.anchoring import anchored
 from tangents.distributions.improper.restricted import Reading, Restricted
-from tangents.distributions.improper.subspace import row_basis
+from tangents.distributions.improper.subspace import offset_within, row_basis
 from tangents.distributions.singular import refuse_nan
 from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.kernels.dense.triangular import solve_triangular
@@ -47,7 +47,7 @@ def restrict(mean: Array, cov: Any, A: Any, values: Any) -> tuple[Array, Restric
     result = _restrict(mean, cov, A, values)
     message = (
         "The restrictions are redundant: some rows of A follow from the others, or from what the "
-        "Gaussian already fixes. Give only independent ones."
+        "Gaussian already fixes, at this precision. Give only independent ones, or use float64."
     )
     refuse_nan(result[0], (mean, cov, A, values), message)
     return result
@@ -78,21 +78,15 @@ def _restrict(mean: Array, cov: Any, A: Any, values: Array) -> tuple[Array, Rest
 
 
 def _squares(read: Reading, x: Array) -> Array:
-    """xᵀ Q x for columns x, with the improper precision Q. A flat coordinate adds nothing."""
-    x = jnp.where(read.anchored.flat_mask()[:, None], 0, x)
-    return factorised(read.solved).invquad_columns(x) - jnp.sum(
-        matmul(read.anchored.released, x) ** 2, axis=0
-    )
+    return read.anchored.squares(factorised(read.solved), x)
 
 
 def _logdet(read: Reading) -> Array:
     return balanced_logdet(factorised(read.solved)) + read.subspace.correction
 
 
-def _is_off(basis: Array, x: Array, mean: Array) -> Array:
-    """Whether x is further from the subspace through `mean` than their rounding explains."""
-    miss, size = matmul(basis.T, (x - mean)[:, None]), jnp.linalg.norm(x) + jnp.linalg.norm(mean)
-    return jnp.linalg.norm(miss) > 2 * least_nonzero_eigenvalue(x) * size
+def _offset(read: Reading, x: Array, mean: Array) -> tuple[Array, Array]:
+    return offset_within(read.anchored.rows, read.subspace.units[:, 0], x, mean)
 
 
 def improper_log_density(x: Array, mean: Array, cov: AbstractMatrix) -> Array:
@@ -100,11 +94,9 @@ def improper_log_density(x: Array, mean: Array, cov: AbstractMatrix) -> Array:
     if not holds_improper(cov, Restricted) and (whole := anchored(cov, x.dtype).whole) is not None:
         return log_density(x - mean, whole)
     read, infinite = Reading.of(cov, x.dtype), jnp.isinf(x)
-    x, basis = jnp.where(infinite, 0, x), row_basis(read.anchored.rows)[0]
-    offset = (x - mean)[:, None]
-    squares = _squares(read, offset - matmul(basis, matmul(basis.T, offset)))[0]
-    value = nan_unless(read.valid, -(squares + _logdet(read) + len(x) * log(2 * pi)) / 2)
-    return unless_infinite(jnp.any(infinite) | _is_off(*lax.stop_gradient((basis, x, mean))), value)
+    offset, is_off = _offset(read, jnp.where(infinite, 0, x), mean)
+    value = -(_squares(read, offset)[0] + _logdet(read) + len(x) * log(2 * pi)) / 2
+    return unless_infinite(jnp.any(infinite) | is_off, nan_unless(read.valid, value))
 
 
 def restricted_entropy(mean: Array, cov: AbstractMatrix) -> Array:
@@ -114,11 +106,13 @@ def restricted_entropy(mean: Array, cov: AbstractMatrix) -> Array:
 
 def _are_apart(p: Reading, q: Reading, p_mean: Array, q_mean: Array) -> Array:
     """Whether two Gaussians lie on different subspaces."""
-    ours, theirs, *means = lax.stop_gradient((p.subspace, q.subspace, p_mean, q_mean))
-    turn = jnp.linalg.norm(ours.projected(theirs.basis))
+    ours, theirs = (
+        row_basis(lax.stop_gradient(x.anchored.rows * q.subspace.units.T))[0] for x in (p, q)
+    )
+    turn = jnp.linalg.norm(theirs - matmul(ours, matmul(ours.T, theirs)))
     is_turned = turn > least_nonzero_eigenvalue(p_mean) ** 0.5
     return (
-        is_turned | _is_off(theirs.basis, *means) | (len(p.anchored.rows) != len(q.anchored.rows))
+        is_turned | _offset(q, p_mean, q_mean)[1] | (len(p.anchored.rows) != len(q.anchored.rows))
     )
 
 
@@ -144,7 +138,7 @@ def _on_one_subspace(P: Any, Q: Any, p_mean: Array, q_mean: Array) -> Any:
 
     def run() -> Array:
         K, Z, V = p.subspace.removed, p.subspace.added, q.subspace.released
-        solved, offset = factorised(q.solved), q.subspace.projected((p_mean - q_mean)[:, None])
+        solved, offset = factorised(q.solved), _offset(q, p_mean, q_mean)[0]
         in_trace = jnp.sum(solved.invquad_columns(Z)) - jnp.sum(solved.invquad_columns(K))
         of_anchors = (
             jnp.sum(p.solved.quad_columns(V.T))

@@ -13,7 +13,7 @@ from tangents.distributions.arguments import as_covariance, as_linear_map
 from tangents.distributions.improper.anchoring import Anchored, anchored
 from tangents.distributions.improper.subspace import Subspace
 from tangents.kernels.arrays import epsilon, matmul, nan_unless, symmetric_part, times, with_value
-from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.kernels.singularity import probes
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.improper import AbstractImproper
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
     def of(cls, A: AbstractMatrix, dtype: Any) -> "Reading":
         read = anchored(A, dtype)
         cov, solved, released = read.tied_down()
-        return cls(read, cov, solved, *read.subspace(solved, released))
+        return cls(read, cov, solved, *read.subspace(cov, solved, released))
 
     @property
     def valid(self) -> Array:
@@ -47,21 +47,20 @@ class Reading(NamedTuple):
     def if_proper(self, x: Array) -> Array:
         return nan_unless(self.valid & self.is_proper, x)
 
-    def variances(self, of_base: Array, apply: Any, norms: Array) -> Array:
-        """Those of M x, from the proper Gaussian's, a function for M, and its squared row norms.
+    def variances(self, of_base: Array, apply: Any, sizes: Array) -> Array:
+        """Those of M x, from the proper Gaussian's and a function for M.
 
-        What the restrictions fix has a variance of exactly zero. Any other is NaN if the
-        subtraction would leave under a third of its digits.
+        `sizes` are the squared norms of the rows of M, in the subspace's units. What the
+        restrictions fix has a variance of exactly zero. Any other is NaN if the subtraction would
+        leave under a third of its digits.
         """
-        removed, added, fixed = (
-            jnp.sum(apply(x) ** 2, axis=1)
-            for x in (self.subspace.removed, self.subspace.added, self.subspace.basis)
+        subspace, least = self.subspace, epsilon(sizes) ** (2 / 3)
+        points = subspace.projected(subspace.units * probes(len(subspace.units), sizes.dtype))
+        removed, added, moved = (
+            jnp.sum(apply(x) ** 2, axis=1) for x in (subspace.removed, subspace.added, points)
         )
-        rest, is_fixed = (
-            of_base - removed + added,
-            fixed >= (1 - least_nonzero_eigenvalue(fixed)) * norms,
-        )
-        has_digits = is_fixed | (rest >= epsilon(rest) ** (2 / 3) * of_base)
+        rest, is_fixed = of_base - removed + added, moved <= least**2 * sizes
+        has_digits = is_fixed | (rest >= least * of_base)
         return self.if_proper(
             nan_unless(has_digits, jnp.where(is_fixed, with_value(0.0, rest), rest))
         )
@@ -123,7 +122,7 @@ class Restricted(AbstractImproper):
 
     def matmul_columns(self, x: Array) -> Array:
         read = Reading.of(self, self.dtype)
-        K, Z, x = read.subspace.removed, read.subspace.added, read.subspace.projected(x)
+        K, Z, x = read.subspace.removed, read.subspace.added, read.subspace.along(x)
         found = (
             read.solved.matmul_columns(x) - matmul(K, matmul(K.T, x)) + matmul(Z, matmul(Z.T, x))
         )
@@ -132,12 +131,14 @@ class Restricted(AbstractImproper):
     def quad_columns(self, x: Array) -> Array:
         read = Reading.of(self, self.dtype)
         return read.variances(
-            read.solved.quad_columns(x), lambda y: matmul(x.T, y), jnp.sum(x * x, axis=0)
+            read.solved.quad_columns(x),
+            lambda y: matmul(x.T, y),
+            jnp.sum((x * read.subspace.units) ** 2, axis=0),
         )
 
     def diagonal(self) -> Array:
         read = Reading.of(self, self.dtype)
-        return read.variances(read.solved.diagonal(), lambda y: y, jnp.ones((), self.dtype))
+        return read.variances(read.solved.diagonal(), lambda y: y, read.subspace.units[:, 0] ** 2)
 
     def root(self) -> AbstractMatrix:
         return _RestrictedRoot(self)

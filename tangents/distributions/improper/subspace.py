@@ -18,11 +18,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, matmul, nan_unless, symmetric_part
+from tangents.kernels.arrays import diagonal, matmul, nan_unless, stack, symmetric_part, with_value
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.semidefinite import is_singular
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
-from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.kernels.singularity import least_nonzero_eigenvalue, least_share_with_digits
 from tangents.kernels.units import sum_of_logs
 
 
@@ -54,7 +54,9 @@ class Subspace(NamedTuple):
     removed: Array  # K
     slack: Array  # C
     added: Array  # Z
-    basis: Array  # orthonormal, of the rows of A
+    # Angles and distances are measured in units of about each coordinate's deviation, as a column.
+    units: Array
+    basis: Array  # orthonormal, of the rows of A in those units
     # What turns log det Σ into the number that a density on the subspace has in its place.
     correction: Array
     valid: Array
@@ -65,6 +67,7 @@ class Subspace(NamedTuple):
         apply: Callable[[Array], Array],
         rows: Array,
         released: Array,
+        units: Array | None = None,
         used: Array | None = None,
     ) -> "Subspace":
         """`apply` multiplies by Σ. Rows that are not `used` must be zero."""
@@ -78,11 +81,12 @@ class Subspace(NamedTuple):
         slack, of_slack = _factor(
             jnp.eye(len(released), dtype=rows.dtype) - matmul(released, pulled)
         )
-        basis, of_rows, valid = row_basis(rows, inert)
+        units = jnp.ones(rows.shape[1], rows.dtype) if units is None else units
+        (basis, _, valid), of_rows = row_basis(rows * units[None], inert), row_basis(rows, inert)[1]
         correction = 2 * (of_rows - of_factor - of_slack) - jnp.sum(1 - inert) * log(2 * pi)
         valid &= jnp.isfinite(correction) & (~is_singular(seen) if r > 1 else True)
         if len(released):
-            valid &= jnp.all(diagonal(slack) ** 2 > least_nonzero_eigenvalue(rows))
+            valid &= jnp.all(diagonal(slack) ** 2 > least_share_with_digits(rows))
         added = solve_triangular(slack, pulled.T).T
         return cls(
             rows,
@@ -91,6 +95,7 @@ class Subspace(NamedTuple):
             removed,
             slack,
             added,
+            units[:, None],
             basis,
             nan_unless(valid, correction),
             valid,
@@ -98,7 +103,11 @@ class Subspace(NamedTuple):
 
     def projected(self, x: Array) -> Array:
         """Columns that lie in the subspace, without the rounding that took them out of it."""
-        return x - matmul(self.basis, matmul(self.basis.T, x))
+        return x - self.units * matmul(self.basis, matmul(self.basis.T, x / self.units))
+
+    def along(self, x: Array) -> Array:
+        """Columns of weights, without the part that gives zero for every point of the subspace."""
+        return x - matmul(self.basis, matmul(self.basis.T, x * self.units)) / self.units
 
     def held(self, x: Array) -> tuple[Array, Array]:
         """A mean or a draw after step 1, and how far off it was, in deviations."""
@@ -112,3 +121,17 @@ class Subspace(NamedTuple):
         return self.projected(x + matmul(self.added, pull)), jnp.sum(miss * miss, 0) - jnp.sum(
             pull * pull, 0
         )
+
+
+def offset_within(rows: Array, units: Array, x: Array, mean: Array) -> tuple[Array, Array]:
+    """x − `mean` as a column, and whether x is further from the subspace than rounding explains.
+
+    The offset has the derivatives of its orthogonal projection, so a gradient lies in the subspace.
+    """
+    offset, basis = (x - mean)[:, None], row_basis(lax.stop_gradient(rows) * units[None])[0]
+    miss = lax.stop_gradient(matmul(basis.T, offset / units[:, None]))
+    size = jnp.linalg.norm(lax.stop_gradient(stack([x, mean]) / units[None]), axis=1).sum()
+    plain = row_basis(rows)[0]
+    moving = offset - matmul(plain, matmul(plain.T, offset))
+    within = with_value(offset - units[:, None] * matmul(basis, miss), moving)
+    return within, jnp.linalg.norm(miss) > 2 * least_nonzero_eigenvalue(x) * size

@@ -9,15 +9,12 @@ from jaxtyping import Array
 
 from tangents.core.errors import TangentError
 from tangents.core.registry import is_embedded
-from tangents.core.staging import compiled, eagerly_if_known
-from tangents.core.trees import is_traced
+from tangents.core.staging import eagerly_if_known
 from tangents.distributions.arguments import as_covariance, as_linear_map
 from tangents.distributions.conditioning.masks import as_mask
-from tangents.distributions.validation import require_symmetric, validated
-from tangents.distributions.validity import has_image
+from tangents.distributions.validation import validated
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.flat import Flat
-from tangents.matrices.pdmat import PDMat
 from tangents.matrices.reading.inputs import as_array
 from tangents.matrices.reading.labels import require_one_order
 from tangents.matrices.reading.operands import (
@@ -39,8 +36,6 @@ RANKS = {
 }
 BETWEEN_TIMES = ("transition", "noise", "drift")
 
-_has_image = compiled(has_image)
-
 
 def as_transition(F: Any) -> Any:
     F = as_operand(F, "The transition")
@@ -53,16 +48,11 @@ def as_shocks(noise: Any, size: int, name: str, of: str) -> Any:
     """A covariance that may be singular, whatever its type. A plain array is a `Semidefinite`."""
     with eagerly_if_known(noise):
         read = as_covariance(noise, name)
-        if not is_embedded(noise) and read.matrix_traits.stores_dense:
-            require_symmetric(read.matrix, name)
-            read = Semidefinite(read.matrix)
         if holds_improper(read, Flat):
             raise TangentError(f"{name} cannot be Flat. Only the start can.")
-        if not is_traced(read):
-            if isinstance(read, PDMat):
-                require_symmetric(read.matrix, name)
-            if not jnp.all(_has_image(read)):
-                validated(read, None, name)
+        read = validated(read, None, name)
+        if not is_embedded(noise) and read.matrix_traits.stores_dense:
+            read = Semidefinite(read.matrix)
     if as_matrix(read).matrix_shape[0] != size:
         raise TangentError(
             f"{name} must be {size} × {size} to match {of}, but has shape {as_matrix(read).shape}."
@@ -125,10 +115,11 @@ def as_data(ys: Any, observed: Any, m: int) -> tuple[Array, Array]:
         )
     ys = as_real_vectors(ys[:, None] if is_vector else ys, "ys", m, "the observation")
     T = ys.shape[-2]
-    if observed is None:
-        return ys, jnp.ones((T, m), bool)
-    is_vector = m == 1 and np.ndim(observed) == 1
-    mask = as_mask(observed, T, "ys")[:, None] if is_vector else as_mask(observed, m, "ys")
+    with eagerly_if_known(observed):
+        if observed is None:
+            return ys, jnp.ones((T, m), bool)
+        is_vector = m == 1 and np.ndim(observed) == 1
+        mask = as_mask(observed, T, "ys")[:, None] if is_vector else as_mask(observed, m, "ys")
     if mask.shape[-2:] != (T, m):
         raise TangentError(
             f"observed must have shape (..., {T}, {m}) to match ys, but has shape {mask.shape}."

@@ -15,10 +15,11 @@ from tangents.distributions.validity import has_image
 from tangents.kernels.arrays import matmul, nan_unless, symmetric_part, with_value
 from tangents.kernels.dense.semidefinite import sampling_root
 from tangents.kernels.series import kalman, likelihood, regression, square_root
+from tangents.kernels.series.front import Front
 from tangents.kernels.series.kalman import Chain, Rows, Series, Steps
 from tangents.kernels.series.loops import at_least_one, over, prepended
-from tangents.kernels.series.recurrences import vectors
-from tangents.kernels.series.start import Start, divided
+from tangents.kernels.series.recurrences import congruences, vectors
+from tangents.kernels.series.start import Start, divided, is_reached
 from tangents.kernels.singularity import least_nonzero_eigenvalue, rounding_of_root
 from tangents.kernels.units import root_or_zero
 from tangents.matrices.block_diagonal import listed_blocks
@@ -27,6 +28,38 @@ from tangents.matrices.flat import Flat
 from tangents.matrices.low_rank import LowRank
 from tangents.matrices.quasiseparable import Quasiseparable, side_by_side
 from tangents.matrices.reading.operands import as_matrix
+
+
+class _Hidden(NamedTuple):
+    """A front that `front.py` has replaced, with the model's own steps."""
+
+    front: Front
+    transition: Array
+    noise: Array
+    drift: Array
+    log_volume: Array
+
+    def moments(self, means: Array, covs: Array, crossed: Array) -> tuple[Array, Array, Array]:
+        G, products, unknown = self.front.backwards(self.transition, self.noise)
+        last = [(0, 1), (0, 0), (0, 0)]
+        shifts = vectors(G, jnp.pad(-matmul(G, over(self.drift, len(G))[..., None]), last), True)
+        added = congruences(
+            G, jnp.pad(matmul(matmul(G, over(self.noise, len(G))), G.mT), last), True
+        )
+        return (
+            (matmul(products, means[..., None]) + shifts + unknown)[..., 0],
+            symmetric_part(matmul(matmul(products, covs), products.mT) + added + unknown),
+            matmul(matmul(products[1:], crossed), products[:-1].mT)
+            + matmul(added[1:], G.mT)
+            + unknown[:-1].mT,
+        )
+
+    def errors(self, errors: Array, draws: Array) -> Array:
+        """Given the first state after the front, its noise is as it was before any data."""
+        G, products, unknown = self.front.backwards(self.transition, self.noise)
+        shocks = matmul(over(jax.vmap(sampling_root)(self.noise), len(G)), draws)
+        added = vectors(G, jnp.pad(matmul(G, shocks), [(0, 1), (0, 0), (0, 0)]), True)
+        return matmul(products, errors) + added + unknown
 
 
 class Arrays(NamedTuple):
@@ -38,9 +71,12 @@ class Arrays(NamedTuple):
     offset: Array
     first_noise: Array  # the covariance of what the state gains, at the first time
     valid: Array
+    hidden: "_Hidden | None"
 
     @classmethod
-    def of(cls, model: Any, seen: Array) -> "Arrays":
+    def of(
+        cls, model: Any, seen: Array, starts_hidden: bool = False, smooths: bool = False
+    ) -> "Arrays":
         mean, m, d = model.start.mean, seen.shape[1], len(model.start.mean)
 
         def read(name: str, shape: tuple[int, ...], as_array: Any = lambda x: x) -> Array:
@@ -59,9 +95,16 @@ class Arrays(NamedTuple):
         Q, R = symmetric_part(read("noise", (d, d), dense)), model.observation_noise
         covs = [x for x in (model.start.cov, model.noise, R) if x is not None]
         valid = reduce(and_, (jnp.all(has_image(x)) for x in covs))
+        hidden, is_flat = None, _flat_coordinates(model.start.cov)
+        if starts_hidden and is_flat.any() and len(seen) > 1:
+            front, own = Front.of(F, Q, seen, is_flat, smooths), (F, Q, drift)
+            F, Q, drift, log_volume = front.replaced(*own, is_flat.all())
+            hidden = _Hidden(front, *own, log_volume)
         if R is None or m == 1 or as_matrix(R).matrix_traits.diagonal:
             rows = Rows(H, read("observation_noise", (m,), lambda x: as_matrix(x).diagonal()), seen)
-            return cls(Steps(F, Q, rows), mean, drift, read("offset", (m,)), Q[0, :0, :0], valid)
+            return cls(
+                Steps(F, Q, rows), mean, drift, read("offset", (m,)), Q[0, :0, :0], valid, hidden
+            )
         R = symmetric_part(read("observation_noise", (), dense))
         later = R[1:] if len(R) > 1 else R
         Q = side_by_side(*over((Q, later), max(len(Q), len(later))))
@@ -77,20 +120,25 @@ class Arrays(NamedTuple):
             read("offset", (m,)),
             R[0],
             valid,
+            hidden,
         )
 
     def whole_start(self, cov: Array) -> Array:
         return side_by_side(symmetric_part(cov), self.first_noise)
 
 
-def _finite_part(cov: Any, dtype: Any) -> tuple[Array, np.ndarray]:
-    """One covariance with zeros in its flat coordinates, and a mask of those."""
-    blocks, masks = [], []
-    for A in listed_blocks(as_matrix(cov)):
-        is_flat = isinstance(A, Flat)
-        blocks.append(jnp.zeros(A.matrix_shape, dtype) if is_flat else A.checked_dense())
-        masks.append(np.full(A.matrix_shape[0], is_flat))
-    return jax.scipy.linalg.block_diag(*blocks), np.concatenate(masks)
+def _flat_coordinates(cov: Any) -> np.ndarray:
+    blocks = listed_blocks(as_matrix(cov))
+    return np.concatenate([np.full(A.matrix_shape[0], isinstance(A, Flat)) for A in blocks])
+
+
+def _finite_part(cov: Any, dtype: Any) -> Array:
+    """One covariance with zeros in its flat coordinates."""
+    blocks = [
+        jnp.zeros(A.matrix_shape, dtype) if isinstance(A, Flat) else A.checked_dense()
+        for A in listed_blocks(as_matrix(cov))
+    ]
+    return jax.scipy.linalg.block_diag(*blocks)
 
 
 class Problem(NamedTuple):
@@ -99,16 +147,18 @@ class Problem(NamedTuple):
     start: Start
     valid: Array
     is_infinite: Array  # whether the data are. The series then holds zeros in their place.
+    is_reached: Array
+    hidden: _Hidden | None
 
     @classmethod
-    def of(cls, model: Any, ys: Array, seen: Array) -> "Problem":
-        arrays, cov = Arrays.of(model, seen), model.start.cov
-        if isinstance(cov, Cholesky | LowRank):  # its root holds digits that its entries would not
-            finite = cov.root().to_dense(), True, np.zeros(len(model.start.mean), bool)
-        else:
-            dense, is_flat = _finite_part(cov, ys.dtype)
-            finite = symmetric_part(dense), False, is_flat
-        start = divided(*finite, arrays.steps)
+    def of(
+        cls, model: Any, ys: Array, seen: Array, starts_hidden: bool, smooths: bool = False
+    ) -> "Problem":
+        arrays, cov = Arrays.of(model, seen, starts_hidden, smooths), model.start.cov
+        is_root = isinstance(cov, Cholesky | LowRank)  # it holds digits that its entries would not
+        finite = cov.root().to_dense() if is_root else symmetric_part(_finite_part(cov, ys.dtype))
+        is_flat = _flat_coordinates(cov)
+        start = divided(finite, is_root, is_flat, arrays.steps)
         d, data = len(model.start.mean), jnp.where(seen, ys - arrays.offset, 0)
         series = Series(
             jnp.hstack([arrays.mean[:, None], start.columns]),
@@ -116,7 +166,21 @@ class Problem(NamedTuple):
             jnp.where(jnp.isinf(data), 0, data),
         )
         chain = Chain(start.cov + jnp.pad(arrays.first_noise, (d, 0)), arrays.steps)
-        return cls(chain, series, start, arrays.valid, jnp.any(jnp.isinf(data)))
+        if arrays.hidden:  # the first of the start's unknowns is flat
+            start = start._replace(
+                log_constants=start.log_constants.at[0].add(arrays.hidden.log_volume)
+            )
+        is_infinite, reached = jnp.any(jnp.isinf(data)), is_reached(arrays.steps, is_flat)
+        return cls(chain, series, start, arrays.valid, is_infinite, reached, arrays.hidden)
+
+    def with_reach(self, faults: Array) -> Array:
+        """Those of a pass, where a flat coordinate that no observation reaches is left flat."""
+        return faults | ((jnp.arange(len(faults)) == 1) & ~self.is_reached)
+
+    def rounding(self, states: square_root.States) -> Array:
+        return regression.squared_rounding(
+            self.chain.steps, states.means[..., 1:], states.variances
+        )
 
     def constants(self) -> Array:
         """Those of the observations' densities, at each time."""
@@ -127,23 +191,27 @@ class Problem(NamedTuple):
     def total(self, evidence: likelihood.Evidence) -> tuple[Array, Array]:
         """The log evidence, and its faults."""
         value = evidence.value + jnp.sum(self.start.log_constants) + jnp.sum(self.constants())
-        value = nan_unless(self.valid & jnp.all(evidence.faults == 0), value)
-        return unless_infinite(self.is_infinite, value), evidence.faults > 0
+        faults = self.with_reach(evidence.faults > 0)
+        return unless_infinite(
+            self.is_infinite, nan_unless(self.valid & ~jnp.any(faults), value)
+        ), faults
 
 
-def log_prob(model: Any, ys: Array, seen: Array) -> tuple[Array, Array]:
-    problem = Problem.of(model, ys, seen)
+def log_prob(model: Any, ys: Array, seen: Array, starts_hidden: bool) -> tuple[Array, Array]:
+    problem = Problem.of(model, ys, seen, starts_hidden)
     return problem.total(
         likelihood.log_likelihood(problem.chain, problem.series, problem.start.precisions)
     )
 
 
-def filtered(model: Any, ys: Array, seen: Array) -> tuple[Any, Array]:
+def filtered(model: Any, ys: Array, seen: Array, starts_hidden: bool) -> tuple[Any, Array]:
     """The means, the covariances and the terms of the evidence, and then the faults."""
-    problem, d = Problem.of(model, ys, seen), len(model.start.mean)
+    problem, d = Problem.of(model, ys, seen, starts_hidden), len(model.start.mean)
     states, is_clear = square_root.states(problem.chain, problem.series, smooths=False)
     fit, columns = (
-        regression.running_fit(states.innovations, problem.start.precisions),
+        regression.running_fit(
+            states.innovations, problem.start.precisions, problem.rounding(states)
+        ),
         states.means[:, :d, 1:],
     )
 
@@ -164,23 +232,24 @@ def filtered(model: Any, ys: Array, seen: Array) -> tuple[Any, Array]:
     covs = jnp.where(is_flat[:, :, None] | is_flat[:, None], infinite, covs)
 
     terms = fit.changes - jnp.sum(jnp.log(states.variances), axis=1) / 2 + problem.constants()
-    is_open = jnp.any(fit.flat != 0, axis=(1, 2))
+    is_open = jnp.arange(len(ys)) < jnp.max(
+        jnp.where(jnp.any(fit.flat != 0, axis=(1, 2)), jnp.arange(len(ys)) + 1, 0)
+    )
     was_open = prepended(jnp.any(problem.start.precisions == 0), is_open[:-1])
     of_flat = jnp.sum(jnp.where(problem.start.precisions == 0, problem.start.log_constants, 0))
     held_back = jnp.sum(jnp.where(was_open, terms, 0)) + of_flat
     terms = jnp.where(is_open, 0, jnp.where(was_open, held_back, terms))
-    valid = problem.valid & is_clear & fit.is_fixed & ~problem.is_infinite
-    return tuple(nan_unless(valid, x) for x in (means, covs, terms)), ~jnp.stack(
-        [is_clear, fit.is_fixed]
-    )
+    faults = problem.with_reach(prepended(~is_clear, fit.faults))
+    valid = problem.valid & ~jnp.any(faults) & ~problem.is_infinite
+    return tuple(nan_unless(valid, x) for x in (means, covs, terms)), faults
 
 
-def smoothed(model: Any, ys: Array, seen: Array) -> tuple[Any, Array]:
+def smoothed(model: Any, ys: Array, seen: Array, starts_hidden: bool) -> tuple[Any, Array]:
     """The means, the covariances, those across a step and the evidence, and then the faults."""
-    problem, d = Problem.of(model, ys, seen), len(model.start.mean)
+    problem, d = Problem.of(model, ys, seen, starts_hidden, smooths=True), len(model.start.mean)
     states, is_clear = square_root.states(problem.chain, problem.series, smooths=True)
     fit, columns = (
-        regression.fit(states.innovations, problem.start.precisions),
+        regression.fit(states.innovations, problem.start.precisions, problem.rounding(states)),
         states.means[:, :d, 1:],
     )
     evidence, faults = problem.total(likelihood.evidence_of(fit, states.variances, is_clear))
@@ -192,6 +261,7 @@ def smoothed(model: Any, ys: Array, seen: Array) -> tuple[Any, Array]:
         states.covs[:, :d, :d] + matmul(spread, spread.mT),
         crossed[:, :d, :d] + matmul(spread[1:], spread[:-1].mT),
     )
+    found = problem.hidden.moments(*found) if problem.hidden else found
     valid = problem.valid & ~jnp.any(faults) & ~problem.is_infinite
     return (*(nan_unless(valid, x) for x in found), evidence), faults
 
@@ -200,7 +270,7 @@ def count_of_draws(model: Any, T: int) -> int:
     """How many standard normal numbers one draw of a series or a path could need."""
     m, d = as_matrix(model.observation).matrix_shape
     root = model.start.cov.factor.shape[-1] if isinstance(model.start.cov, LowRank) else d
-    return T * (d + 2 * m) + root
+    return T * (d + 2 * m) + root + T * d * bool(_flat_coordinates(model.start.cov).any())
 
 
 def _sources(chain: Chain, draws: Array) -> tuple[Array, Array, Array]:
@@ -214,7 +284,9 @@ def _sources(chain: Chain, draws: Array) -> tuple[Array, Array, Array]:
     return matmul(roots, of_state.reshape(T, d, k)), deviations * of_rows.reshape(T, m, k), rest
 
 
-def drawn_series(model: Any, seen: Array, draws: Array) -> tuple[Array, Array]:
+def drawn_series(
+    model: Any, seen: Array, draws: Array, _starts_hidden: bool
+) -> tuple[Array, Array]:
     """The states `(T, d, k)` and the series `(T, m, k)`, for k columns of draws."""
     arrays, T = Arrays.of(model, seen), len(seen)
     chain = Chain(arrays.whole_start(as_matrix(model.start.cov).checked_dense()), arrays.steps)
@@ -225,13 +297,15 @@ def drawn_series(model: Any, seen: Array, draws: Array) -> tuple[Array, Array]:
     return states[:, : len(model.start.mean)], ys
 
 
-def drawn_errors(model: Any, seen: Array, draws: Array) -> Array:
+def drawn_errors(model: Any, seen: Array, draws: Array, starts_hidden: bool) -> Array:
     """Draws `(T, d, k)` of the states less their smoothed means.
 
     A draw of the model less its own smoothed mean has that distribution. Both can grow without
     bound, so their difference is filtered instead: the shocks are its drift, and −ε its data.
     """
-    problem = Problem.of(model, jnp.zeros(seen.shape, draws.dtype), seen)
+    problem = Problem.of(
+        model, jnp.zeros(seen.shape, draws.dtype), seen, starts_hidden, smooths=True
+    )
     columns, (shocks, noise, rest) = problem.start.columns, _sources(problem.chain, draws)
     k, gains = columns.shape[1], kalman.gains(problem.chain)
     drifts = jnp.concatenate(
@@ -241,10 +315,15 @@ def drawn_errors(model: Any, seen: Array, draws: Array) -> Array:
         drifts, jnp.pad(jnp.where(seen[..., None], -noise, 0), [(0, 0), (0, 0), (k, 0)])
     )
     of_start, errors = jnp.split(gains.smoothed_means(predicted, innovations), [k], axis=2)
-    root = regression.fit(
-        jnp.pad(innovations[..., :k], [(0, 0), (0, 0), (1, 0)]), problem.start.precisions
-    ).root
-    return (errors + matmul(of_start, matmul(root, rest[:k])))[:, : len(model.start.mean)]
+    of_unknowns = jnp.pad(innovations[..., :k], [(0, 0), (0, 0), (1, 0)])
+    root = regression.fit(of_unknowns, problem.start.precisions, jnp.zeros_like(columns)).root
+    (T, _), d = seen.shape, len(model.start.mean)
+    errors = (errors + matmul(of_start, matmul(root, rest[:k])))[:, :d]
+    if not problem.hidden:
+        return errors
+    return problem.hidden.errors(
+        errors, rest[k : k + (T - 1) * d].reshape(T - 1, d, draws.shape[1])
+    )
 
 
 def covariance(model: Any, seen: Array) -> Quasiseparable:

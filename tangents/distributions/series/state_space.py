@@ -48,7 +48,10 @@ _FAULTS = (
     "that it hides it: use float64.",
     "The data never fix a flat direction of the start, or one that is too vague for this "
     "precision. Add observations, drop a state that the others make redundant, such as a level "
-    "beside an intercept, or give that state a proper start.",
+    "beside an intercept, or give that state a proper start. A regressor with a large origin can "
+    "look like an intercept: centre it.",
+    "The data fix some flat direction of the start too weakly for this precision, as they do if a "
+    "regressor is nearly constant beside an intercept. Centre the regressor, or use float64.",
 )
 
 
@@ -194,6 +197,7 @@ class StateSpace(AbstractDistribution):
             key,
             as_sample_shape(shape),
             self.batch_shape,
+            False,
         )
 
     def covariance(self, steps: int) -> Quasiseparable:
@@ -237,6 +241,7 @@ class SmoothedPath(AbstractModel):
                 key,
                 as_sample_shape(shape),
                 means.shape[:-2],
+                _starts_hidden(self.observed),
             ),
         )
 
@@ -247,6 +252,11 @@ def _read(model: StateSpace, ys: Any, observed: Any) -> tuple[Array, Array]:
     return ys, observed
 
 
+def _starts_hidden(observed: Array) -> bool:
+    """Whether the first time may be wholly hidden, which takes a longer program."""
+    return is_traced(observed) or not np.asarray(observed)[..., 0, :].any(axis=-1).all()
+
+
 def _all_seen(model: StateSpace, steps: int) -> Array:
     if not isinstance(steps, int | np.integer):
         raise TangentError(f"steps must be a count that is known while tracing, but is {steps!r}.")
@@ -255,16 +265,20 @@ def _all_seen(model: StateSpace, steps: int) -> Array:
 
 
 @operation
-def _for_each(method: Callable[..., Any], model: StateSpace, ys: Array, observed: Array) -> Any:
+def _for_each(
+    method: Callable[..., Any], model: StateSpace, ys: Array, observed: Array, starts_hidden: bool
+) -> Any:
     dtype = common_dtype((model, ys))
-    return vectorize(method, MATRIX, 2, 2)(with_precision(model, dtype), ys.astype(dtype), observed)
+    return vectorize(method, MATRIX, 2, 2, None)(
+        with_precision(model, dtype), ys.astype(dtype), observed, starts_hidden
+    )
 
 
 def _checked(method: Callable[..., Any], model: StateSpace, ys: Array, observed: Array) -> Any:
-    found, faults = _for_each(method, model, ys, observed)
+    found, faults = _for_each(method, model, ys, observed, _starts_hidden(observed))
     if (
         not is_traced((found, faults))
-        and (faults := np.asarray(faults).reshape(-1, 2).any(axis=0)).any()
+        and (faults := np.asarray(faults).reshape(-1, len(_FAULTS)).any(axis=0)).any()
     ):
         covs = [x for x in (model.start.cov, model.noise, model.observation_noise) if x is not None]
         is_finite = all(np.isfinite(x).all() for x in jax.tree.leaves(model) if is_inexact(x))
@@ -281,11 +295,12 @@ def _drawn(
     key: PRNGKeyArray,
     shape: tuple[int, ...],
     batch: tuple[int, ...],
+    starts_hidden: bool,
 ) -> Any:
     """The draws of one model are the columns of one recursion."""
     count = inference.count_of_draws(model, observed.shape[-2])
     draws = jax.random.normal(key, (*batch, count, prod(shape)), model.start.mean.dtype)
-    found = vectorize(method, MATRIX, 2, 2)(model, observed, draws)
+    found = vectorize(method, MATRIX, 2, 2, None)(model, observed, draws, starts_hidden)
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0).reshape(*shape, *x.shape[:-1]), found)
 
 

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array
 
 from tangents.core.batching import vectorize
+from tangents.core.trees import is_traced
 from tangents.distributions.series.arguments import as_shocks, as_transition
-from tangents.distributions.singular import refuse_nan
+from tangents.distributions.singular import holds_nan, refuse_nan
 from tangents.distributions.validity import has_image
 from tangents.kernels.arrays import nan_unless, symmetric_part
 from tangents.kernels.series import stationary as kernel
@@ -21,6 +23,19 @@ def _stationary(transition: Any, noise: Any) -> Array:
     valid = has_image(Q)[..., None, None]
     Q = nan_unless(valid, symmetric_part(Q.checked_dense()))
     return vectorize(kernel.stationary, 2, 2)(F.checked_dense(), Q)
+
+
+def _cause(transition: Any) -> str:
+    F = np.nan_to_num(np.asarray(as_matrix(transition).checked_dense()))
+    if np.abs(np.linalg.eigvals(F.astype(float))).max() < 1 - 4 * np.finfo(F.dtype).eps:
+        return (
+            "The transition is stable, but its powers grow so far, or fade so slowly, that this "
+            "precision cannot sum them. Use float64."
+        )
+    return (
+        "The transition is unstable: it has an eigenvalue on or outside the unit circle, or within "
+        "rounding of it, so the state has no stationary covariance. Start such states as Flat."
+    )
 
 
 def stationary(transition: MatrixLike, noise: MatrixLike) -> Semidefinite:
@@ -38,9 +53,6 @@ def stationary(transition: MatrixLike, noise: MatrixLike) -> Semidefinite:
     transition = as_transition(transition)
     noise = as_shocks(noise, as_matrix(transition).matrix_shape[0], "noise", "the transition")
     found = _stationary(transition, noise)
-    message = (
-        "The transition is unstable: it has an eigenvalue on or outside the unit circle, or within "
-        "rounding of it, so the state has no stationary covariance. Start such states as Flat."
-    )
-    refuse_nan(found, (transition, noise), message)
+    if not is_traced(found) and holds_nan(found):
+        refuse_nan(found, (transition, noise), _cause(transition), valid=(noise,))
     return Semidefinite(found)

@@ -19,8 +19,8 @@ from jaxtyping import Array
 from tangents.distributions.conditioning.expansion import Model, Weights
 from tangents.distributions.conditioning.posterior import Posterior
 from tangents.distributions.variances import unchecked_variances
-from tangents.kernels.arrays import at_least
-from tangents.kernels.quadrature import plain_expectation
+from tangents.kernels.arrays import at_least, stack
+from tangents.kernels.quadrature import Quadrature, plain_expectation
 
 
 class Sites(NamedTuple):
@@ -35,11 +35,6 @@ class Sites(NamedTuple):
     @property
     def weights(self) -> Weights:
         return Weights.of(self.precision[:, None, None])
-
-
-def size_of_terms(value: Array, eta: Array, slope: Array, bend: Array) -> Array:
-    """What a term's rounding is relative to. Its derivatives show parts of it that cancel."""
-    return jnp.abs(value) + jnp.abs(eta * slope) + jnp.abs(eta * bend * eta)
 
 
 class Candidate(NamedTuple):
@@ -63,13 +58,13 @@ class Candidate(NamedTuple):
     def variances(self) -> Array:
         return at_least(0.0, unchecked_variances(self.posterior.cov, self.model.H))
 
-    def bound(self, points: int, variances: Array) -> tuple[Array, Array]:
+    def bound(self, rule: Quadrature, variances: Array) -> tuple[Array, Array]:
         """Its value, and the size of its terms. The variances are not differentiated."""
         model, (W, b) = self.model, self.sites
-        expected = plain_expectation(points, model.terms, self.eta, variances)
-        squares = model.squares(self.shift, (b - W * self.moved)[:, None])
-        parts = jnp.stack(
-            [jnp.sum(W * variances) / 2, -squares / 2, model.kept_volume(self.posterior)]
+        expected = plain_expectation(rule, model.terms, self.eta, variances)
+        squares = model.squares(
+            self.shift, (b - W * self.moved)[:, None], self.sites.weights.scales
         )
+        parts = stack([jnp.sum(W * variances) / 2, -squares / 2, model.kept_volume(self.posterior)])
         size = jnp.sum(jnp.abs(expected)) + jnp.sum(jnp.abs(parts)) + len(W) + len(self.shift)
         return jnp.sum(expected) + jnp.sum(parts), size

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from tangents.kernels.arrays import argmax
 from tangents.kernels.bands import band_factor, banded, cyclic_reduction
 from tangents.kernels.units import sum_of_logs
 from tangents.kernels.xla.by_platform import by_platform
@@ -30,7 +31,7 @@ def _eliminate(bands: Array, b: Array) -> tuple[Array, Array]:
 
     def step(window: Array, row: Array) -> tuple[Array, Array]:
         window = jnp.concatenate([window, row[None]])
-        best = jnp.argmax(jnp.abs(window[:, 0]))
+        best = argmax(jnp.abs(window[:, 0]))
         pivot = window[best]
         others = jnp.where((jnp.arange(p + 1) == best)[:, None], window[:1], window)[1:]
         ratios = others[:, :1] / jnp.where(pivot[0] == 0, 1, pivot[0])

@@ -27,6 +27,7 @@ from tangents.kernels.arrays import nan_unless
 from tangents.kernels.dense.grid import Grid, Layout, cut, shared
 from tangents.kernels.dense.tiles import factorise, invert, with_layout
 from tangents.kernels.scalar import excess_over_log
+from tangents.kernels.singularity import least_definite_eigenvalue
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
 
 
@@ -78,6 +79,7 @@ class _Root(NamedTuple):
     scale: list[Array]
     factor: Grid
     inverse: Grid
+    is_stored: bool  # a factor that the user holds has lost nothing to a factorisation
 
 
 def _sum_of_entries(parts: Any) -> Array:
@@ -99,19 +101,23 @@ def _root(layout: Layout, matrix: Array, is_factor: bool) -> _Root:
     scale = shared(layout, [power_of_two(-e, matrix.dtype) for e in unit])
     if is_factor:
         factor = Grid.lower_tiles(layout, partial(cut, matrix)).scaled(scale)
-        return _Root(unit, scale, factor, invert(factor))
-    return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, matrix, scale))))
+        return _Root(unit, scale, factor, invert(factor), True)
+    return _Root(unit, scale, *factorise(add(*_symmetric_tiles(layout, matrix, scale))), False)
 
 
 def _nan_unless_definite(*roots: _Root) -> Array:
-    """1 if every pivot d is positive and finite, and otherwise NaN.
+    """1 if every matrix is definite by more than rounding, and otherwise NaN.
 
-    A negative pivot is already NaN, and d + 1 / d is infinite at zero and at infinity. A bad entry
-    elsewhere in the matrix spoils the pivot of its row, so no other check is needed.
+    A negative pivot d is already NaN, and d + 1 / d is infinite at zero and at infinity. A bad
+    entry elsewhere spoils the pivot of its row. A pivot that is made of rounding shows in the
+    norm of its row of L⁻¹, as `is_clear_of_rounding` explains.
     """
     pivots = zip(*(root.inverse.diagonal() for root in roots), strict=True)
     total = _sum_of_entries(reduce(add, (d + 1 / d for d in alike)) for alike in pivots)
-    return shared(roots[0].factor.layout, nan_unless(jnp.isfinite(total), jnp.ones_like(total)))
+    valid = jnp.isfinite(total)
+    if rows := [x for root in roots if not root.is_stored for x in root.inverse.row_squares()]:
+        valid &= reduce(jnp.maximum, map(jnp.max, rows)) < 1 / least_definite_eigenvalue(total)
+    return shared(roots[0].factor.layout, nan_unless(valid, jnp.ones_like(total)))
 
 
 def _entrywise_products(xs: Any, ys: Any) -> list[Array]:

@@ -152,6 +152,12 @@ class Grid:
         }
         return Grid(self.layout, self.tiles | changed)
 
+    def row_squares(self) -> list[Array]:
+        """The squared norm of each row, cut as the layout is."""
+        squares = {at: jnp.sum(t * t, axis=-1) if t.ndim else t * t for at, t in self.tiles.items()}
+        rows = range(len(self.layout))
+        return [reduce(add, (x for (row, _), x in squares.items() if row == i)) for i in rows]
+
     def squares_below_diagonal(self) -> Array:
         below = [
             tile if i > j else jnp.tril(tile, -1)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import (
@@ -21,6 +20,7 @@ from tangents.kernels.arrays import (
     matmul,
     nan_unless,
     squared_magnitude,
+    while_loop,
 )
 from tangents.kernels.dense.triangular import cholesky, invert_triangular, lower_half
 from tangents.kernels.xla.cpu import stored
@@ -94,7 +94,7 @@ def orthonormalise(a: Array, diag: Array) -> Orthonormal:
         return so_far, _next_step(so_far, deviations, shift), shift, count + 1
 
     no_shift = 0 * one.real
-    so_far, last, _, _ = lax.while_loop(
+    so_far, last, _, _ = while_loop(
         lambda state: ~state[1].is_last & (state[3] < MOST_STEPS),
         improve,
         (start, _next_step(start, deviations, no_shift), no_shift, 0),

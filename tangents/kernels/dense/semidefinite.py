@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import (
     adjoint,
+    argmax,
     cast,
     diagonal,
     epsilon,
@@ -26,6 +27,7 @@ from tangents.kernels.arrays import (
     squared_magnitude,
     symmetric_part,
     varying_like,
+    while_loop,
     with_value,
 )
 from tangents.kernels.dense.orthonormal import orthonormalise
@@ -88,20 +90,20 @@ def pivoted_root(a: Array, least: float | None = None) -> tuple[Array, Array]:
     choice from jumping at ties, such as those of the identity.
     """
     correlations, deviations = _correlations(a)
-    places = jnp.arange(len(a))
+    places = jnp.arange(len(a), dtype=jnp.int32)
     least = least or len(a) ** 0.5 * least_nonzero_eigenvalue(a)
 
-    def eliminate(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+    def eliminate(state: tuple[Array, Array]) -> tuple[Array, Array]:
         root, shares = state
-        pivot = jnp.argmax(shares >= 0.3 * jnp.max(shares))
-        proceed, here = shares[pivot] > least, places == pivot
+        pivot = argmax((shares >= 0.3 * jnp.max(shares)) & (shares > least))
+        here = places == pivot
         column = correlations[:, pivot] - matmul(root, root[pivot].conj()[:, None])[:, 0]
-        column = jnp.where(proceed, column * cast(lax.rsqrt(shares[pivot]), a.dtype), 0)
+        column *= cast(lax.rsqrt(shares[pivot]), a.dtype)
         shares = jnp.where(here, 0, shares - squared_magnitude(column))
-        return (jnp.where(here[None] & proceed, column[:, None], root), shares), None
+        return jnp.where(here[None], column[:, None], root), shares
 
     start = jnp.zeros_like(correlations), diagonal(correlations).real
-    root = lax.scan(eliminate, start, length=len(a))[0][0]
+    root = while_loop(lambda state: jnp.max(state[1]) > least, eliminate, start)[0]
     return cast(deviations, a.dtype)[:, None] * root, diagonal(root) != 0
 
 
@@ -185,15 +187,17 @@ def independent_rows(root: Array, sizes: Array) -> tuple[Array, Array]:
         size = jnp.where(jnp.abs(rest) > lost * sizes, jnp.abs(rest), 0)
         is_certain = size > certain * sizes
         size = jnp.where(is_certain | ~jnp.any(is_certain), size, 0)
-        i, j = jnp.divmod(jnp.argmax(size), size.shape[1])
-        proceed, here = size[i, j] > 0, jnp.arange(len(rest)) == i
+        i, j = jnp.divmod(argmax(size), size.shape[1])
+        proceed, here = size[i, j] > 0, jnp.arange(len(rest), dtype=i.dtype) == i
         pivot = jnp.where(proceed, rest[i, j], jnp.inf)
         ratios, row = rest[:, j, None] / pivot, rest[i][None]
         moved = jnp.maximum(
             jnp.abs(ratios) * sizes[i][None], sizes[:, j, None] * jnp.abs(row / pivot)
         )
         rest = jnp.where(
-            here[:, None] | (jnp.arange(size.shape[1]) == j)[None], 0, rest - ratios * row
+            here[:, None] | (jnp.arange(size.shape[1], dtype=j.dtype) == j)[None],
+            0,
+            rest - ratios * row,
         )
         return (rest, jnp.maximum(sizes, moved)), (here & proceed, ~proceed | is_certain[i, j])
 
@@ -417,3 +421,32 @@ def least_norm_regression(x: Rooted, H: Array, noise: Rooted) -> tuple[Array, Ar
     gain = matmul(found.gain, whitener)
     gain -= matmul(matmul(gain, null), null.T)
     return nan_unless(is_certain, gain), nan_unless(is_certain, found.cov)
+
+
+def magnifies_rounding(x: Rooted, A: Array, noise: Rooted, gain: Array, least: float) -> Array:
+    """Whether a smoother that takes this backward step would magnify its rounding without bound.
+
+    The gain divides by the predicted covariance. That is harmless where a vague start has left it
+    ill-conditioned. It is not where a direction is becoming known, since each earlier step then
+    magnifies the last one's error again. Such a direction has a share of variance below `least`,
+    and either lies that far below what the noise adds to its coordinates, or has a gain whose
+    powers grow faster than a trend's do.
+    """
+    x, A, noise, gain = lax.stop_gradient((x, A, noise, gain))
+    predicted = image(x, A, noise)
+    whitener = _Whitened.of(predicted.root, independent_rows(*predicted[1:])[0]).whitener
+    deviations = _row_norms(predicted.root)
+    of_own, of_noise = (
+        jnp.sum((whitener * d[None]) ** 2) * least > 1 for d in (deviations, _row_norms(noise.root))
+    )
+
+    def square(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """The power, over its size; the logarithm of that size; and of its last growth."""
+        power = matmul(state[0], state[0])
+        size = jnp.maximum(jnp.max(jnp.abs(power)), jnp.finfo(power.dtype).tiny)
+        return power / size, 2 * state[1] + jnp.log(size), state[1] + jnp.log(size)
+
+    scale = jnp.where(deviations > 0, deviations, 1)
+    zero = jnp.zeros_like(gain, shape=())
+    growth = lax.fori_loop(0, 10, square, (gain * scale[None] / scale[:, None], zero, zero))[2]
+    return of_noise | (of_own & (growth > 3))

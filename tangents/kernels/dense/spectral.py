@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint, cast, epsilon, matmul, squared_magnitude
+from tangents.kernels.arrays import adjoint, argmax, cast, epsilon, matmul, squared_magnitude
 
 
 def rounding_tolerance(n: int, like: Array) -> float:
@@ -33,7 +33,7 @@ def fix_gauge(vectors: Array) -> Array:
     """Each column with norm 1, and with its largest component (the first, in a tie) positive."""
     size = squared_magnitude(vectors)
     tied = size >= jnp.max(size, axis=0, keepdims=True) * (1 - 64 * epsilon(size))
-    pivots = jnp.take_along_axis(vectors, jnp.argmax(tied, axis=0)[None], axis=0)
+    pivots = jnp.take_along_axis(vectors, argmax(tied, axis=0)[None], axis=0)
     norms = jnp.sqrt(jnp.sum(size, axis=0, keepdims=True))
     return vectors * pivots.conj() / cast(jnp.abs(pivots) * norms, vectors.dtype)
 
@@ -48,7 +48,9 @@ def gauge_pullback(vectors: Array, ct: Array) -> Array:
     ct = ct - cast(along.real, ct.dtype) * vectors.conj()
     if not jnp.iscomplexobj(vectors):
         return ct
-    is_pivot = jnp.arange(len(vectors))[:, None] == jnp.argmax(vectors.real, axis=0)[None]
+    is_pivot = (
+        jnp.arange(len(vectors), dtype=jnp.int32)[:, None] == argmax(vectors.real, axis=0)[None]
+    )
     pivots = jnp.sum(jnp.where(is_pivot, vectors.real, 0), axis=0, keepdims=True)
     return ct - jnp.where(is_pivot, 1j * cast(along.imag / pivots, ct.dtype), 0)
 

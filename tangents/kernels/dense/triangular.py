@@ -11,11 +11,12 @@ from math import prod
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import adjoint, align, diagonal, matmul, nan_unless
+from tangents.kernels.arrays import adjoint, align, cast, diagonal, matmul, nan_unless
 from tangents.kernels.dense.triangular_methods import choose, repays_unrolling, solve_by_blocks
-from tangents.kernels.singularity import most_negative_eigenvalue
+from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eigenvalue, probes
 from tangents.kernels.units import in_units, unit_of_variance
 from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.internals import ad
@@ -29,6 +30,17 @@ def cholesky(a: Array, *, unrolled: bool = True) -> Array:
     to compile, so a program with many factorisations turns it off.
     """
     return _cholesky_p.bind(a, unrolled=unrolled)
+
+
+def has_clear_pivots(factor: Array) -> Array:
+    """Whether the matrix that was factorised to give this is definite by more than rounding."""
+    factor = lax.stop_gradient(factor)
+    deviations = cast(jnp.max(jnp.abs(factor), axis=1, keepdims=True, initial=0), factor.dtype)
+    balanced = factor / deviations
+    norms = cast(jnp.linalg.norm(balanced, axis=1, keepdims=True), factor.dtype)
+    return is_clear_of_rounding(
+        solve_triangular(balanced, norms * probes(len(factor), factor.dtype), unrolled=False)
+    )
 
 
 def is_semidefinite(a: Array) -> Array:

@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import (
     add_to_rows,
+    argmax,
     at_least,
     cast,
     epsilon,
@@ -70,7 +71,7 @@ def _take_in_with_pivoting(rows: Array, row: tuple[Array, Array]) -> tuple[Array
     """
     index, d = row
     squares = squared_magnitude(rows[index])
-    first = jnp.where(32 * (d + squares[0]) < jnp.max(squares), jnp.argmax(squares), 0)
+    first = jnp.where(32 * (d + squares[0]) < jnp.max(squares), argmax(squares), 0)
     return _take_in(jnp.roll(rows, -first, axis=1), row)
 
 

@@ -12,14 +12,14 @@ Nothing is inverted but L, so this is smooth at singular states. But the last li
 the covariances that users see take their values from `square_root.py`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, matmul, symmetric_part
+from tangents.kernels.arrays import diagonal, matmul, symmetric_part, varying_like
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.series.loops import (
     at_least_one,
@@ -39,6 +39,9 @@ from tangents.kernels.series.recurrences import (
     vectors,
 )
 from tangents.kernels.singularity import least_nonzero_eigenvalue
+
+# The observations of one time are factorised in blocks, of this many or of the state's size.
+LEAST_BLOCK = 16
 
 
 class Rows(NamedTuple):
@@ -120,9 +123,55 @@ def is_above_rounding(variance: Array, h: Array, largest: Array) -> Array:
     return variance > least_nonzero_eigenvalue(h) * jnp.sum(h * h * largest, axis=-1)
 
 
+class Whitener(NamedTuple):
+    """L⁻¹ for one time, held by blocks of rows so that its size is linear in their count.
+
+    Each block is whitened given the blocks before it, whose news moves the state's mean.
+    """
+
+    factors: Array  # of each block's covariance, given those before it
+    readouts: Array
+    gains: Array  # of each block's whitened innovations
+
+    @classmethod
+    def of(cls, P: Array, H: Array, r: Array) -> "Whitener":
+        def observe(P: Array, block: tuple[Array, Array]) -> tuple[Array, "Whitener"]:
+            H, r = block
+            crossed = matmul(H, P)
+            factor = cholesky(matmul(crossed, H.T) + jnp.diag(r), unrolled=False)
+            gain = solve_triangular(factor, crossed, unrolled=False).T
+            return P - matmul(gain, gain.T), cls(factor, H, gain)
+
+        count = -(-len(H) // max(LEAST_BLOCK, len(P)))
+        return _scan(observe, P, (_in_blocks(H, count), _in_blocks(r, count, 1)))
+
+    def apply(self, y: Array) -> Array:
+        def whiten(mean: Array, inputs: tuple[Whitener, Array]) -> tuple[Array, Array]:
+            (factor, H, gain), y = inputs
+            y = y if len(self.factors) == 1 else y - matmul(H, mean)
+            found = solve_triangular(factor, y, unrolled=False)
+            return mean + matmul(gain, found), found
+
+        start = jnp.zeros_like(matmul(self.readouts[0, :1].T, y[:1]) * self.factors[0, 0, 0])
+        found = _scan(whiten, start, (self, _in_blocks(y, len(self.factors))))
+        return found.reshape(-1, y.shape[1])[: len(y)]
+
+
+def _in_blocks(x: Array, count: int, fill: int = 0) -> Array:
+    padded = jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+    return padded.reshape(count, -1, *x.shape[1:])
+
+
+def _scan(step: Any, state: Array, blocks: Any) -> Any:
+    """The results of `lax.scan`, with no loop if there is one block."""
+    if len(jax.tree.leaves(blocks)[0]) > 1:
+        return lax.scan(step, varying_like(state, jax.tree.leaves(blocks)[0]), blocks)[1]
+    return jax.tree.map(lambda x: x[None], step(state, jax.tree.map(lambda x: x[0], blocks))[1])
+
+
 class Gains(NamedTuple):
     predicted: Array  # P
-    factor: Array  # L
+    whitener: Whitener  # L⁻¹
     readout: Array  # H̃
     gain: Array  # K
     transition: Array  # F
@@ -131,10 +180,10 @@ class Gains(NamedTuple):
     @classmethod
     def of_step(cls, P: Array, step: Steps) -> "Gains":
         (H, r), F = step.rows.inert(), step.transition
-        factor = cholesky(matmul(matmul(H, P), H.T) + jnp.diag(r), unrolled=False)
-        readout = solve_triangular(factor, H, unrolled=False)
+        whitener = Whitener.of(P, H, r)
+        readout = whitener.apply(H)
         gain = matmul(P, readout.T)
-        return cls(P, factor, readout, gain, F, F - matmul(matmul(F, gain), readout))
+        return cls(P, whitener, readout, gain, F, F - matmul(matmul(F, gain), readout))
 
     def filtered(self) -> Array:
         return self.predicted - matmul(self.gain, self.gain.mT)
@@ -145,11 +194,12 @@ class Gains(NamedTuple):
 
     def variances(self) -> Array:
         """That of each observation, given those before it."""
-        return diagonal(self.factor) ** 2
+        T, m, _ = self.readout.shape
+        return diagonal(self.whitener.factors).reshape(T, -1)[:, :m] ** 2
 
     def innovations(self, drifts: Array, data: Array) -> tuple[Array, Array]:
         """The predicted means and the whitened innovations, for columns as `as_columns` gives."""
-        data = solve_triangular(self.factor, data, unrolled=False)
+        data = jax.vmap(Whitener.apply)(self.whitener, data)
         pushed = matmul(self.transition, matmul(self.gain, data))[:-1]
         means = vectors(self.closed[:-1], drifts + jnp.pad(pushed, [(1, 0), (0, 0), (0, 0)]))
         return means, data - matmul(self.readout, means)

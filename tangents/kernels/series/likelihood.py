@@ -21,7 +21,14 @@ from jaxtyping import Array
 from tangents.kernels.arrays import diagonal, matmul, symmetric_part
 from tangents.kernels.series import kalman, regression
 from tangents.kernels.series.kalman import Chain, Rows, Series, Steps, as_first_column
-from tangents.kernels.series.loops import at, combination, compiled_whole, in_turn, small_product
+from tangents.kernels.series.loops import (
+    at,
+    combination,
+    compiled_whole,
+    in_turn,
+    prepended,
+    small_product,
+)
 from tangents.kernels.units import sum_of_logs
 from tangents.kernels.xla.by_platform import by_platform
 from tangents.kernels.xla.lasting import lasting_jvp, with_derivatives_of
@@ -34,11 +41,11 @@ BLOCK = 256
 
 class Evidence(NamedTuple):
     value: Array  # without the constants of the normal densities
-    faults: Array  # 1 if an observation's variance is rounding, and 1 if z is left flat
+    faults: Array  # 1 if an observation's variance is rounding, and then those of the fit of z
 
 
 def evidence_of(found: regression.Fit, variances: Array, is_clear: Array) -> Evidence:
-    faults = ~jnp.stack([is_clear, found.is_fixed])
+    faults = prepended(~is_clear, found.faults)
     return Evidence(found.log_integral - sum_of_logs(variances) / 2, faults.astype(variances.dtype))
 
 
@@ -128,7 +135,8 @@ def _in_turn(
     is_clear, saved = compiled_whole(target, d, _forward, chain, series)
     scales = lax.rsqrt(saved.variances)[..., None]
     whitened = saved.innovations * scales
-    found = regression.fit(whitened, precisions)
+    rounding = regression.squared_rounding(chain.steps, saved.means[..., 1:], saved.variances)
+    found = regression.fit(whitened, precisions, rounding)
 
     def gradients() -> tuple[Chain, Series]:
         of_columns = matmul(found.residual, found.mean.T) + matmul(found.basis, found.root.T)
@@ -162,7 +170,9 @@ def _with_mask(chain: Chain, seen: Any) -> Chain:
 
 def _by_gains(chain: Chain, series: Series, precisions: Array) -> Evidence:
     gains = kalman.gains(chain)
-    found = regression.fit(gains.innovations(*series.as_columns())[1], precisions)
+    means, innovations = gains.innovations(*series.as_columns())
+    rounding = regression.squared_rounding(chain.steps, means[..., 1:], gains.variances())
+    found = regression.fit(innovations, precisions, rounding)
     is_clear = kalman.has_clear_variances(chain, diagonal(gains.predicted), gains.variances())
     return evidence_of(found, gains.variances(), is_clear)
 
@@ -177,7 +187,7 @@ def _by_autodiff(chain: Chain, series: Series, precisions: Array) -> tuple[Evide
 
 
 def _blank(like: Array) -> Evidence:
-    return Evidence(*(jax.ShapeDtypeStruct(shape, like.dtype) for shape in [(), (2,)]))  # type: ignore[arg-type]
+    return Evidence(*(jax.ShapeDtypeStruct(shape, like.dtype) for shape in [(), (3,)]))  # type: ignore[arg-type]
 
 
 @lasting_jvp

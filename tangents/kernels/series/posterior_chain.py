@@ -81,7 +81,8 @@ def conditioned(start: Array, F: Array, Q: Array, readout: Array, weights: Array
     )
     Q = prepended(start, Q)
     F, noise, logdets = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
+    # Rounding the entries of J moves each result by about u Σ |M Q| |J| of itself.
     noise = nan_unless(
-        jnp.max(jnp.sum(jnp.abs(Q * J), axis=(1, 2))) * faint_share(start) < 1, noise
+        jnp.max(jnp.sum(jnp.abs(noise * J), axis=(1, 2))) * faint_share(start) < 1, noise
     )
     return noise[0], F[1:], noise[1:], jnp.sum(logdets) / 2

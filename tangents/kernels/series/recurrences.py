@@ -121,7 +121,7 @@ def congruences(G: Array, C: Array, reverse: bool = False) -> Array:
 
 def solve_shifted(P: Array, W: Array, b: Array) -> Array:
     """(I + P W)⁻¹ b for small semidefinite P and W, by Gauss–Jordan elimination with no library."""
-    places = jnp.arange(len(P))
+    places = jnp.arange(len(P), dtype=jnp.int32)
     # Rows are compared in the units of W, so the choice of pivots does not depend on the state's.
     weights = jnp.sqrt(
         jnp.maximum(jnp.abs(lax.stop_gradient(diagonal(W))), jnp.finfo(W.dtype).tiny)

@@ -2,7 +2,7 @@
 
 A filter in covariance form subtracts what it learns from what it did not know, so a vague start
 would leave only rounding. Instead the start is written as μ + e + B z. The part e has about the
-variance that one observation leaves, and goes through the filter. The columns of B go through it
+variance that the data leave, and goes through the filter. The columns of B go through it
 beside the mean, and `regression.py` then finds z. A flat direction is an entry of z with precision
 zero, since a flat prior plus any finite variance is the same flat prior.
 
@@ -18,7 +18,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import diagonal, matmul, varying_like, with_value
+from tangents.kernels.arrays import (
+    argmax,
+    diagonal,
+    diagonal_matrix,
+    matmul,
+    varying_like,
+    with_value,
+)
 from tangents.kernels.series.kalman import Steps
 from tangents.kernels.singularity import least_nonzero_eigenvalue
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation
@@ -35,30 +42,70 @@ class Start(NamedTuple):
 
 
 def _sharpness(steps: Steps) -> Array:
-    """For each coordinate, 1 over the deviation with which d steps of data would about fix it."""
-    d, (readout, variances) = steps.transition.shape[-1], steps.rows.inert()
+    """For each coordinate, about 1 over the deviation with which the data fix it.
+
+    A longer stretch of data says more, until the state's own noise has hidden where it began. So
+    this takes the best of the stretches whose lengths are powers of two.
+    """
+    readout, variances = steps.rows.inert()
     F, Q = (x[:: -(-len(x) // SAMPLED_STEPS)] for x in steps[:2])
+    seen = steps.rows.seen.astype(F.dtype)
+    shares = jnp.mean(seen, axis=0)
+    # Each row is taken at its average over the times at which it is seen.
+    squares, variances = (
+        jnp.mean(x, axis=0) / jnp.where(shares > 0, shares, 1)[:, None]
+        for x in (readout * readout, (seen * variances)[..., None])
+    )
 
-    def gathered(F: Array, source: Array) -> Array:
-        def step(_: int, total: Array) -> Array:
-            return source + jnp.mean(matmul(matmul(F, total), F.mT), axis=0)
+    def double(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        power, noise, information, last, best = state
+        spread = variances + jnp.sum(
+            squares * jnp.mean(diagonal(noise), axis=0)[None], 1, keepdims=True
+        )
+        weights = jnp.sum(jnp.where(spread > 0, shares[:, None] * squares / spread, 0), axis=0)
+        # What was gathered at the last length's weights is scaled to these.
+        kept = jnp.max(jnp.where(last > 0, weights / last, 0))
+        information = kept * information + diagonal_matrix(jnp.where(last > 0, 0, weights))[None]
+        information += matmul(matmul(power.mT, information), power)
+        found = jnp.mean(diagonal(information), axis=0)
+        best = jnp.where(found < jnp.finfo(F.dtype).max ** 0.9, jnp.maximum(best, found), best)
+        noise += matmul(matmul(power, noise), power.mT)
+        return matmul(power, power), noise, information, weights, best
 
-        return diagonal(lax.fori_loop(1, min(d, len(readout)), step, varying_like(source, F)))
+    zero = jnp.zeros_like(F * jnp.mean(Q, axis=0)[None] * jnp.sum(squares * variances))
+    start = F + zero, jnp.mean(Q, axis=0)[None] + zero, zero, zero[0, 0], zero[0, 0]
+    return jnp.sqrt(lax.fori_loop(0, max(1, (len(seen) - 1).bit_length()), double, start)[-1])
 
-    squares = readout * readout
-    spread = variances + jnp.sum(squares * gathered(F, jnp.mean(Q, axis=0))[None, None], axis=2)
-    weights = jnp.mean(jnp.where(spread[..., None] > 0, squares / spread[..., None], 0), axis=0)
-    found = jnp.sqrt(gathered(F.mT, jnp.diag(jnp.sum(weights, axis=0))))
-    return jnp.where(jnp.isfinite(found), found, 0)
+
+def is_reached(steps: Steps, flat: np.ndarray) -> Array:
+    """Whether every flat coordinate reaches an observation, by more than the rounding of F.
+
+    A rotation by π that is built from its sine has off-diagonal entries of about u. A change of
+    units could make one of the two so small, but not both.
+    """
+    if not flat.any():
+        return jnp.array(True)
+    F = jnp.abs(lax.stop_gradient(steps.transition))
+    own = jnp.maximum(diagonal(F)[:, :, None], diagonal(F)[:, None])
+    is_faint = (F > 0) & (least_nonzero_eigenvalue(F) * own >= F)
+    links = jnp.any((F > 0) & ~(is_faint & is_faint.mT), axis=0)
+    start = jnp.any(steps.rows.inert()[0] != 0, axis=(0, 1)) | jnp.zeros_like(links[0])
+    found = lax.fori_loop(
+        0, len(links), lambda _, x: x | jnp.any(x[:, None] & links, axis=0), start
+    )
+    return jnp.all(found[np.flatnonzero(flat)])
 
 
 def _vague_columns(cov: Array, sharpness: Array, most: int) -> tuple[Array, Array]:
     """L and C with `cov` = L Lᵀ + C: Cholesky's method, which stops when nothing vague is left."""
-    places, floors = jnp.arange(len(cov)), least_nonzero_eigenvalue(cov) * diagonal(cov)
+    places, floors = (
+        jnp.arange(len(cov), dtype=jnp.int32),
+        least_nonzero_eigenvalue(cov) * diagonal(cov),
+    )
 
     def eliminate(rest: Array, _: None) -> tuple[Array, Array]:
         scores = sharpness * jnp.sqrt(jnp.abs(diagonal(lax.stop_gradient(rest))))
-        is_pivot = (places == jnp.argmax(scores)) & (scores > 2)
+        is_pivot = (places == argmax(scores)) & (scores > 2)
         row = jnp.sum(jnp.where(is_pivot[:, None], rest, 0), axis=0)
         column = row / jnp.sqrt(
             jnp.sum(jnp.where(is_pivot, row, 0))

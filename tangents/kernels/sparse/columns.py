@@ -19,6 +19,7 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.indexing import sum_into, take
+from tangents.kernels.singularity import is_clear_of_rounding, probes
 from tangents.kernels.sparse import multifrontal
 from tangents.kernels.sparse.fronts import Analysis
 from tangents.kernels.sparse.ordering import filled_columns
@@ -197,13 +198,13 @@ def checked_factor(layout: Layout, values: Array) -> tuple[Array, Array, Array]:
             panels, valid = multifrontal.checked_factor(layout.analysis(), values)
             return jnp.zeros(len(at.rows), values.dtype), multifrontal.logdet_of(panels), valid
 
-        def both(at: Indices, L: Array, probes: Array) -> tuple[Array, Array]:
+        def both(at: Indices, L: Array, b: Array) -> tuple[Array, Array]:
             L = _factorised(at, L)
-            return L, _substituted(at, L, probes, 1)
+            return L, _substituted(at, L, b, 1)
 
-        probes = multifrontal.probes(len(layout.order), values.dtype)
-        L, images = as_one_kernel(both, at, sum_into(len(at.rows), layout.places, values), probes)
-        return L, 2 * jnp.sum(jnp.log(take(L, at.starts[:-1]))), multifrontal.are_bounded(images)
+        entries = sum_into(len(at.rows), layout.places, values)
+        L, images = as_one_kernel(both, at, entries, probes(len(layout.order), values.dtype))
+        return L, 2 * jnp.sum(jnp.log(take(L, at.starts[:-1]))), is_clear_of_rounding(images)
 
     shapes = [((len(at.rows),), values.dtype), ((), values.dtype), ((), bool)]
     return by_platform(method, tuple(jax.ShapeDtypeStruct(*x) for x in shapes), values)

@@ -27,12 +27,10 @@ from jaxtyping import Array
 from tangents.kernels.arrays import diagonal, matmul, varying_like
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.indexing import MOST_TERMS, add_at, sum_into, take
-from tangents.kernels.singularity import least_definite_eigenvalue
+from tangents.kernels.singularity import is_clear_of_rounding, probes
 from tangents.kernels.sparse.fronts import Analysis, Group, Link
 from tangents.kernels.xla.cpu import tile_product
 from tangents.kernels.xla.lasting import lasting_jvp
-
-PROBES = 4
 
 staged = partial(jax.jit, static_argnums=0)  # so that each step is traced once for a pattern
 
@@ -156,25 +154,10 @@ def apply_factor(
 
 @staged
 def checked_factor(analysis: Analysis, values: Array) -> tuple[list[Panel], Array]:
-    """The factor, with no derivative, and whether the matrix is definite by more than rounding.
-
-    A singular matrix often has a factor, with a pivot that is made of rounding. The pivot alone
-    does not show that, since its error grows with n. But no row of L⁻¹ has a squared norm above 1 /
-    λ, for the least eigenvalue λ, and that pivot's row has about this much. Products with a few
-    fixed vectors of variance 1 measure all the rows at once.
-    """
+    """The factor, with no derivative, and whether the matrix is definite by more than rounding."""
     panels = factorise(analysis, lax.stop_gradient(values))
     images = apply_factor(analysis, panels, probes(analysis.n, values.dtype), True, False)
-    return panels, are_bounded(images)
-
-
-def probes(n: int, dtype: Any) -> Array:
-    bytes_ = np.random.default_rng(0).integers(-127, 128, (n, PROBES), np.int8)
-    return lax.optimization_barrier(bytes_).astype(dtype) * (3**0.5 / 127)
-
-
-def are_bounded(images: Array) -> Array:
-    return jnp.all(jnp.mean(images * images, axis=1) < 1 / least_definite_eigenvalue(images))
+    return panels, is_clear_of_rounding(images)
 
 
 def logdet_of(panels: list[Panel]) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
+from tangents.kernels.arrays import largest_in_batch
+from tangents.kernels.xla.closures import as_pytree
 from tangents.kernels.xla.primitives import Target, define, define_batching
+
+
+class _Style(NamedTuple):
+    together: bool  # the members of a batch are not taken in turn
+    is_sum: bool = False  # the first operand is a count, and the method is summed over the indices
 
 
 def by_platform(
@@ -32,11 +39,28 @@ def by_platform(
     def flat(target: Target, *arrays: Array) -> list[Array]:
         return jax.tree.leaves(method(target, *jax.tree.unflatten(structure, arrays)))
 
-    return jax.tree.unflatten(of_result, _bind(flat, arrays, shapes, together))
+    return jax.tree.unflatten(of_result, _bind(flat, arrays, shapes, _Style(together)))
+
+
+def sum_over(count: Array, term: Callable[[Array], PyTree]) -> PyTree:
+    """The sum of `term(i)` for i below a traced `count`, with derivatives in both modes.
+
+    JAX cannot run such a loop backwards. But each derivative of a sum is the sum of the terms' own,
+    so the loop is added only at lowering. Under `vmap`, it runs to the largest count.
+    """
+    count = largest_in_batch(count)
+    closed = as_pytree(term, count)
+    arrays, structure = jax.tree.flatten(closed)
+    shapes, of_result = jax.tree.flatten(jax.eval_shape(closed, count))
+
+    def flat(_: Target, i: Array, *arrays: Array) -> list[Array]:
+        return jax.tree.leaves(jax.tree.unflatten(structure, arrays)(i))
+
+    return jax.tree.unflatten(of_result, _bind(flat, [count, *arrays], shapes, _Style(True, True)))
 
 
 def _bind(
-    method: Callable[..., Any], arrays: Any, shapes: Any, together: bool, one: Array | None = None
+    method: Callable[..., Any], arrays: Any, shapes: Any, style: _Style, one: Array | None = None
 ) -> Any:
     # Each result takes its type from a blank operand. Under `shard_map`, that must differ between
     # devices wherever any argument does, and under `vmap` it must be sharded as the batch is.
@@ -48,17 +72,23 @@ def _bind(
         * one.reshape(one.shape + (1,) * (x.ndim - one.ndim)).astype(x.dtype)
         for x in shapes
     ]
-    return _primitive.bind(*arrays, *blanks, method=method, count=len(arrays), together=together)
+    return _primitive.bind(*arrays, *blanks, method=method, count=len(arrays), style=style)
 
 
 def _lower(
-    target: Target, *operands: Array, method: Callable[..., Any], count: int, together: bool
+    target: Target, *operands: Array, method: Callable[..., Any], count: int, style: _Style
 ) -> Any:
-    return method(target, *operands[:count])
+    if not style.is_sum:
+        return method(target, *operands[:count])
+
+    def add(i: Array, totals: list[Array]) -> list[Array]:
+        return list(map(jnp.add, totals, method(target, i, *operands[1:count])))
+
+    return lax.fori_loop(0 * operands[0], operands[0], add, list(operands[count:]))
 
 
 def _batch(
-    operands: Any, axes: Any, *, method: Callable[..., Any], count: int, together: bool
+    operands: Any, axes: Any, *, method: Callable[..., Any], count: int, style: _Style
 ) -> Any:
     moved = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(operands, axes, strict=True)]
     mapped = {i: x for i, x in enumerate(moved) if axes[i] is not None}
@@ -70,7 +100,7 @@ def _batch(
 
         # One CPU is fastest at one member at a time, which also holds only that member's work.
         members = {i: arrays[i] for i in places}
-        in_turn = target.cpu and not (target.partitioned or together)
+        in_turn = target.cpu and not (target.partitioned or style.together)
         return lax.map(member, members) if in_turn else jax.vmap(member)(members)
 
     one = jax.vmap(partial(jnp.ones_like, dtype=bool, shape=()))(mapped[places[0]])
@@ -78,14 +108,14 @@ def _batch(
         jax.ShapeDtypeStruct(x.shape if i in mapped else (*one.shape, *x.shape), x.dtype)
         for i, x in enumerate(moved[count:], count)
     ]
-    return _bind(for_each, moved[:count], shapes, together, one), [0] * len(shapes)
+    return _bind(for_each, moved[:count], shapes, style, one), [0] * len(shapes)
 
 
 def _with_others(arrays: Any, others: dict[int, Array]) -> list[Array]:
     return [others.get(i, x) for i, x in enumerate(arrays)]
 
 
-def _jvp(operands: Any, tangents: Any, *, method: Any, count: int, together: bool) -> Any:
+def _jvp(operands: Any, tangents: Any, *, method: Any, count: int, style: _Style) -> Any:
     places = [i for i in range(count) if not isinstance(tangents[i], ad.Zero)]
 
     def moved(target: Target, *arrays: Array) -> Any:
@@ -95,11 +125,11 @@ def _jvp(operands: Any, tangents: Any, *, method: Any, count: int, together: boo
         changes = dict(zip(places, arrays[count:], strict=True))
         return jax.jvp(at, ({i: arrays[i] for i in places},), (changes,))[1]
 
-    found = _primitive.bind(*operands, method=method, count=count, together=together)
-    return found, _bind(moved, [*operands[:count], *(tangents[i] for i in places)], found, together)
+    found = _primitive.bind(*operands, method=method, count=count, style=style)
+    return found, _bind(moved, [*operands[:count], *(tangents[i] for i in places)], found, style)
 
 
-def _transpose(cts: Any, *operands: Any, method: Any, count: int, together: bool) -> Any:
+def _transpose(cts: Any, *operands: Any, method: Any, count: int, style: _Style) -> Any:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     known = [x for i, x in enumerate(operands[:count]) if i not in linear]
 
@@ -113,9 +143,7 @@ def _transpose(cts: Any, *operands: Any, method: Any, count: int, together: bool
         zeros = {i: jnp.zeros(x.shape, x.dtype) for i, x in linear.items()}
         return list(jax.vjp(at, zeros)[1](list(arrays[len(known) :]))[0].values())
 
-    found = iter(
-        _bind(pulled, [*known, *map(ad.instantiate_zeros, cts)], linear.values(), together)
-    )
+    found = iter(_bind(pulled, [*known, *map(ad.instantiate_zeros, cts)], linear.values(), style))
     return [next(found) if i in linear else None for i in range(len(operands))]
 
 

@@ -1,21 +1,23 @@
 """A function as a pytree of the traced arrays that it closes over."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jaxtyping import Array
 
 
-def as_pytree(function: Callable[[Array], Array], example: Array) -> Callable[[Array], Array]:
+def as_pytree(function: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:
     """The same function of arrays like `example`, which can be an argument of a custom rule.
 
     `jax.closure_convert` would leave traced integers inside, and a rule may run after their trace.
     """
-    program = jax.make_jaxpr(lambda x: function(x))(example)
+    program, shapes = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
     traced = {i: x for i, x in enumerate(program.consts) if isinstance(x, jax.core.Tracer)}
     jaxpr, known = program.jaxpr, [None if i in traced else x for i, x in enumerate(program.consts)]
 
-    def run(traced: dict[int, Array], x: Array) -> Array:
-        return jax.core.eval_jaxpr(jaxpr, [traced.get(i, c) for i, c in enumerate(known)], x)[0]
+    def run(traced: dict[int, Array], x: Array) -> Any:
+        found = jax.core.eval_jaxpr(jaxpr, [traced.get(i, c) for i, c in enumerate(known)], x)
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     return jax.tree_util.Partial(run, traced)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from tangents.kernels.arrays import varying_like
+from tangents.kernels.arrays import nan_unless, varying_like
 
 Function = Callable[..., PyTree]
 F = TypeVar("F", bound=Function)
@@ -117,3 +117,8 @@ def valued(value: Array, x: Array) -> Array:
     value, x = varying_like(value, x), varying_like(x, value)
     # The tangent is batched wherever `x` is, and this choice has the result batched alike.
     return with_derivatives_of(lambda x: x, jnp.where(True, value, x), x)
+
+
+def nan_derivative_unless(ok: Array, x: Array) -> Array:
+    """`x`, whose derivatives are NaN unless `ok`: a value may be right where they would not be."""
+    return with_derivatives_of(nan_unless, varying_like(jnp.where(ok, x, x), ok), ok, x)

@@ -49,7 +49,12 @@ def define(
     def lowering(platform: str | None, context: Any, *args: Any, **params: Any) -> Any:
         devices = _devices_left_to_xla(context.module_context.axis_context)
         chosen = partial(implementation, Target(platform == "cpu", devices > 1, platform == "tpu"))
-        lower = mlir.lower_fun(chosen, primitive.multiple_results)
+        method = mlir.lower_fun(chosen, primitive.multiple_results)
+        # The user's `jax.enable_x64` may have ended by now, so the arrays say whether it held.
+        is_wide = any(
+            x.dtype.name.endswith(("t64", "x128")) for x in (*context.avals_in, *context.avals_out)
+        )
+        lower = jax.enable_x64(is_wide or jax.enable_x64.value)(method)
         if not plain_types:
             return lower(context, *args, **params)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):

@@ -26,12 +26,13 @@ from tangents.kernels.arrays import (
     diagonal,
     hermitian_part,
     matmul,
+    nan_unless,
     squared_magnitude,
     times,
 )
 from tangents.kernels.chunks import entries_by_products
 from tangents.kernels.dense import general
-from tangents.kernels.dense.triangular import is_semidefinite
+from tangents.kernels.dense.triangular import has_clear_pivots, is_semidefinite
 from tangents.kernels.units import log_of_power, power_of_two
 from tangents.kernels.xla.internals import JAXSparse
 from tangents.matrices.abstract.costs import PRICED, Cost, trace_member, traced_cost
@@ -526,7 +527,10 @@ class AbstractPDMatrix(AbstractMatrix):
         return jnp.sum(squared_magnitude(self.root().solve_columns(x)), axis=0)
 
     def logdet(self) -> Array:
-        return 2 * self.root().logdet()
+        root = self.root()
+        if self.implements("root", "cholesky"):
+            return 2 * root.logdet()
+        return nan_unless(has_clear_pivots(root.to_dense()), 2 * root.logdet())
 
     def inverse_diagonal(self) -> Array:
         own = self.implements("inverse_bands", "inverse_entries", "inverse_form", "solve_columns")

@@ -105,7 +105,9 @@ def marginal_of(A: AbstractMatrix, indices: range | Array) -> AbstractMatrix:
     if (form := A.marginal_form(indices)) is not None:
         return form
     require_formable((m, m), A)
-    A, indices = definite(A), as_indices(indices)
+    # A singular matrix has marginals too, so only one that must be solved is read as definite.
+    A = definite(A) if A.implements("inverse_form") or not A.matrix_traits.stores_dense else A
+    indices = as_indices(indices)
     if A.cost_of("entries") is not Cost.CHUNKED:
         return PDMat(A.entries(*jnp.meshgrid(indices, indices, indexing="ij")))
     # One product with the chosen columns costs less than a pass over all of them.

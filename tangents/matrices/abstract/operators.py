@@ -5,7 +5,7 @@ they mean the same for a matrix and for a gradient.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tangents.core.custom_vjp import with_constraints
-from tangents.core.errors import TangentError
+from tangents.core.errors import NotAnArrayError, TangentError
 from tangents.core.registry import is_embedded
 from tangents.core.terms import is_kind
 from tangents.core.trees import is_number
@@ -112,7 +112,15 @@ def _multiple(A: Any, scalar: Any) -> Any:
 class Operators(eqx.Module):
     """The part of `AbstractMatrix` that no type overrides."""
 
-    __array_ufunc__ = None  # makes NumPy arrays defer to the operators below
+    # These make NumPy's arrays and pandas' frames defer to the operators below.
+    __array_ufunc__ = None
+    __pandas_priority__ = 5000
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise NotAnArrayError(
+            f"A {type(self).__name__} is not converted to an array in silence, since that may be "
+            "far larger than its fields. Call `tg.to_dense` on it."
+        )
 
     def __matmul__(self, other: Any) -> Any:
         return matrix_product(self, other)

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
+from tangents.kernels.arrays import nan_unless
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.operators import matrix_product, unchecked_add
 from tangents.matrices.dispatch.guards import judged, require_invertible_map
@@ -90,11 +91,12 @@ def trace_product(A: MatrixLike, B: MatrixLike) -> Array:
 @operation
 def _scale(A: Any, s: Array) -> Any:
     A, s = with_precision((A, s), common_dtype((A, s)))
+    s = nan_unless(s >= 0, s)
     return as_result(as_matrix(A).positive_multiple(s, jnp.sqrt(s)))
 
 
 def scale(A: MatrixLike, s: ArrayInput) -> MatrixOrArray:
-    """s A, for a positive `s`: a scalar, or one for each member of a batch.
+    """s A, for `s` ≥ 0: a scalar, or one for each member of a batch.
 
     A type keeps its class if it has a `positive_multiple`, as the built-in ones do. Others give a
     `PDMat` or an array.
@@ -105,9 +107,9 @@ def scale(A: MatrixLike, s: ArrayInput) -> MatrixOrArray:
         [[2.0, 0.0], [4.0, 6.0]]
     """
     s = as_field(s, "s", "")
-    if jnp.iscomplexobj(s) or (not is_traced(s) and np.any(np.asarray(s) <= 0)):
+    if jnp.iscomplexobj(s) or (not is_traced(s) and np.any(np.asarray(s) < 0)):
         raise TangentError(
-            "scale needs a positive s, so that a positive definite matrix stays so. For any other "
+            "scale needs a positive s, or zero, so that a covariance stays one. For any other "
             "multiple use `s * A` on a linearly stored type, or `s * Natural(A)`."
         )
     return _scale(as_operand(A, "A"), s)

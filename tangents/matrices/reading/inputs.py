@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, DTypeLike, PyTree
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.registry import is_registered
 from tangents.core.trees import is_array, is_inexact, is_number, is_traced, to_jax, to_numpy
+from tangents.kernels.arrays import diagonal
 from tangents.matrices.reading.labels import both_axes, require_one_order, without_missing
 
 ASYMMETRY_TOLERANCE = 1e-3  # of the product of the two deviations that an entry joins
@@ -26,8 +27,12 @@ class SupportsArray(Protocol):
 ArrayInput: TypeAlias = ArrayLike | SupportsArray | Sequence["ArrayInput"]
 
 
-def as_array(x: Any, name: str) -> Array:
-    """A JAX array. Integers stay so, and take the dtype of whatever they are used with."""
+def as_array(x: Any, name: str, *, widens_halves: bool = True) -> Array:
+    """A JAX array. Integers stay so, and take the dtype of whatever they are used with.
+
+    Data in half precision become float32. A matrix's own fields are refused instead, since that
+    rounding can leave it indefinite.
+    """
     if scipy.sparse.issparse(x):  # a dense field or a vector was asked for, so it is to be formed
         require_formable(x.shape, x)
         x = x.toarray()
@@ -45,6 +50,8 @@ def as_array(x: Any, name: str) -> Array:
             f"({error}). Convert it, and fill or drop any missing values."
         ) from None
     if is_inexact(array) and jnp.finfo(array.dtype).bits < 32:
+        if widens_halves:
+            return array.astype(jnp.float32)
         raise TangentError(
             f"{name} has dtype {array.dtype}. Half precision is too coarse for linear algebra: "
             "cast it with `.astype(jnp.float32)`."
@@ -56,7 +63,7 @@ def as_field(x: Any, name: str, shape: str, *, square: bool = False) -> Array:
     """A floating-point array with the trailing axes that `shape`, such as `"n, k"`, names."""
     if square:
         require_one_order(both_axes(name, x))
-    array = as_array(x, name)
+    array = as_array(x, name, widens_halves=False)
     rank = len(shape.split(",")) if shape else 0
     if array.ndim < rank or (square and array.shape[-1] != array.shape[-2]):
         raise TangentError(f"{name} must have shape (..., {shape}), but has shape {array.shape}.")
@@ -110,3 +117,11 @@ def in_common_dtype(*values: Any) -> tuple[Any, ...]:
 
 def as_indices(indices: range | Array) -> Array:
     return jnp.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
+
+
+def is_nearly_symmetric(a: Array) -> Array:
+    """Whether each matrix of a batch `(..., n, n)` equals its transpose, within the tolerance."""
+    a = jax.lax.stop_gradient(a)
+    deviations = jnp.sqrt(jnp.abs(diagonal(a)))
+    allowed = ASYMMETRY_TOLERANCE * deviations[..., None] * deviations[..., None, :]
+    return ~jnp.any(jnp.abs(a - a.mT) > allowed, axis=(-2, -1))
