@@ -24,7 +24,7 @@ from tangents.core.conversions import field_tangent
 from tangents.core.errors import TangentError
 from tangents.core.projection import project
 from tangents.core.staging import compiled
-from tangents.core.trees import flatten, is_inexact, push_forward
+from tangents.core.trees import flatten, is_inexact, push_forward, split
 from tangents.distributions.free.roles import (
     COVARIANCE,
     FREE,
@@ -46,7 +46,7 @@ from tangents.matrices import (
 )
 from tangents.matrices.diagonal import AbstractDiagonal
 from tangents.matrices.equivalents import factorised
-from tangents.matrices.reading.operands import as_matrix
+from tangents.matrices.reading.operands import as_matrix, as_result
 from tangents.optim.fisher_forms import solve_for_low_rank
 from tangents.optim.information import require_information, require_solved, solve_for_covariance
 from tangents.optim.positive import difference, require_params
@@ -106,6 +106,20 @@ def _spread(A: AbstractMatrix, change: Callable[[Array], Array]) -> Array:
     return jnp.sqrt(A.invquad_columns(x)[0])
 
 
+def _shrinking_rate(A: Any, g: Any, inverted: bool) -> Array | None:
+    """2 tr(G Σ) / n, where the loss asks for a smaller Σ. `None` if the type cannot be scaled."""
+    one = jnp.ones((), as_matrix(A).dtype)
+    if jax.tree.structure(jax.eval_shape(_scaled, A, one)) != jax.tree.structure(A):
+        return None
+    along = jax.jvp(lambda c: split(_scaled(A, c), is_inexact)[0], (one,), (one,))[1]
+    slope = sum(jnp.sum(x * t) for x, t in zip(split(g, is_inexact)[0], along, strict=True))
+    return jnp.maximum(2 * (-slope if inverted else slope) / as_matrix(A).matrix_shape[0], 0)
+
+
+def _scaled(A: Any, factor: Array) -> Any:
+    return as_result(as_matrix(A).positive_multiple(factor, jnp.sqrt(factor)))
+
+
 def _path_in_fields(A: Any, g: Any, rate: Array, inverted: bool) -> tuple[Path, Array]:
     """The path, and the largest fraction that may be taken along it."""
     if inverted and as_matrix(A).matrix_traits.linear and not holds_hook(A):  # natural parameters
@@ -129,9 +143,22 @@ def _path_in_fields(A: Any, g: Any, rate: Array, inverted: bool) -> tuple[Path, 
     longest = jnp.minimum(1, 1 / jnp.abs(rate * _spread(old, first_order)))
     test, constants = jax.closure_convert(is_too_long, longest)
     constants = lax.stop_gradient(constants)
-    return moved, while_loop(
+    most = while_loop(
         lambda f: test(f, *constants) & (f > 0), lambda f: f / 2, lax.stop_gradient(longest)
     )
+    shrinking = _shrinking_rate(A, g, inverted)
+    if shrinking is None:
+        return moved, most
+
+    def with_scale(f: Array) -> Any:
+        """The overall scale has a natural parameter, so it takes the part that was cut, too.
+
+        Otherwise a vague start needs many cut steps, each of which also bends its shape.
+        """
+        growth = 1 + (f / jnp.where(most > 0, most, 1) - f) * rate * shrinking
+        return _scaled(moved(f), growth if inverted else 1 / growth)
+
+    return with_scale, most
 
 
 _PATHS = {AbstractDiagonal: _diagonal_path, PDMat: _dense_path, Cholesky: _dense_path}

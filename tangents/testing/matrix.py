@@ -13,7 +13,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.conversions import to_dense
+from tangents.core.registry import lookup
 from tangents.core.trees import is_inexact, split
+from tangents.distributions.free.roles import has_hook
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import adjoint, cast, matmul
 from tangents.matrices import AbstractMatrix, Inverse
@@ -25,6 +27,7 @@ from tangents.rules import linalg
 from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures, floats
 from tangents.testing.declarations import check_costs, check_traits
 from tangents.testing.projection import dense_gradient
+from tangents.testing.sampling import random_tangent
 
 # For each name: the operation on the type, and on the dense twin.
 Operations = dict[str, tuple[Callable[[Any], Any], Callable[[Array], Array]]]
@@ -92,9 +95,10 @@ def _covariance_overrides(A: AbstractMatrix) -> Operations:
 def _step_error(A: AbstractMatrix) -> Array:
     """How the derivative of `positive_step` differs from that of adding the fields."""
     leaves, rebuild = split(A, is_inexact)
+    direction = floats(random_tangent(jax.random.key(0), A))
 
     def difference(size: Array) -> Array:
-        step = [x * size.astype(x.dtype) for x in leaves]
+        step = [t * size.astype(t.dtype) for t in direction]
         moved = A.positive_step(rebuild(step))
         added = rebuild([x + t for x, t in zip(leaves, step, strict=True)])
         return to_dense(added if moved is None else moved) - to_dense(added)
@@ -194,11 +198,26 @@ def _pairs(A: AbstractMatrix, key: PRNGKeyArray, definite: bool) -> dict[str, tu
     return pairs
 
 
+def _unconstrained_leaves(A: AbstractMatrix) -> list[int]:
+    """The places of the leaves that are in no value with a constraint or retraction of its own."""
+
+    def is_held(x: Any) -> bool:
+        return x is not A and (has_hook(x) or lookup(x).constrain is not None)
+
+    parts = jax.tree.leaves(A, is_leaf=is_held)
+    held = [is_held(part) for part in parts for _ in floats(part)]
+    return [i for i, is_fixed in enumerate(held) if not is_fixed]
+
+
 def _invalid_candidates(A: AbstractMatrix, seed: int) -> Iterator[AbstractMatrix]:
-    """Values of the type that may be indefinite: with fields negated, magnified, or both."""
+    """Values of the type that may be indefinite: with fields negated, magnified, or both.
+
+    A constrained field stays as it is, since no step takes it off its manifold.
+    """
     leaves, rebuild = split(A, is_inexact)
     rng = np.random.default_rng(seed)
-    choices = [range(len(leaves)), *([i] for i in range(len(leaves)))]
+    free = _unconstrained_leaves(A)
+    choices = [free, *([i] for i in free)]
     for chosen, factor in product(choices, (-1, -30, 30, *[None] * 5)):
         yield rebuild(
             [
