@@ -32,6 +32,17 @@ def standard_promotion():
 
 
 @pytest.fixture
+def single_precision():
+    """JAX as most users run it: float32, with NumPy's float64 rounded on the way in."""
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+@pytest.fixture
 def optimised():
     """XLA as users run it, with the rewrites that could change rounding."""
     jax.config.update("jax_disable_most_optimizations", False)

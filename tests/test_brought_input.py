@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 import tangents as tg
+from tangents.processes import Matern, Oscillator
 from tests.zoo import Maker, S, assert_close
 
 HIDDEN = np.ma.array([1.0, 999], mask=[False, True])
@@ -72,3 +73,40 @@ def test_nullable_frame_with_a_mask():
     p, frame = tg.MvNormal(0, S), pd.DataFrame([[1, pd.NA], [2, 3]], dtype="Float64")
     expected = jnp.stack([p.marginal([0]).log_prob([1]), p.log_prob([2, 3])])
     assert_close(p.log_prob(frame, observed=frame.notna()), expected)
+
+
+def test_frame_plus_matrix_is_not_transposed():
+    A = tg.Triangular([[1, 0], [5, 2]])
+    assert_close(tg.to_dense(pd.DataFrame(np.zeros((2, 2))) + A), A.matrix)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, b: tg.MvNormal(0, np.eye(3)).given(a, b),
+        lambda a, b: tg.SparsePattern(a, b, (2, 2)),
+        lambda a, b: Matern(0.5, a + 1, b + 1),
+        lambda a, b: Oscillator(1, a + 1, b + 1),
+    ],
+)
+def test_labels_in_two_orders_are_refused(call):
+    call(pd.Series([0, 1], ["a", "b"]), pd.Series([0, 1], ["a", "b"]))
+    with pytest.raises(tg.TangentError, match="different orders"):
+        call(pd.Series([0, 1], ["a", "b"]), pd.Series([0, 1], ["b", "a"]))
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+def test_matrix_is_not_taken_for_an_array(convert):
+    with pytest.raises(TypeError, match="to_dense"):
+        convert(tg.Diagonal([1, 2]))
+
+
+def test_half_precision_mean_is_widened():
+    p = tg.MvNormal(jnp.ones(2, "bfloat16"), np.float32(S))
+    assert p.mean.dtype == "float32"
+    assert_close(p.log_prob([0, 0]), tg.MvNormal(1, S).log_prob([0, 0]), 1e-6)
+
+
+def test_repeated_integer_entries_do_not_wrap():
+    repeated = sp.coo_array((np.int8([100, 100]), ([0, 0], [0, 0])), (1, 1))
+    assert tg.SparseMatrix.from_matrix(repeated).values.tolist() == [200]

@@ -133,7 +133,6 @@ def code_of(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(page)]
 
 
-@pytest.mark.covering("README.md")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page):
     """Each page in a new process with JAX's defaults, as a reader would run it."""

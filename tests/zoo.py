@@ -1,7 +1,9 @@
 """Examples of every type, and oracles that share no code with the library."""
 
 import math
+import re
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -292,18 +294,36 @@ def dense_kl(p, q):
     return (jnp.sum(precision * P) + offset @ precision @ offset - len(P) + log_ratio) / 2
 
 
-def assert_close(actual, expected, tol=1e-10):
-    """Leaf by leaf, relative to the largest entry expected, or to 1 if that is smaller."""
+def assert_close(actual, expected, tol=1e-10, floor=None):
+    """Leaf by leaf, relative to the largest entry expected, however small that is.
+
+    A leaf that should be zero has no size of its own, and is compared with `floor`, or else with 1.
+    So is one that is the mere rounding of the others. `floor` also serves terms that cancel.
+    """
     actual, expected = (
         [x]
         if isinstance(expected, list) and np.isscalar(jax.tree.leaves(expected)[0])
         else jax.tree.leaves(x)
         for x in (actual, expected)
     )
-    for a, b in zip(actual, expected, strict=True):
+    sizes = [np.max(np.abs(b), initial=0) for b in expected]
+    for a, b, size in zip(actual, expected, sizes, strict=True):
         assert np.shape(a) == np.shape(b)
-        scale = max(1, np.max(np.abs(b), initial=0))
+        is_zero = size <= 1e-13 * max(sizes)
+        scale = max(size, floor) if floor else 1 if is_zero else size
         np.testing.assert_allclose(a, b, rtol=0, atol=tol * scale, equal_nan=False)
+
+
+def or_none(function, *args, error=tg.TangentError, match=None):
+    """The value, or `None` if the call is refused. A refusal must be NaN under `jit`."""
+    try:
+        return function(*args)
+    except error as refusal:
+        assert match is None or re.search(match, str(refusal)), refusal
+        assert all(
+            np.isnan(x).any()
+            for x in jax.tree.leaves(eqx.filter_jit(function)(*jax.tree.map(jnp.asarray, args)))
+        )
 
 
 def equations(function, *args):
@@ -320,3 +340,9 @@ def equations(function, *args):
 
 def largest_array(function, *args):
     return max(getattr(v.aval, "size", 0) for e in equations(function, *args) for v in e.outvars)
+
+
+def band_of(a, width=1):
+    return tg.SymmetricBanded(
+        jnp.stack([jnp.pad(jnp.diag(a, -k), (0, k)) for k in range(width + 1)])
+    )

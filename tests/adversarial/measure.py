@@ -27,17 +27,25 @@ WORST_CONDITION = 1e5  # beyond this the bound says nothing
 norm = np.linalg.norm
 
 
+REFUSED = None  # the errors of a draw that got no number, where that is allowed
+MOST_REFUSED = 1 / 3
+
+
 class Worst(NamedTuple):
     value: float
     gradient: float
+    refused: float = 0  # the share of the draws
 
     @property
     def passes(self):
-        return max(self) <= BOUND
+        return max(self.value, self.gradient) <= BOUND and self.refused <= MOST_REFUSED
 
 
 def worst_of(rows):
-    return Worst(*np.max(np.nan_to_num(list(rows), nan=np.inf, posinf=np.inf), axis=0))
+    rows = list(rows)
+    given = [(0, 0), *(row for row in rows if row is not REFUSED)]
+    worst = np.max(np.nan_to_num(given, nan=np.inf, posinf=np.inf), axis=0)
+    return Worst(*worst, 1 - (len(given) - 1) / len(rows))
 
 
 def ratio(error, size):
@@ -162,7 +170,7 @@ def operation_errors(name, operation, draws):
             size += norm(expected / answer.scale)
         if OPERATIONS[operation].may_refuse and condition_number(answer.result) > WORST_CONDITION:
             if np.isnan(value).all():
-                return 0, 0
+                return REFUSED
             # A number was given, so it must be roughly right, however ill-conditioned the draw.
             value_kappa, kappa = (min(k, WORST_CONDITION) for k in (value_kappa, kappa))
         error = norm((np.asarray(value, float) - expected) / answer.scale)

@@ -17,9 +17,15 @@ def accelerator_methods():
     def elsewhere(cpu=False, partitioned=False, tpu=False):
         return target(False, partitioned, tpu=True)
 
+    def other_branch(*args, default=None, **branches):
+        return branches.get("tpu", default)(*args)
+
     jax.clear_caches()
     try:
-        with patch.object(primitives, "Target", elsewhere):
+        with (
+            patch.object(primitives, "Target", elsewhere),
+            patch.object(jax.lax, "platform_dependent", other_branch),
+        ):
             yield
     finally:
         jax.clear_caches()

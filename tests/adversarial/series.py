@@ -4,7 +4,6 @@
 `Semidefinite` may give no number where κ is large, but a number that it gives must be right.
 """
 
-import warnings
 from functools import partial
 from itertools import islice
 
@@ -15,6 +14,7 @@ import scipy.linalg
 
 import tangents as tg
 from tests.adversarial.measure import (
+    REFUSED,
     WORST_CONDITION,
     U,
     condition_number,
@@ -137,8 +137,7 @@ def errors(model, state, smooth, draws):
     @jax.jit
     def run(*arrays):
         (total, (p, Q)), gradient = jax.value_and_grad(evidence, has_aux=True)(*arrays)
-        with warnings.catch_warnings(action="ignore"):
-            p = run_smoother(p, arrays[2], Q) if smooth else p[-1:]
+        p = run_smoother(p, arrays[2], Q) if smooth else p[-1:]
         return total, gradient, p.mean, p.variance()
 
     def one(rng):
@@ -146,7 +145,8 @@ def errors(model, state, smooth, draws):
         (total, (means, deviations, series)), gradient = exact(*arrays)
         found, kappa = in_dtype(float, run(*arrays)), condition_number(series)
         if state == "Semidefinite" and kappa > MAY_REFUSE_FROM and np.isnan(found[0]):
-            return 0, 0
+            # No float32 matrix can hold a variance of 1 / u beside one of 1, so those do not count.
+            return (0, 0) if U * np.max(arrays[1]) ** 2 > 1 else REFUSED
         steps, size = slice(-1) if smooth else slice(-1, None), STEPS + abs(total)
         means, variances = means[steps], deviations[steps] ** 2
         unit = np.max(variances) + np.sum(arrays[3] ** 2)
@@ -169,6 +169,6 @@ ROWS = {
     )
     for model in MODELS
     for state in ["Semidefinite"] + ["Cholesky"] * (model not in EXACT)
-    # Any other singular state is beyond a smoother that is built on `reverse`, which warns of that.
+    # Any other singular state is beyond a smoother that is built on `reverse`, which refuses it.
     for smooth in [state == "Cholesky" or model == "an autoregression"]
 }

@@ -13,6 +13,7 @@ import jax
 
 from benchmarks.tables import header, row
 from tests.adversarial import (
+    extremes,
     improper,
     long_bands,
     searches,
@@ -33,6 +34,7 @@ JOBS = {
     "Laplace's searches": searches.ROWS,
     "improper priors and any likelihood": improper.ROWS,
     "variational inference": variational.ROWS,
+    "uncentred regressors, large counts and mixed units": extremes.ROWS,
     "tall problems": tall.ROWS,
     "long bands": long_bands.ROWS,
 }
@@ -74,7 +76,7 @@ def measure(title):
 def main(pattern=""):
     chosen = [(group, name) for group, name, _ in rows() if re.search(pattern, name)]
     groups, missed = {}, 0
-    header(f"Rows over {BOUND} uκ", "row", "value", "gradient")
+    header(f"Rows over {BOUND} uκ", "row", "value", "gradient", "refused")
     # Compiled programs pile up in a process, so each is replaced after a few rows.
     with get_context("spawn").Pool(2, maxtasksperchild=60) as pool:
         found = pool.imap(measure, [name for _, name in chosen])
@@ -83,8 +85,15 @@ def main(pattern=""):
             print(f"{sum(map(len, groups.values()))} of {len(chosen)}", end="\r", file=sys.stderr)
             if not worst.passes:
                 missed += 1
-                row(name, f"{worst.value:.3g}", f"{worst.gradient:.3g}")
-    header(f"The worst of {DRAWS} draws in each row, in uκ", "work", "rows", "value", "gradient")
+                row(name, *(f"{x:.3g}" for x in worst))
+    header(
+        f"The worst of {DRAWS} draws in each row, in uκ",
+        "work",
+        "rows",
+        "value",
+        "gradient",
+        "refused",
+    )
     for group, found in groups.items():
         row(group, len(found), *(f"{max(column):.2g}" for column in zip(*found, strict=True)))
     if missed:

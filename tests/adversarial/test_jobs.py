@@ -8,6 +8,7 @@ import scipy.linalg
 import tangents as tg
 from tangents.kernels.bands import band_blocks
 from tests.adversarial import (
+    extremes,
     improper,
     long_bands,
     searches,
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")  # the oracles are in
 
 DRAWS = 15
 ROWS = series.ROWS | whole_series.ROWS | searches.ROWS | long_bands.ROWS | improper.ROWS
-ROWS |= variational.ROWS
+ROWS |= variational.ROWS | extremes.ROWS
 
 
 @pytest.mark.covering(
@@ -31,6 +32,8 @@ ROWS |= variational.ROWS
     "smoother for an auto*",
     "search with binomial*diagonal*",
     "StateSpace for a level*",
+    "uncentred regressor in filter",
+    "mixed units in a dense*",
 )
 @pytest.mark.parametrize("name", ROWS)
 def test_job_is_within_the_bound(name):

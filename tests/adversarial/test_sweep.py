@@ -69,3 +69,8 @@ def test_sweep_catches_woodburys_formula(monkeypatch):
         measure.OPERATIONS, "woodbury", Operation(woodbury, OPERATIONS["solve"].dense)
     )
     assert not operation_errors("low_rank", "woodbury", DRAWS).passes
+
+
+def test_sweep_catches_a_call_that_refuses_everything():
+    assert measure.worst_of([(1, 1), (1, 1), (1, 1), measure.REFUSED]).passes
+    assert not measure.worst_of([measure.REFUSED] * 4).passes

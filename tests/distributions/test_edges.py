@@ -66,7 +66,7 @@ def test_low_rank_as_a_variance_vanishes(e, expected):
 )
 def test_invalid_low_rank_is_refused(factor, diag):
     with pytest.raises(tg.NotPositiveDefiniteError):
-        N(0, tg.LowRankPlusDiagonal(f32(factor), f32(diag)))
+        N(0, tg.LowRankPlusDiagonal(f32(factor), f32(diag))).entropy()
 
 
 @pytest.mark.parametrize("least", [0.5, 1e-9, 0])

@@ -15,8 +15,6 @@ from tests.zoo import Maker, assert_close
 NILE = nile.load_pandas().data["volume"].to_numpy(float)[:, None]
 STATES = {"Cholesky": tg.Cholesky.from_matrix, "Semidefinite": tg.Semidefinite}
 states = pytest.mark.parametrize("state", STATES.values(), ids=STATES)
-# `test_rank.py` tests this warning. The models here are ones that the smoother gets right.
-pytestmark = pytest.mark.filterwarnings("ignore::tangents.UnstableSmootherWarning")
 
 
 @jax.jit

@@ -1,7 +1,5 @@
 """Input that could be read as something else, and invalid input that could pass for valid."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,34 +45,41 @@ def kernel(jitter):
     return f32(np.exp(-((t[:, None] - t[None]) ** 2) / 0.02) + jitter * np.eye(100))
 
 
-def test_singular_covariance_warns_and_still_samples():
+def test_singular_covariance_has_no_density_and_still_samples():
     p = np.array([0.1, 0.4, 0.5])
     singular, identity = f32(np.diag(p) - np.outer(p, p)), np.eye(3, dtype=f32)
     nested = tg.Kronecker(identity, singular)
     for cov in (singular, nested, tg.Symmetric(singular), np.stack([identity, singular])):
-        with pytest.warns(tg.SingularCovarianceWarning, match="singular.*float64"):
-            gaussian = N(0, cov)
+        gaussian = N(0, cov)
+        with pytest.raises(tg.NotPositiveDefiniteError, match=r"singular.*float64"):
+            gaussian.entropy()
         assert np.isfinite(gaussian.sample(jax.random.key(0))).all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_singular_covariance_never_passes_in_silence(dtype):
-    """Rounding decides whether it has a factor, and so between the warning and the error."""
+@pytest.mark.parametrize("n", [3, 10, 40])
+def test_singular_covariance_never_passes_in_silence(n, dtype):
+    """Rounding leaves about half of these a Cholesky factor."""
+
+    @jax.jit
+    def densities(cov):
+        p, q = N(0, cov), N(0, jnp.eye(n, dtype=dtype))
+        own = p.log_prob(q.mean), p.entropy()
+        return jnp.stack([*own, tg.kl_divergence(p, q), tg.kl_divergence(q, p)])
+
     for seed in range(30):
-        x = Maker(seed, dtype).normal(10, 9)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", tg.SingularCovarianceWarning)
-            refusals = tg.SingularCovarianceWarning, tg.NotPositiveDefiniteError
-            with pytest.raises(refusals, match="singular"):
-                N(0, x @ x.T)
+        x = Maker(seed, dtype).normal(n, n - 1)
+        proportions = np.random.default_rng(seed).dirichlet(np.ones(n), 200)
+        for cov in (x @ x.T, np.cov(proportions.T).astype(dtype)):
+            assert np.isnan(densities(cov)).all()
+            with pytest.raises(tg.NotPositiveDefiniteError, match="singular"):
+                N(0, cov).entropy()
 
 
-def test_ill_conditioned_covariance_does_not_warn():
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for cov in (kernel(1e-4), np.diag(f32([1e-20, 1e20])), [[1, 1 - 1e-13], [1 - 1e-13, 1]]):
-            N(0, cov)
-    assert not caught
+def test_ill_conditioned_covariance_keeps_its_density():
+    for cov in (kernel(1e-4), np.diag(f32([1e-20, 1e20])), [[1, 1 - 1e-13], [1 - 1e-13, 1]]):
+        expected = np.linalg.slogdet(2 * np.pi * np.e * np.asarray(cov, float))[1] / 2
+        assert_close(N(0, cov).entropy(), expected, 1e-3)
 
 
 INVALID = {

@@ -1,6 +1,5 @@
 """A definite state keeps its rank, and where rounding would decide a rank there is no number."""
 
-import warnings
 from functools import partial
 
 import jax
@@ -38,23 +37,25 @@ def airline():
 
 
 @pytest.mark.parametrize("model", [moving_average([1, 0.5]), airline()], ids=["MA(1)", "airline"])
-def test_smoother_from_a_singular_state_warns(model):
+def test_smoother_whose_rounding_would_grow_gives_no_number(model):
     F, Q, start = model
 
     def smooth(ys):
         p, noise = tg.MvNormal(0, tg.Semidefinite(start)), tg.Semidefinite(Q)
         return run_smoother(run_filter(p, F, noise, np.eye(1, len(F)), None, ys)[0], F, noise)
 
-    with pytest.warns(tg.UnstableSmootherWarning, match="StateSpace.smooth") as caught:
-        jax.eval_shape(smooth, np.ones((61, 1)))
-    assert caught[0].filename.endswith("series.py")  # the line that called `reverse`
+    assert np.isnan(jax.jit(smooth)(np.ones((61, 1))).variance()[0]).all()
 
 
-def test_one_concrete_step_and_a_definite_state_do_not_warn():
-    with warnings.catch_warnings(action="error"):
-        tg.MvNormal(0, tg.Semidefinite(np.ones((2, 2)))).reverse(TREND, noise=np.eye(2))
-        noise = tg.LowRank([[0], [1]])
-        jax.eval_shape(lambda p: p.reverse(TREND, noise=noise), tg.MvNormal(0, np.eye(2)))
+def test_eager_smoother_of_an_exact_moving_average_names_the_remedy(single_precision):
+    F, Q, start = moving_average([1, 0.5])
+    p, noise = tg.MvNormal(0, tg.Semidefinite(start)), tg.Semidefinite(Q)
+    filtered = run_filter(p, F, noise, np.eye(1, 2), None, np.ones((40, 1)))[0]
+    with pytest.raises(tg.TangentError, match=r"StateSpace\.smooth"):
+        for t in range(38, -1, -1):
+            filtered[t].reverse(F, noise=noise)
+    path = tg.StateSpace(p, F, noise, np.eye(1, 2), None).smooth(np.ones(40))
+    assert_close(path.marginals.variance()[0, 1], 3 / 64, 1e-5)
 
 
 @pytest.mark.parametrize(

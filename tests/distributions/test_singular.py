@@ -1,7 +1,5 @@
 """Singular Gaussians: what they can do, and that what they lack is never a number."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -157,8 +155,7 @@ def test_optimiser_takes_a_variance_to_zero_and_back():
 
 
 def test_images_of_what_is_already_singular():
-    with pytest.warns(tg.SingularCovarianceWarning):
-        flat = tg.MvNormal(0, C).affine([[1, 0], [0, 0]])  # a PDMat, since the map is square
+    flat = tg.MvNormal(0, C).affine([[1, 0], [0, 0]])  # a PDMat, since the map is square
     assert_close(flat.affine(TALL).variance(), [2, 0, 2])
     blocks = tg.BlockDiagonal([tg.Semidefinite(np.ones((2, 2))), C])
     image = tg.MvNormal(0, blocks).affine(tg.Diagonal([1, 3, 1, 1]))
@@ -195,12 +192,11 @@ def test_gradient_of_a_compiled_batch_of_updates():
 @pytest.mark.parametrize("name", ["dense", "cholesky", "diagonal", "low_rank"])
 def test_map_that_loses_rank_is_noticed(name, dtype):
     maps = np.stack([np.eye(3), np.eye(3) - 1 / 3]).astype(dtype)  # the second centres a vector
+    entropy = jax.jit(lambda p, maps: p.affine(maps).entropy())
     for seed in range(10):  # rounding leaves some of these images a Cholesky factor
         p = Maker(seed, dtype).gaussian(name, 3)
-        with pytest.warns(tg.SingularCovarianceWarning, match=r"index \(1,\).*Semidef") as caught:
-            p.affine(maps)
-        assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        p.affine(maps[[0, 0]])
-        invalid = tg.MvNormal(p.mean, jax.tree.map(lambda x: x * np.nan, p.cov), validate=False)
-        assert np.isnan(invalid.affine(maps).mean).all()
+        with pytest.raises(tg.NotPositiveDefiniteError, match=r"index \(1,\)"):
+            p.affine(maps).entropy()
+        assert np.isnan(entropy(p, maps)).tolist() == [False, True]
+    invalid = tg.MvNormal(p.mean, jax.tree.map(lambda x: x * np.nan, p.cov), validate=False)
+    assert np.isnan(invalid.affine(maps).mean).all()

@@ -208,7 +208,7 @@ FAULTS = {
 def test_faults_name_their_cause(name):
     p, H, f, words = FAULTS[name]
     with pytest.raises(tg.TangentError, match=words):
-        p.variational(H, f)
+        p.variational(H, f, points=20)
 
 
 @pytest.mark.whole
@@ -259,7 +259,7 @@ def test_expectation_has_its_own_gradient_at_a_kink():
             q.mean, q.cov.diag
         ).sum()
 
-    found = jax.jit(jax.value_and_grad(lambda q: q.expected(H, jnp.abs).sum()))(q)
+    found = jax.jit(jax.value_and_grad(lambda q: q.expected(H, jnp.abs, points=20).sum()))(q)
     assert_close(found, jax.value_and_grad(theirs)(q))
 
 

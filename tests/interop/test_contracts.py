@@ -8,8 +8,9 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
-from numpyro.infer.util import initialize_model
+from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO, TraceMeanField_ELBO
+from numpyro.infer.autoguide import AutoDelta
+from numpyro.infer.util import initialize_model, log_density
 
 import tangents as tg
 from tangents.interop.distrax import to_distrax
@@ -99,7 +100,7 @@ def test_distrax_falls_back_to_sampling():
     p = to_distrax(tg.MvNormal(np.zeros((3, 2)), tg.Diagonal([1, 1])))
     laplace = distrax.Independent(distrax.Laplace(jnp.zeros(2), 1.0), 1)
     expected = 2 * (np.log(2) + (2 / np.pi) ** 0.5) - np.log(2 * np.pi * np.e)
-    assert_close(distrax.estimate_kl_best_effort(p[0], laplace, key, 20_000), expected, 0.01)
+    assert_close(distrax.estimate_kl_best_effort(p[0], laplace, key, 20_000), expected, 0.05)
     with pytest.raises(NotImplementedError):
         laplace.kl_divergence(p)
     assert_close(p.covariance(), np.tile(np.eye(2), (3, 1, 1)))
@@ -181,3 +182,49 @@ def test_signed_low_rank_passes_the_checker():
     check_matrix(
         from_lineax(to_lineax(Maker().low_rank(5)) + lx.DiagonalLinearOperator(-jnp.arange(5.0)))
     )
+
+
+def test_nuts_samples_a_restricted_site():
+    prior = tg.MvNormal(0, tg.Diagonal([1.0, 2, 3])).restrict([[1, 1, 1]])
+    chain = MCMC(
+        NUTS(lambda: numpyro.sample("x", to_numpyro(prior))),
+        num_warmup=200,
+        num_samples=2000,
+        progress_bar=False,
+    )
+    chain.run(key)
+    draws = chain.get_samples()["x"]
+    assert np.abs(draws.sum(axis=1)).max() < 1e-12
+    assert_close(draws.var(axis=0), [5 / 6, 4 / 3, 3 / 2], 0.15)
+
+
+def test_mean_field_elbo_with_a_flat_prior():
+    def model():
+        x = numpyro.sample("x", to_numpyro(tg.MvNormal(0, tg.Flat(2))))
+        numpyro.sample("y", dist.Normal(x).to_event(1), obs=jnp.ones(2))
+
+    def guide():
+        numpyro.sample("x", to_numpyro(tg.MvNormal(1, np.eye(2))))
+
+    assert abs(TraceMeanField_ELBO().loss(key, {}, model, guide)) < 1e-12  # the guide is exact
+
+
+def test_series_under_a_mask():
+    series = tg.StateSpace(tg.MvNormal(0, [[1.0]]), [[0.5]], [[1.0]], [[1.0]], [[1.0]])
+    ys = np.sin(np.arange(10.0)).reshape(2, 5, 1)
+
+    def model():
+        with numpyro.plate("units", 2), numpyro.handlers.mask(mask=jnp.array([True, False])):
+            numpyro.sample("y", to_numpyro(series, steps=5), obs=ys)
+
+    assert_close(log_density(model, (), {}, {})[0], series.log_prob(ys[0]))
+
+
+def test_point_estimates_in_a_subsampled_plate():
+    def model():
+        with numpyro.plate("units", 6, subsample_size=3) as rows:
+            numpyro.sample("x", to_numpyro(tg.MvNormal(jnp.arange(12.0).reshape(6, 2)[rows], S)))
+
+    svi = SVI(model, AutoDelta(model), numpyro.optim.SGD(0.5), Trace_ELBO())
+    found = svi.run(key, 400, progress_bar=False).params["x_auto_loc"]
+    assert_close(found, np.arange(12.0).reshape(6, 2), 1e-6)

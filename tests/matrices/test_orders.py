@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -55,9 +56,7 @@ def test_pickled_free_parameters_open_as_the_same_matrix_on_another_platform():
     stored = pickle.dumps(free)
     assert jax.tree.structure(pickle.loads(stored)) == jax.tree.structure(free)
     with without_metis():
-        assert not np.allclose(
-            *map(np.concatenate, map(jax.tree.leaves, (tg.unconstrained(A), free)))
-        )
+        assert not np.allclose(*(jax.tree.leaves(x)[-1] for x in (tg.unconstrained(A), free)))
         assert_close(tg.logdet(A), np.linalg.slogdet(twin(A))[1])
         opened = pickle.loads(stored)
         assert_close(twin(tg.constrained(opened)), twin(A))
@@ -70,3 +69,25 @@ def test_free_parameters_that_overflow_are_refused_with_another_route():
     free = tg.unconstrained(tg.SparseSymmetric.from_matrix(0.1 * sp.eye_array(900) - grid))
     with pytest.raises(tg.NotPositiveDefiniteError, match="keep_positive"):
         tg.constrained(jax.tree.map(lambda x: x - 0.03, free))
+
+
+@pytest.mark.clears_caches
+def test_leaves_of_another_order_are_refused(tmp_path):
+    A, (ours, theirs, released) = graph("grid", 16), (tmp_path / f"{x}.eqx" for x in "abc")
+    eqx.tree_serialise_leaves(ours, tg.unconstrained(A))
+    with without_metis():
+        like = tg.unconstrained(A)
+        eqx.tree_serialise_leaves(theirs, like)
+        assert_close(twin(tg.constrained(eqx.tree_deserialise_leaves(theirs, like))), twin(A))
+        with pytest.raises(RuntimeError):
+            eqx.tree_deserialise_leaves(ours, like)
+
+        # Version 3 wrote no mark on any platform. This is the changelog's way to open its files.
+        def skip_marks(file, x):
+            return eqx.default_deserialise_filter_spec(file, x) if np.size(x) else x
+
+        eqx.tree_serialise_leaves(released, jax.tree.leaves(like)[-1])
+        opened = eqx.tree_deserialise_leaves(released, like, skip_marks)
+        assert_close(twin(tg.constrained(opened)), twin(A))
+    with pytest.raises(RuntimeError):
+        eqx.tree_deserialise_leaves(theirs, tg.unconstrained(A))

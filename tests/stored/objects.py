@@ -80,6 +80,15 @@ def new_in_version_3():
     ]
 
 
+def results_of_version_3():
+    """Classes that only a call gives. Their files are `version_3_results`."""
+    from tangents.processes import Matern
+
+    model = tg.StateSpace(tg.MvNormal(v, S), S / 4, 2 * S, [[1.0, 2]], [[3.0]])
+    path = model.smooth([1.0, 0, 2], observed=[True, False, True])
+    return [path, tg.cholesky(Matern(1.5, 2, 3).covariance([0, 1, 3]))]
+
+
 def objects(version):
     additions = of_version_1, new_in_version_2, new_in_version_3
     return [x for new in additions[:version] for x in new()]
@@ -99,3 +108,9 @@ if __name__ == "__main__":
     if version == 2:
         free = pickle.dumps(tg.unconstrained(ring()))
         (FOLDER / f"version_{version}_free_sparse.pickle").write_bytes(free)
+
+    if version == 3:
+        results = results_of_version_3()
+        (FOLDER / "version_3_results.pickle").write_bytes(pickle.dumps(results))
+        eqx.tree_serialise_leaves(FOLDER / "version_3_results.eqx", results)
+        eqx.tree_serialise_leaves(FOLDER / "version_3_free_sparse.eqx", tg.unconstrained(ring()))

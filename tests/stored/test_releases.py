@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tangents as tg
-from tests.stored.objects import FOLDER, S, objects, ring
+from tests.stored.objects import FOLDER, S, objects, results_of_version_3, ring
 from tests.zoo import assert_close, twin
 
 
@@ -45,3 +45,27 @@ def test_matrices_that_version_2_read_as_definite_open():
         assert A.matrix_traits.definite
         assert_close(tg.to_dense(A), S)
         assert_close(tg.logdet(A), np.log(5))
+
+
+def test_results_of_version_3_open():
+    expected = results_of_version_3()
+    blank = jax.tree.map(np.zeros_like, expected)
+    pickled = pickle.loads((FOLDER / "version_3_results.pickle").read_bytes())
+    for found in (pickled, eqx.tree_deserialise_leaves(FOLDER / "version_3_results.eqx", blank)):
+        assert jax.tree.structure(found) == jax.tree.structure(expected)
+        assert_close(
+            *(jax.tree.map(lambda x: np.array(x, float), tuple(y)) for y in (found, expected))
+        )
+
+
+def test_free_sparse_leaves_of_version_3_open():
+    def skip_marks(file, x):
+        return eqx.default_deserialise_filter_spec(file, x) if np.size(x) else x
+
+    like = jax.tree.map(np.zeros_like, tg.unconstrained(ring()))
+    found = eqx.tree_deserialise_leaves(FOLDER / "version_3_free_sparse.eqx", like, skip_marks)
+    if len(jax.tree.leaves(like)) == 1:  # as on the platform that wrote the file
+        assert eqx.tree_equal(
+            found, eqx.tree_deserialise_leaves(FOLDER / "version_3_free_sparse.eqx", like)
+        )
+        assert_close(twin(tg.constrained(found)), twin(ring()))

@@ -29,7 +29,7 @@ from tangents.distributions.conditioning.posterior import (
 )
 from tangents.distributions.density import balanced_squares
 from tangents.distributions.improper.anchoring import SingularPrecision
-from tangents.kernels.arrays import nan_unless, varying_like, with_value
+from tangents.kernels.arrays import epsilon, nan_unless, varying_like, with_value
 from tangents.kernels.singularity import least_share_with_digits, probes
 from tangents.kernels.units import at_one, inverse_root, quotient
 from tangents.matrices.abstract.base import AbstractMatrix
@@ -105,6 +105,10 @@ class _Sum(NamedTuple):
             q, h, r = (A.diagonal()[:, None] for A in (self.precision, self.H, self.noise))
             others, spread = q * x - self.precision.matmul_columns(x), q * r + h * h
             pull, x = quotient(q * y - h * others, spread), quotient(r * others + h * y, spread)
+            # That quotient's derivative cancels instead where it is the prior variance that
+            # vanishes.
+            is_weak = q * r > h * h
+            pull = jnp.where(is_weak, quotient(y - h * x, jnp.where(is_weak, r, 1)), pull)
             of_noise = jnp.sum(r * pull * pull)
         else:
             of_noise = balanced_squares(self.noise, (y - self.H.matmul_columns(x))[:, 0])
@@ -117,6 +121,10 @@ class _Sum(NamedTuple):
         if not (self.is_normalised or Q.matrix_traits.diagonal or _is_improper(prior)):
             units = at_one(inverse_root(Q.diagonal()))
             Q, G = _on_both_sides(Q, units), _on_both_sides(G, units)
+            # Where the data add less than Q's rounding, the two gradients in Q are only rounding
+            # apart, and a vanishing variance would magnify even that.
+            is_lost = jnp.all(jnp.abs(G.diagonal()) < epsilon(units) * Q.diagonal())
+            Q = jax.tree.map(lambda x: jnp.where(is_lost, lax.stop_gradient(x), x), Q)
             prior = _with_same_factors(inverted(Q), prior)
         of_noise = balanced_logdet(self.noise)
         if self.is_entrywise:

@@ -34,7 +34,7 @@ from tangents.distributions.validity import spoiled_unless
 from tangents.distributions.variances import variances
 from tangents.distributions.variational.search import MOST_STEPS, Point, best_sites
 from tangents.distributions.variational.sites import Candidate, Sites
-from tangents.kernels.arrays import nan_unless, stack
+from tangents.kernels.arrays import nan_unless, stack, varying_like
 from tangents.kernels.fixed_points import solve_near_identity
 from tangents.kernels.quadrature import (
     Quadrature,
@@ -94,6 +94,7 @@ def expected(
 
     def one(mean: Array, H: Any, variances: Array) -> tuple[Array, Array]:
         eta = H.matmul_columns(as_varied_as(terms, mean, H)[:, None])[:, 0]
+        eta, variances = varying_like(eta, variances), varying_like(variances, eta)
         is_coupled = _is_coupled(terms, eta, variances)
         if points is not None:
             found, is_unresolved = (

@@ -33,7 +33,9 @@ def _eliminate(bands: Array, b: Array) -> tuple[Array, Array]:
         window = jnp.concatenate([window, row[None]])
         best = argmax(jnp.abs(window[:, 0]))
         pivot = window[best]
-        others = jnp.where((jnp.arange(p + 1) == best)[:, None], window[:1], window)[1:]
+        others = jnp.where(
+            (jnp.arange(p + 1, dtype=best.dtype) == best)[:, None], window[:1], window
+        )[1:]
         ratios = others[:, :1] / jnp.where(pivot[0] == 0, 1, pivot[0])
         matrix, right = jnp.split(others - ratios * pivot[None], [2 * p + 1], axis=1)
         return jnp.concatenate([banded.shift(matrix.T, -1).T, right], axis=1), pivot

@@ -50,6 +50,9 @@ def sum_over(count: Array, term: Callable[[Array], PyTree]) -> PyTree:
     """
     count = largest_in_batch(count)
     closed = as_pytree(term, count)
+    if axes := set().union(*map(_varying_axes, jax.tree.leaves(closed))) - _varying_axes(count):
+        count = lax.pcast(count, tuple(axes), to="varying")
+        closed = as_pytree(term, count)
     arrays, structure = jax.tree.flatten(closed)
     shapes, of_result = jax.tree.flatten(jax.eval_shape(closed, count))
 
@@ -57,6 +60,11 @@ def sum_over(count: Array, term: Callable[[Array], PyTree]) -> PyTree:
         return jax.tree.leaves(jax.tree.unflatten(structure, arrays)(i))
 
     return jax.tree.unflatten(of_result, _bind(flat, [count, *arrays], shapes, _Style(True, True)))
+
+
+def _varying_axes(x: Any) -> frozenset[Any]:
+    """Those of `shard_map` along which it differs between devices."""
+    return (x.aval if ad.is_undefined_primal(x) else jax.typeof(x)).manual_axis_type.varying
 
 
 def _bind(
@@ -132,6 +140,11 @@ def _jvp(operands: Any, tangents: Any, *, method: Any, count: int, style: _Style
 def _transpose(cts: Any, *operands: Any, method: Any, count: int, style: _Style) -> Any:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     known = [x for i, x in enumerate(operands[:count]) if i not in linear]
+    axes = _varying_axes(operands[0]) if style.is_sum else frozenset()
+    shared = {i: tuple(axes - _varying_axes(operands[i])) for i in linear}
+    if together := tuple(set().union(*shared.values())):
+        # Each term then adds up a shared operand's gradient, so the devices must loop in step.
+        known[0] = lax.pcast(lax.pmax(known[0], together), together, to="varying")
 
     def pulled(target: Target, *arrays: Array) -> Any:
         def at(own: dict[int, Array]) -> Any:
@@ -141,13 +154,24 @@ def _transpose(cts: Any, *operands: Any, method: Any, count: int, style: _Style)
             )
 
         zeros = {i: jnp.zeros(x.shape, x.dtype) for i, x in linear.items()}
-        return list(jax.vjp(at, zeros)[1](list(arrays[len(known) :]))[0].values())
+        zeros = {
+            i: lax.pcast(x, tuple(axes - set(shared[i])), to="varying") for i, x in zeros.items()
+        }
+        found = jax.vjp(at, zeros)[1](list(arrays[len(known) :]))[0]
+        return [lax.pcast(x, shared[i], to="varying") for i, x in found.items()]
 
     found = iter(_bind(pulled, [*known, *map(ad.instantiate_zeros, cts)], linear.values(), style))
-    return [next(found) if i in linear else None for i in range(len(operands))]
+    return [
+        lax.pmean(next(found), shared[i]) if i in linear else None for i in range(len(operands))
+    ]
 
 
-_primitive = define("tangents_by_platform", _lower, results=2, plain_types=True)
+def _has_plain_types(avals: Any, *, style: _Style, **_: Any) -> bool:
+    """A sum's terms were traced in the user's program, where `shard_map` may have marked them."""
+    return not (style.is_sum and avals[0].manual_axis_type.varying)
+
+
+_primitive = define("tangents_by_platform", _lower, results=2, plain_types=_has_plain_types)
 _primitive.def_abstract_eval(lambda *avals, count, **_: list(avals[count:]))
 ad.primitive_jvps[_primitive], ad.primitive_transposes[_primitive] = _jvp, _transpose
 define_batching(_primitive, _batch)

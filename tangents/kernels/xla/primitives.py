@@ -32,12 +32,17 @@ def _plain(avals: Any) -> list[Any]:
 
 
 def define(
-    name: str, implementation: Callable[..., Any], results: int = 1, *, plain_types: bool = False
+    name: str,
+    implementation: Callable[..., Any],
+    results: int = 1,
+    *,
+    plain_types: Callable[..., bool] | None = None,
 ) -> Primitive:
     """A primitive for `implementation(target, *arrays)`. Each result has its last array's type.
 
-    With `plain_types`, the implementation sees shapes and dtypes alone, and XLA places its work.
-    It then need not say how each loop's state is sharded, or differs between devices.
+    Where `plain_types(avals, **params)` holds, the implementation sees shapes and dtypes alone, and
+    XLA places its work. It then need not say how each loop's state is sharded, or differs between
+    devices.
     """
     primitive = Primitive(name)
     primitive.multiple_results = results > 1
@@ -55,7 +60,7 @@ def define(
             x.dtype.name.endswith(("t64", "x128")) for x in (*context.avals_in, *context.avals_out)
         )
         lower = jax.enable_x64(is_wide or jax.enable_x64.value)(method)
-        if not plain_types:
+        if not (plain_types and plain_types(context.avals_in, **params)):
             return lower(context, *args, **params)
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             plain = {name: _plain(getattr(context, name)) for name in ("avals_in", "avals_out")}

@@ -4,8 +4,9 @@
 they mean the same for a matrix and for a gradient.
 """
 
+import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -116,7 +117,10 @@ class Operators(eqx.Module):
     __array_ufunc__ = None
     __pandas_priority__ = 5000
 
-    def __array__(self, *_: object, **__: object) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        # SciPy's sparse operators defer to ours only if NumPy makes one opaque object of this.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("scipy.sparse._base"):
+            return np.empty((), object)
         raise NotAnArrayError(
             f"A {type(self).__name__} is not converted to an array in silence, since that may be "
             "far larger than its fields. Call `tg.to_dense` on it."
