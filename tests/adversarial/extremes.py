@@ -12,6 +12,7 @@ import tangents as tg
 from tangents.processes import Matern
 from tests.adversarial.measure import (
     REFUSED,
+    WORST_CONDITION,
     U,
     condition_number,
     generators,
@@ -65,6 +66,8 @@ def regression_errors(call, draws):
             norm(variances * sizes**2 / (r * np.sum(inverse**2, axis=1)) - 1),
         ]
         kappa = np.linalg.cond(upper)
+        if np.isnan(value) and kappa**2 > WORST_CONDITION:
+            return REFUSED
         in_gradient = abs(slope * r - (squares / r - (COUNT - 2)) / 2) / size
         return max(in_value) / kappa / U, in_gradient / kappa / U
 
