@@ -109,7 +109,7 @@ def _spread(A: AbstractMatrix, change: Callable[[Array], Array]) -> Array:
 def _shrinking_rate(A: Any, g: Any, inverted: bool) -> Array | None:
     """2 tr(G Σ) / n, where the loss asks for a smaller Σ. `None` if the type cannot be scaled."""
     one = jnp.ones((), as_matrix(A).dtype)
-    if jax.tree.structure(jax.eval_shape(_scaled, A, one)) != jax.tree.structure(A):
+    if flatten(jax.eval_shape(_scaled, A, one))[1] != flatten(A)[1]:
         return None
     along = jax.jvp(lambda c: split(_scaled(A, c), is_inexact)[0], (one,), (one,))[1]
     slope = sum(jnp.sum(x * t) for x, t in zip(split(g, is_inexact)[0], along, strict=True))

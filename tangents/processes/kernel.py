@@ -231,7 +231,7 @@ def _survives_rounding(kernel: AbstractKernel, gaps: Array, doubt: Array) -> Arr
 def _checked(kernel: AbstractKernel, gaps: Gaps) -> Array:
     if gaps.doubt is None:
         return gaps.sizes
-    valid = _survives_rounding(kernel, *gaps)
+    valid = _survives_rounding(kernel, gaps.sizes, gaps.doubt)
     if is_traced(valid):
         return nan_unless(
             valid[..., None], plus(gaps.sizes, jnp.zeros((), common_dtype((kernel, gaps.sizes))))

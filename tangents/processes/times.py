@@ -47,7 +47,7 @@ def as_times(times: Any, name: str) -> Any:
     if read is None:
         return array.astype(int) if array.dtype == bool else array
     if read.dtype == object:  # as a data frame with mixed columns gives
-        is_whole = all(isinstance(x, int | np.integer) and abs(x) < 2**63 for x in read.flat)
+        is_whole = all(isinstance(x, int | np.integer) and abs(int(x)) < 2**63 for x in read.flat)
         read = without_missing(read).astype(np.int64 if is_whole else float)
     if not np.isfinite(read).all():
         raise TangentError(f"{name} holds NaN or infinity. Drop those times.")
@@ -123,7 +123,7 @@ def merged(times: Any, new_times: Any) -> tuple[Gaps, Array]:
     doubt = joined(_doubt(times), _doubt(new_times))
     if lib is np:
         both = joined(times, new_times)
-        order = np.argsort(both, axis=-1, stable=True)
+        order: Any = np.argsort(both, axis=-1, stable=True)
         both, doubt = (np.take_along_axis(x, order, -1) for x in (both, doubt))
         return _gaps(np.diff(both, axis=-1), doubt), jnp.asarray(order)
     traced = [x.dtype for x in (times, new_times) if is_traced(x) and is_inexact(x)]

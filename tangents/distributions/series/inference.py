@@ -98,7 +98,7 @@ class Arrays(NamedTuple):
         hidden, is_flat = None, _flat_coordinates(model.start.cov)
         if starts_hidden and is_flat.any() and len(seen) > 1:
             front, own = Front.of(F, Q, seen, is_flat, smooths), (F, Q, drift)
-            F, Q, drift, log_volume = front.replaced(*own, is_flat.all())
+            F, Q, drift, log_volume = front.replaced(*own, bool(is_flat.all()))
             hidden = _Hidden(front, *own, log_volume)
         if R is None or m == 1 or as_matrix(R).matrix_traits.diagonal:
             rows = Rows(H, read("observation_noise", (m,), lambda x: as_matrix(x).diagonal()), seen)
