@@ -4,8 +4,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+NATIVE := CMakeLists.txt $(wildcard native/*)
+# Each extra installs the package again, and finds its kernels already compiled here.
+export SKBUILD_BUILD_DIR := $(abspath build/kernels)
 
-.PHONY: demo test test-all test-oldest test-steering test-new-rules lint bench accuracy device-check examples docs install-check
+.PHONY: demo test test-all test-sanitized test-oldest test-steering test-new-rules lint bench accuracy device-check examples docs install-check
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/diabetes.py
@@ -17,6 +20,15 @@ test: $(VENV)/.has-test
 test-all: $(VENV)/.has-test
 	$(PYTEST) $(ARGS)
 
+# The kernels' own tests, on a build that checks every access and takes warnings as errors.
+# Python itself is not built for that, so the checker is loaded first, and C++'s library with it.
+test-sanitized: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/cmake -S . -B build/sanitized -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
+	$(BIN)/cmake --build build/sanitized --parallel 2
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTEST) tests/kernels --kernels=build/sanitized/native/_kernels.so
+
 test-oldest:
 	PYTHON=$(PYTHON) bash .ci/test-oldest
 
@@ -24,7 +36,7 @@ test-oldest:
 test-steering: $(VENV)/.has-test
 	$(PYTEST) -m "not whole" tests/stored tests/interop tests/distributions/test_methods.py \
 		tests/test_jax_contract.py tests/test_devices.py tests/test_accelerators.py \
-		tests/test_first_calls.py tests/test_package.py $(ARGS)
+		tests/test_first_calls.py tests/test_native.py tests/test_package.py $(ARGS)
 
 # JAX's next implementation of custom rules. A version that lacks a flag ignores it.
 test-new-rules: $(VENV)/.has-test
@@ -34,6 +46,10 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror native/*.h native/*.cpp
+	ls native/*.cpp | xargs -P 2 -I {} $(BIN)/clang-tidy --quiet {} -- -std=c++17 -Wall -Wextra \
+		-DTANGENTS_VECTORS=vectors16 -DTANGENTS_VECTOR_BYTES=16 \
+		-isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 # These two settings pin OpenBLAS to an old kernel, which would slow the peers.
 bench: $(VENV)/.has-bench
@@ -60,6 +76,6 @@ install-check:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@

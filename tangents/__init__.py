@@ -36,6 +36,7 @@ from tangents.distributions.series.state_space import SmoothedPath, StateSpace
 from tangents.distributions.series.stationary import stationary
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import InverseWishart, Wishart
+from tangents.kernels.xla.native import has_native_kernels
 from tangents.matrices import (
     AbstractMatrix,
     AbstractPDMatrix,
@@ -177,6 +178,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "MvNormal",
     "product",
     "broadcast",
+    "has_native_kernels",
     "kl_divergence",
     "cross_entropy",
     "renyi_divergence",

@@ -6,6 +6,9 @@ from pathlib import Path
 import jax
 import pytest
 
+from tangents.kernels.xla import native
+from tests.adversarial.platforms import portable_methods
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 # The suite's time goes on compiling. Tests of compiled behaviour use the `optimised` fixture.
@@ -51,18 +54,28 @@ def optimised():
 
 
 @pytest.fixture
-def in_blocks(monkeypatch):
-    """Sparse matrices are factorised as large ones are, whatever their size."""
-    jax.clear_caches()
-    monkeypatch.setattr("tangents.matrices.sparse_symmetric._layout_of", lambda _: None)
-    yield
-    jax.clear_caches()
+def portable():
+    with portable_methods():
+        yield
 
 
-@pytest.fixture(params=["columns", pytest.param("blocks", marks=pytest.mark.clears_caches)])
-def sparse_method(request):
-    if request.param == "blocks":
-        request.getfixturevalue("in_blocks")
+@pytest.fixture(params=["native", pytest.param("portable", marks=pytest.mark.clears_caches)])
+def method(request):
+    if request.param == "portable":
+        request.getfixturevalue("portable")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernels", help="the path of another build of the compiled kernels")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--kernels"):
+        native.library_path = lambda: path
+    if not native.has_native_kernels():
+        raise pytest.UsageError(
+            "The kernels were not compiled. Install GCC or Clang, and try again."
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -98,4 +111,4 @@ def pytest_collection_modifyitems(items):
 
 
 def _clears_caches(item):
-    return "in_blocks" in item.fixturenames or bool(item.get_closest_marker("clears_caches"))
+    return "portable" in item.fixturenames or bool(item.get_closest_marker("clears_caches"))

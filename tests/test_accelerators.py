@@ -10,7 +10,6 @@ import pytest
 import scipy.sparse as sp
 
 import tangents as tg
-from tangents.kernels.xla.cpu import as_one_kernel, stored
 from tangents.kernels.xla.exponents import binary_exponent, power_of_two
 from tangents.optim import fisher_gradient, retract
 from tangents.processes import Matern
@@ -153,7 +152,7 @@ def assert_small_and_shallow(
         assert constants < (2 * MOST_BYTES if is_sparse else SIZE)
         assert size < MOST_BYTES * (6 if is_sparse else 1)
         assert steps <= most_steps
-        calls_back = "@lapack" in text or "callback" in text
+        calls_back = "@lapack" in text or "callback" in text or "@tangents" in text
         assert not calls_back
     casts = re.findall(r"bitcast_convert.*[fi]64>", for_tpu)
     assert has_jaxs_casts or not casts  # in its random numbers, and in its newer `gammaln`
@@ -278,48 +277,3 @@ def test_linear_maps_can_be_transposed(name):
         ]
 
     assert_close(*both(A))
-
-
-@pytest.mark.usefixtures("optimised")
-def test_a_loop_is_compiled_as_one_kernel():
-    """XLA emits one kernel for a call that keeps this mark. Losing it costs up to ten times."""
-
-    def recurrence(xs):
-        return jax.lax.scan(
-            lambda s, x: (jnp.sin(s[::-1]) * x + jnp.outer(x[0], x[1]), s), xs[0], xs
-        )[1]
-
-    def entry(function):
-        text = jax.jit(function).lower(jnp.ones((1000, 24, 24))).compile().as_text()
-        return text[text.index("ENTRY") :]
-
-    whole = entry(lambda xs: as_one_kernel(recurrence, xs))
-    assert re.search(r' call\(.*xla_cpu_small_call="true"', whole) and " while(" not in whole
-    assert " while(" in entry(recurrence) or jax.__version_info__ >= (0, 11)  # it needs no asking
-
-
-@pytest.mark.usefixtures("optimised")
-def test_a_stored_array_is_computed_once():
-    """XLA copies a cheap step into each kernel that uses it. Each copy is compiled and run."""
-
-    def copies(fence):
-        def uses(x):
-            shared = fence(jnp.maximum(x, 3))
-            return jnp.sin(shared), jnp.cos(shared[::-1]), jnp.tanh(shared[1:])
-
-        return jax.jit(uses).lower(jnp.ones(100)).compile().as_text().count(" maximum(")
-
-    assert copies(stored) == 1 < copies(lambda x: x)
-
-
-def test_storing_changes_no_value_and_no_derivative():
-    def results(fence):
-        def f(x):
-            a, b, label = fence((jnp.sin(x), x[::-1], "not an array"))
-            return jnp.sum(a * a * b) * len(label)
-
-        return jax.jit(jax.vmap(lambda x: (f(x), jax.grad(f)(x), jax.hessian(f)(x)), 1))(
-            jnp.arange(6.0).reshape(3, 2)
-        )
-
-    assert_close(results(stored), results(lambda x: x))

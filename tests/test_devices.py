@@ -88,25 +88,17 @@ def test_rules_lower_for_accelerators():
         assert assert_lowers(lambda A: sum(jnp.abs(x).sum() for x in tg.eig(A)), args[:1], ["cuda"])
 
 
-def test_tiling_is_for_the_cpu_alone():
-    def products(n):
-        p = Maker(0, "float32").gaussian("dense", n)
-        return len(assert_lowers(tg.kl_divergence, (p, p), ["cuda"]))
-
-    assert products(300) == products(40)
-
-
-@pytest.mark.covering("6")
-@pytest.mark.parametrize("n", [6, 100])
-def test_accelerators_get_none_of_the_cpus_loops_or_barriers(n):
-    p = Maker(0, "float32", (20,)).gaussian("dense", n)
-    gradient = jax.jit(jax.grad(lambda p, q: tg.kl_divergence(p, q).sum(), (0, 1)))
+def test_compiled_kernels_serve_one_cpu_alone():
+    p = Maker(0, "float32", (8,)).gaussian("dense", 6)
+    gradient = jax.jit(jax.grad(total, (0, 1)))
     texts = {
         platform: gradient.trace(p, p).lower(lowering_platforms=(platform,)).as_text()
         for platform in ("cpu", "cuda", "tpu")
     }
-    steered = [name for name, text in texts.items() if re.search("barrier|stablehlo.while", text)]
-    assert steered == ["cpu"]
+    texts["mesh"] = gradient.lower(*shard((p, p), mesh(), 8)).as_text()
+    texts["export"] = jax.export.export(gradient, platforms=["cpu"])(p, p).mlir_module()
+    assert [name for name, text in texts.items() if "@tangents_kernel" in text] == ["cpu"]
+    assert "stablehlo.while" not in texts["cuda"]
 
 
 def mesh(kind=AxisType.Auto):
@@ -141,8 +133,8 @@ def assert_stays_sharded(f, sharded, args, reference=total):
     ("first", "second", "shared", "n", "members"),
     [
         ("dense", "dense", False, 6, 8),
-        ("dense", "dense", True, 18, 48),  # in tiles, by rows
-        ("dense", "dense", True, 40, 32),  # too much for one LAPACK call on each device
+        ("dense", "dense", True, 18, 48),
+        ("dense", "dense", True, 40, 32),
         ("cholesky", "dense", True, 6, 8),
         ("low_rank", "low_rank", False, 6, 8),
         ("diagonal", "cholesky", True, 6, 8),
@@ -273,7 +265,8 @@ def test_two_processes_match_one():
     assert all("matches" in output for output in outputs)
 
 
-@pytest.mark.covering("few")
+@pytest.mark.covering("few-*")
+@pytest.mark.parametrize("methods", ["native", "portable"])
 @pytest.mark.parametrize("work", ["kl", "few", "mapped", "one_sided", "spectral"])
-def test_independent_batches_do_not_deadlock(work):
-    assert "finished" in finish(start("two_batches.py", work))[0]
+def test_independent_batches_do_not_deadlock(work, methods):
+    assert "finished" in finish(start("two_batches.py", work, methods))[0]

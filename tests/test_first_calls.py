@@ -6,14 +6,14 @@ import pytest
 from benchmarks.workloads import Job, inputs, tangents_function
 from tests.zoo import equations
 
-# The most traced operations, and the Cholesky factorisations that the compiled program holds.
+# The most traced operations, and calls of compiled kernels once XLA has merged equal ones.
 PROGRAMS = {
-    "dense KL": (Job("kl", 200), 2000, 8),  # two matrices, of four diagonal blocks each
-    "tiled KL": (Job("kl", 1024), 4500, 32),  # the same, of sixteen
-    "low-rank log_prob": (Job("low-rank log_prob", 1000, width=5), 800, 4),
-    "low-rank KL": (Job("low rank/low rank", 1000, width=5), 2700, 10),
-    "Kronecker KL": (Job("Kronecker/Kronecker", 600, width=20), 3800, 4),
-    "filter": (Job("Cholesky", 4), 1800, 6),
+    "dense KL": (Job("kl", 200), 150, 1),
+    "large KL": (Job("kl", 1024), 150, 1),
+    "low-rank log_prob": (Job("low-rank log_prob", 1000, width=5), 500, 3),
+    "low-rank KL": (Job("low rank/low rank", 1000, width=5), 1800, 10),
+    "Kronecker KL": (Job("Kronecker/Kronecker", 600, width=20), 600, 2),
+    "filter": (Job("Cholesky", 4), 2000, 30),
 }
 
 
@@ -30,6 +30,6 @@ def test_traced_program_is_small(name):
 @pytest.mark.covering("*dense KL*", "*log_prob*", "*Kronecker*")
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_factorisations_are_not_repeated(name, optimised):
-    job, _, most_factorisations = PROGRAMS[name]
+    job, _, most_calls = PROGRAMS[name]
     text = jax.jit(value_and_gradients(job)).lower(inputs(job)).compile().as_text()
-    assert 0 < text.count('custom_call_target="lapack_dpotrf') <= most_factorisations
+    assert 0 < text.count('custom_call_target="tangents_kernel') <= most_calls

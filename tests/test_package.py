@@ -76,7 +76,7 @@ def test_modules_have_no_cycle():
     )
     for module, path in SOURCES.items():
         hidden = re.search(r"importlib|__import__|__subclasses__|sys\.modules\[", path.read_text())
-        assert not hidden or module in ("tangents._extras", "tangents._moved"), path
+        assert not hidden or module.endswith(("._extras", "._moved", ".xla.native")), path
 
 
 def test_private_members_of_matrices_stay_in_their_files():

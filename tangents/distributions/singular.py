@@ -1,6 +1,5 @@
 """Gaussians whose covariance may be singular: their dense forms, and refusals of what they lack."""
 
-from itertools import compress
 from typing import Any
 
 import jax
@@ -60,21 +59,24 @@ def refuse_nan(result: Any, sources: Any, message: str, valid: tuple[Any, ...] =
         raise NotPositiveDefiniteError(message)
 
 
-_is_definite = compiled(lambda cov: jnp.all(jnp.isfinite(factorised(cov).logdet())))
+_is_definite = compiled(lambda cov: jnp.isfinite(factorised(cov).logdet()))
 
 
 def with_density(result: Any, what: str, *covariances: Any, points: Any = None) -> Any:
     """The result of an operation that needs a density, unless a singular covariance spoiled it."""
     if is_traced((result, covariances, points)) or not holds_nan(result):
         return result
-    is_singular = (may_be_singular(cov) or not _is_definite(cov) for cov in covariances)
-    if names := [type(cov).__name__ for cov in compress(covariances, is_singular)]:
+    for cov in covariances:
+        faults = np.argwhere(~np.asarray(_is_definite(cov))).tolist()
+        if not (faults or may_be_singular(cov)):
+            continue
+        place = f" at batch index {tuple(faults[0])}" if faults and faults[0] else ""
         refuse_nan(
             result,
             (covariances, points),
-            f"This {names[0]} covariance is singular to working precision, so its Gaussian has no "
-            f"{what}. Take the marginal of coordinates that are independent, or add noise with "
-            "`affine`. If it is not meant to be singular, use float64.",
+            f"This {type(cov).__name__} covariance{place} is singular to working precision, so its "
+            f"Gaussian has no {what}. Take the marginal of coordinates that are independent, or "
+            "add noise with `affine`. If it is not meant to be singular, use float64.",
             valid=covariances,
         )
     return result

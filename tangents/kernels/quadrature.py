@@ -22,9 +22,9 @@ from jaxtyping import Array
 from scipy.special import roots_hermitenorm
 
 from tangents.kernels.arrays import epsilon
-from tangents.kernels.xla.by_platform import sum_over
 from tangents.kernels.xla.closures import as_pytree
 from tangents.kernels.xla.lasting import lasting_jvp, with_derivatives_of
+from tangents.kernels.xla.traced_sums import sum_over
 
 Terms = Callable[[Array], Array]
 

@@ -12,7 +12,6 @@ from jax import lax
 from jaxtyping import Array, DTypeLike
 
 from tangents.kernels.arrays import diagonal, with_value
-from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.exponents import binary_exponent, power_of_two
 
 
@@ -73,13 +72,13 @@ def unit_if_harmless(unit: Array, rescaled: Array) -> Array:
 
 def unit_of_matrix(a: Array) -> Array:
     """The exponents that bring the diagonal of any square `a` near 1, where that is harmless."""
-    unit = stored(unit_of_variance(diagonal(a)))
-    return stored(unit_if_harmless(unit, in_units(a, unit)))
+    unit = unit_of_variance(diagonal(a))
+    return unit_if_harmless(unit, in_units(a, unit))
 
 
 def in_units(a: Array, unit: Array) -> Array:
     """The matrix `a` with each row and each column divided by 2 ** `unit`."""
-    scale = stored(power_of_two(-unit, a.dtype))
+    scale = power_of_two(-unit, a.dtype)
     return a * (scale[:, None] * scale[None])
 
 

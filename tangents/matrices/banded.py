@@ -15,7 +15,7 @@ from tangents.core.registry import register
 from tangents.kernels import packing
 from tangents.kernels.arrays import cast, nan_unless, plus, squared_magnitude, times, varying_like
 from tangents.kernels.bands import band_factor, band_pivoting, banded
-from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eigenvalue, probes
+from tangents.kernels.singularity import most_negative_eigenvalue
 from tangents.kernels.units import (
     power_of_two,
     reciprocal,
@@ -181,13 +181,7 @@ class SymmetricBanded(AbstractBanded):
         return jax.tree.map(lambda bands: times(1 / counts[:, None], bands), self)
 
     def matmul_columns(self, x: Array) -> Array:
-        # `quad_columns` makes the same product, so XLA computes it once for a value and a gradient.
-        return banded.symmetric_product(banded.masked(self.bands), x)
-
-    def quad_columns(self, x: Array) -> Array:
-        if jnp.iscomplexobj(x):
-            return super().quad_columns(x)
-        return banded.quadratic_forms(banded.masked(self.bands), x)
+        return banded.symmetric_product(self.bands, x)
 
     def solve_columns(self, x: Array) -> Array:
         # Pivoting picks the largest entry, which is right only if all have the same units.
@@ -245,9 +239,7 @@ class FactorisedBand(AbstractFactorised):
 
     @staticmethod
     def checked_factor(matrix: SymmetricBanded) -> tuple[Array, Array]:
-        factor, has_factor = band_factor.checked_factor(matrix.bands)
-        images = band_factor.solve_triangular(factor, probes(factor.shape[1], factor.dtype), True)
-        return factor, has_factor & is_clear_of_rounding(images)
+        return band_factor.checked_factor(matrix.bands)
 
     def logdet_in_units(self, matrix: SymmetricBanded) -> Array:
         return band_factor.logdet(matrix.bands, self.factor)

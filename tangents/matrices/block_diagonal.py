@@ -17,7 +17,6 @@ from tangents.core.registry import Shortcuts, is_guarded, register
 from tangents.core.trees import Packed, flatten, is_array
 from tangents.kernels.arrays import promote
 from tangents.kernels.indexing import sum_into
-from tangents.kernels.xla.cpu import stored
 from tangents.matrices import patterns
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
 from tangents.matrices.abstract.composite import AbstractComposite
@@ -342,7 +341,7 @@ def _alike(values: list[Packed]) -> list[list[int]]:
 
 
 def _stacked(trees: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: stored(jnp.stack(leaves)), *trees)
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> list[Any]:
@@ -355,7 +354,7 @@ def _map_alike_together(function: Callable[..., Any], calls: list[tuple[Any, ...
             continue
         stacked = _stacked([packed[i] for i in members])
         out = jax.vmap(lambda call: Packed.of(function(*call.unpack())))(stacked)
-        pieces = [jnp.unstack(stored(x)) for x in out.arrays]
+        pieces = [jnp.unstack(x) for x in out.arrays]
         results |= {i: out.unpack([piece[k] for piece in pieces]) for k, i in enumerate(members)}
     return [results[i] for i in range(len(calls))]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import plus, times
-from tangents.kernels.indexing import sum_into, take
+from tangents.kernels.sparse import products
 from tangents.kernels.units import power_of_two
 from tangents.matrices import patterns
 from tangents.matrices.abstract.base import AbstractMatrix
@@ -42,10 +42,18 @@ def _sum(A: AbstractSparse, B: AbstractSparse, symmetric: bool) -> AbstractMatri
     return type(a)(plus(a.values_on(pattern), b.values_on(pattern)), pattern)
 
 
+@patterns.cached
+def _terms_of_product(
+    a: SparsePattern, b: SparsePattern, symmetric: bool
+) -> tuple[SparsePattern, products.Terms]:
+    pattern, index, left, right = patterns.of_product(a, b, symmetric)
+    return pattern, products.Terms(index, right, left)
+
+
 def _product(A: AbstractSparse, B: AbstractSparse, symmetric: bool = False) -> AbstractSparse:
     a, b = A.as_general(), B.as_general()
-    pattern, index, left, right = patterns.of_product(a.pattern, b.pattern, symmetric)
-    values = sum_into(len(pattern), index, times(take(a.values, left), take(b.values, right)))
+    pattern, terms = _terms_of_product(a.pattern, b.pattern, symmetric)
+    values = products.multiply(terms, len(pattern), a.values, b.values[:, None])[:, 0]
     return SparseSymmetric(values, pattern) if symmetric else SparseMatrix(values, pattern)
 
 

@@ -18,8 +18,8 @@ from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.kernels.arrays import varying_like
 from tangents.kernels.bands import band_factor
-from tangents.kernels.indexing import add_at, search_rows, sum_into, take, take_or_zero
-from tangents.kernels.sparse import substitution
+from tangents.kernels.indexing import search_rows, sum_into, take, take_or_zero
+from tangents.kernels.sparse import products, substitution
 from tangents.kernels.units import sum_of_logs
 from tangents.kernels.xla.internals import BCOO, BCSR
 from tangents.matrices import patterns
@@ -69,10 +69,8 @@ class AbstractSparse(AbstractLinearMatrix):
         )
 
     def matmul_columns(self, x: Array) -> Array:
-        A = self.as_general()
-        terms = A.values[:, None] * take(x, A.pattern.columns, axis=0)
-        zeros = jnp.zeros_like(terms, shape=(A.matrix_shape[0], x.shape[1]))
-        return add_at(zeros, A.pattern.rows, terms)
+        terms = _terms_of(self.pattern, not isinstance(self, SparseMatrix))
+        return products.multiply(terms, self.matrix_shape[0], self.values, x)
 
     def entries(self, rows: Array, columns: Array) -> Array:
         if self.matrix_traits.symmetric:
@@ -89,6 +87,24 @@ class AbstractSparse(AbstractLinearMatrix):
         (kept,) = np.nonzero((offsets >= 0) & (offsets <= width))
         places = offsets[kept] * n + self.pattern.columns[kept]
         return sum_into((width + 1) * n, places, take(self.values, kept)).reshape(width + 1, n)
+
+
+@patterns.cached
+def _terms_of(pattern: SparsePattern, is_mirrored: bool) -> products.Terms:
+    rows, columns = pattern.rows, pattern.columns
+    (mirrored,) = np.nonzero((rows != columns) & is_mirrored)
+    return products.Terms(
+        np.append(rows, columns[mirrored]),
+        np.append(columns, rows[mirrored]),
+        np.append(np.arange(len(pattern)), mirrored),
+    )
+
+
+@patterns.cached
+def _transposition(pattern: SparsePattern) -> tuple[SparsePattern, products.Terms]:
+    """As a product, since XLA would take seconds to move constant values while it compiles."""
+    transposed, index = patterns.transposed(pattern)
+    return transposed, products.Terms(index, np.zeros_like(index), np.arange(len(index)))
 
 
 @singledispatch
@@ -156,8 +172,9 @@ class SparseMatrix(AbstractSparse):
         return Cost.DENSE if dense else super().cost_of(method)
 
     def transpose(self) -> AbstractMatrix:
-        pattern, index = patterns.transposed(self.pattern)
-        return SparseMatrix(sum_into(len(pattern), index, self.values), pattern)
+        pattern, terms = _transposition(self.pattern)
+        values = products.multiply(terms, len(pattern), self.values, jnp.ones((1, 1), self.dtype))
+        return SparseMatrix(values[:, 0], pattern)
 
     def solve_columns(self, x: Array) -> Array:
         if not _has_substitution(self.pattern):
@@ -203,7 +220,7 @@ def _substitute(A: Any, b: Array) -> Array:
     """Solve with a triangle. A long, narrow one has a deep graph, and is taken as a band."""
     rows, columns, lower = A.pattern.rows, A.pattern.columns, _triangle(A.pattern) != "upper"
     width = int(np.abs(rows - columns).max(initial=0))
-    if width < min(band_factor.BLOCKS_FROM, len(b) // 8) and width * len(b) <= 8 * len(rows):
+    if width < min(48, len(b) // 8) and width * len(b) <= 8 * len(rows):
         return band_factor.solve_triangular(
             (A if lower else A.transpose()).lower_bands(width), b, lower
         )

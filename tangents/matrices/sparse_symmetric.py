@@ -17,8 +17,8 @@ from tangents.kernels.arrays import cast, nan_unless, times
 from tangents.kernels.bands import band_factor
 from tangents.kernels.indexing import take
 from tangents.kernels.singularity import most_negative_eigenvalue
-from tangents.kernels.sparse import columns as by_columns
 from tangents.kernels.sparse import completion, fronts, multifrontal, ordering
+from tangents.kernels.sparse import factor as sparse_factor
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
 from tangents.matrices import patterns
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
@@ -52,10 +52,12 @@ def analysis_of(pattern: SparsePattern, natural: bool = False) -> fronts.Analysi
 
 
 @patterns.cached
-def _layout_of(pattern: SparsePattern) -> by_columns.Layout | None:
-    """For a matrix that is small enough to be factorised entry by entry."""
-    order = patterns.elimination_order(pattern)
-    return by_columns.layout(pattern.rows, pattern.columns, order, partial(analysis_of, pattern))
+def plan_of(pattern: SparsePattern) -> sparse_factor.Plan:
+    order, analysis = patterns.elimination_order(pattern), partial(analysis_of, pattern)
+    try:
+        return sparse_factor.plan_for(pattern.rows, pattern.columns, order, analysis)
+    except fronts.TooMuchFill as error:
+        raise _too_much_fill(pattern, error.args[0], "2**30", natural=False) from None
 
 
 def _too_much_fill(pattern: SparsePattern, size: int, limit: str, natural: bool) -> TangentError:
@@ -87,6 +89,7 @@ def _counts(pattern: SparsePattern, dtype: Any) -> np.ndarray:
     return np.where(pattern.rows == pattern.columns, 1, 2).astype(dtype)
 
 
+@partial(jax.jit, static_argnums=1)  # so that it is traced once for a pattern
 def on_both_sides(values: Array, pattern: SparsePattern, scale: Array) -> Array:
     """The values of diag(scale) A diag(scale)."""
     return take(scale, pattern.rows) * values * take(scale, pattern.columns)
@@ -279,7 +282,7 @@ def _(A: SparseMatrix) -> SparseSymmetric:
 class FactorisedSparse(AbstractFactorised):
     """A `SparseSymmetric` as a covariance reads it: real, and valid only if it has a factor."""
 
-    leaf_ranks = {"matrix": 2, "valid": 0, "factor": 3, "unit": 1}
+    leaf_ranks = {"matrix": 2, "valid": 0, "factor": 1, "unit": 1}
 
     @staticmethod
     def on_both_sides(matrix: SparseSymmetric, scale: Array) -> SparseSymmetric:
@@ -287,37 +290,32 @@ class FactorisedSparse(AbstractFactorised):
 
     @staticmethod
     def checked_factor(matrix: SparseSymmetric) -> tuple[list[Any], Array]:
-        if layout := _layout_of(matrix.pattern):
-            entries, logdet, valid = by_columns.checked_factor(layout, matrix.values)
-            return [entries[None, None], logdet[None, None, None]], valid  # with a panel's axes
-        panels, valid = multifrontal.checked_factor(analysis_of(matrix.pattern), matrix.values)
-        return list(map(tuple, panels)), valid
+        entries, logdet, valid = sparse_factor.checked_factor(
+            plan_of(matrix.pattern), matrix.values
+        )
+        return [entries, logdet[None]], valid
 
     @property
     def analysis(self) -> fronts.Analysis:
         return analysis_of(self.matrix.pattern)
 
-    @property
-    def _panels(self) -> list[multifrontal.Panel]:
-        return list(map(multifrontal.Panel._make, self.factor))
+    def _arguments(self) -> tuple[sparse_factor.Plan, Array, Array]:
+        return plan_of(self.matrix.pattern), self.in_units()[0].values, self.factor[0]
 
     def moving_panels(self) -> list[multifrontal.Panel]:
         """The factor, with derivatives."""
-        if _layout_of(self.matrix.pattern):
-            return multifrontal.factorise(self.analysis, self.in_units()[0].values)
-        return multifrontal.moving_factor(self.analysis, self.in_units()[0].values, self._panels)
+        return sparse_factor.panels(*self._arguments())
 
     def logdet_in_units(self, matrix: SparseSymmetric) -> Array:
-        counts = _counts(matrix.pattern, matrix.dtype)
-        if layout := _layout_of(matrix.pattern):
-            entries, known = (x[0, 0] for x in self.factor)
-            return by_columns.logdet(layout, matrix.values, entries, known[0], counts)
-        return multifrontal.logdet(self.analysis, matrix.values, self._panels, counts)
+        entries, known = self.factor
+        return sparse_factor.logdet(plan_of(matrix.pattern), matrix.values, entries, known[0])
+
+    def apply_factor(self, x: Array, inverse: bool, transposed: bool) -> Array:
+        """The product with the factor in its units, or with its inverse or their transposes."""
+        return sparse_factor.apply(*self._arguments(), x, inverse, transposed)
 
     def substitute(self, b: Array) -> Array:
-        if layout := _layout_of(self.matrix.pattern):
-            return by_columns.substitute(layout, self.in_units()[0].values, self.factor[0][0, 0], b)
-        return multifrontal.substitute(self.analysis, self._panels, b)
+        return self.apply_factor(self.apply_factor(b, True, False), True, True)
 
     def widened(self, pattern: SparsePattern) -> "FactorisedSparse":
         """The same on a pattern that holds its own, with stored zeros. That needs a new factor."""
@@ -332,10 +330,7 @@ class FactorisedSparse(AbstractFactorised):
         """
         both = patterns.union(self.matrix.pattern, patterns.folded(pattern))
         A = self if len(both) == len(self.matrix.pattern) else self.widened(both)
-        if layout := _layout_of(A.matrix.pattern):
-            inverse = by_columns.selected_inverse(layout, A.in_units()[0].values, A.factor[0][0, 0])
-        else:
-            inverse = multifrontal.selected_inverse(A.analysis, A.moving_panels())
+        inverse = sparse_factor.selected_inverse(*A._arguments())
         values = SparseSymmetric(nan_unless(A.valid, inverse), A.matrix.pattern).values_on(pattern)
         scale = power_of_two(-A.in_units()[1], values.dtype)
         return cast(on_both_sides(values, pattern, scale), self.dtype)
@@ -378,14 +373,13 @@ class PermutedRoot(AbstractMatrix):
 
     def _apply(self, x: Array, inverse: bool) -> Array:
         A, unit = self.square.in_units()
-        analysis, panels = self.square.analysis, self.square.moving_panels()
         scale = power_of_two(-unit if inverse else unit, A.dtype)
         scale = nan_unless(self.square.valid, scale[:, None])
 
         def apply(x: Array) -> Array:
             if inverse != self.transposed:
-                return multifrontal.apply_factor(analysis, panels, scale * x, inverse, not inverse)
-            return scale * multifrontal.apply_factor(analysis, panels, x, inverse, inverse)
+                return self.square.apply_factor(scale * x, inverse, not inverse)
+            return scale * self.square.apply_factor(x, inverse, inverse)
 
         return on_real_columns(apply, x)
 

@@ -142,9 +142,7 @@ def _for_bands(bands: Array, gradient: Array, is_stored: Array) -> Array:
     blocks = blocks.at[:, 0, 0].add(1 / factor[0] ** 2)
     used = is_stored.T[..., None]
     blocks = jnp.where(used & used.mT, blocks, jnp.eye(count, dtype=bands.dtype)[None])
-    change = solve_cholesky(
-        cholesky(blocks, unrolled=False), jnp.where(used, in_factor.T[..., None], 0)
-    )
+    change = solve_cholesky(cholesky(blocks), jnp.where(used, in_factor.T[..., None], 0))
     return banded.scaled_on_both_sides(banded.paired_product(change[..., 0].T, factor), 1 / scale)
 
 

@@ -6,6 +6,7 @@ from typing import Any, final
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, align_batches, vectorize
@@ -16,7 +17,17 @@ from tangents.core.trees import held_fixed, is_traced
 from tangents.distributions.base import AbstractModel
 from tangents.distributions.series.arguments import as_shocks
 from tangents.distributions.singular import refuse_nan
-from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless, plus, promote, stack
+from tangents.kernels.arrays import (
+    diagonal,
+    epsilon,
+    in_any_member,
+    matmul,
+    nan_unless,
+    plus,
+    promote,
+    stack,
+    varying_like,
+)
 from tangents.kernels.series import square_root
 from tangents.kernels.series.kalman import Chain, Series
 from tangents.matrices.abstract.base import MatrixLike
@@ -30,7 +41,7 @@ from tangents.matrices.reading.inputs import (
 )
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
-from tangents.processes.times import Gaps, as_times, gaps_of, merged
+from tangents.processes.times import Gaps, as_times, gaps_of, is_negligible, merged
 
 # The most by which the rounding of the times may change an entry of a transition.
 MOST_CHANGE = 0.01
@@ -213,6 +224,16 @@ def _survives_rounding(kernel: AbstractKernel, gaps: Array, doubt: Array) -> Arr
     """Whether the times' rounding is small beside their gaps, and hardly changes any transition."""
 
     def one(kernel: AbstractKernel, gaps: Array, doubt: Array) -> Array:
+        is_fine = is_negligible(gaps, doubt)
+        for x in jax.tree.leaves(kernel):  # under `shard_map`, the branches must vary alike
+            is_fine = varying_like(is_fine, x)
+        return lax.cond(
+            in_any_member(~is_fine),
+            lambda: is_fine | by_steps(kernel, gaps, doubt),
+            lambda: is_fine,
+        )
+
+    def by_steps(kernel: AbstractKernel, gaps: Array, doubt: Array) -> Array:
         F, moved = (jax.vmap(kernel.step)(x)[0] for x in (gaps, gaps + doubt))
         deviations = jnp.sqrt(diagonal(kernel.stationary_covariance())).astype(gaps.dtype)
         changes = jnp.abs(moved - F) * deviations[None, None]

@@ -7,7 +7,7 @@ e⁻²ˣ times a polynomial: a sum of incomplete gamma functions, which subtract
 
 from functools import cache
 from math import comb, factorial, sqrt
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from tangents.core.errors import TangentError
 from tangents.core.exporting import register_for_export
+from tangents.kernels.arrays import matmul, stack
 from tangents.kernels.units import quotient
 from tangents.matrices.reading.inputs import ArrayInput
 from tangents.processes.kernel import AbstractKernel, checked_variance, set_parameters
@@ -50,6 +51,12 @@ def _incomplete_gammas(z: Array, count: int) -> list[Array]:
     for mass in masses[count - 1 : 0 : -1]:
         tails.append(tails[-1] + mass)
     return tails[::-1]
+
+
+def _combined(weights: list[Array], matrices: Any) -> Array:
+    """As one product over all the gaps, its gradient needs no copy of each matrix for each gap."""
+    flat = jnp.reshape(matrices, (len(matrices), -1))
+    return matmul(stack(weights)[None], flat).reshape(matrices.shape[1:])
 
 
 @final
@@ -89,8 +96,8 @@ class Matern(AbstractKernel):
         of_move, of_noise = (c.astype(gap.dtype) for c in _coefficients(len(self.readout())))
         x = jnp.minimum(sqrt(2 * self.order) * quotient(gap, self.length), FARTHEST)
         tails, term = _incomplete_gammas(2 * x, len(of_noise)), jnp.exp(-x)
-        F = sum(term * x**k * c for k, c in enumerate(of_move))
-        return jnp.asarray(F), checked_variance(self) * sum(map(jnp.multiply, tails, of_noise))
+        powers = [term * x**k for k in range(len(of_move))]
+        return _combined(powers, of_move), _combined(tails, checked_variance(self) * of_noise)
 
 
 register_for_export("tangents.processes", [Matern])

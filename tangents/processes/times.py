@@ -54,7 +54,7 @@ def as_times(times: Any, name: str) -> Any:
     return read.astype(np.int64) if read.dtype.kind in "biu" else read
 
 
-def _doubt(times: Any) -> Any:
+def _doubt(times: Any, is_sorted: bool = False) -> Any:
     """The spacing of the floats at each time, or zero if the times are whole numbers, held exactly.
 
     Where the spacing nears 1, rounding would make any times whole, but it would make some tie too.
@@ -64,7 +64,7 @@ def _doubt(times: Any) -> Any:
         return lib.zeros(times.shape, np.float32)
     times = lax.stop_gradient(times) if is_traced(times) else times
     spacing = lib.abs(lib.nextafter(times, np.array(np.inf, times.dtype)) - times)
-    gaps = lib.diff(lib.sort(times, axis=-1), axis=-1)
+    gaps = lib.diff(times if is_sorted else lib.sort(times, axis=-1), axis=-1)
     is_whole = lib.all(times % 1 == 0, axis=-1, keepdims=True)
     is_apart, is_even = (
         lib.all(x, axis=-1, keepdims=True) for x in (gaps > 0, gaps == gaps[..., :1])
@@ -84,12 +84,16 @@ def _as_pair(times: Any, dtype: Any) -> Doubled:
     return two_sum((times - low).astype(dtype), low.astype(dtype))
 
 
+def is_negligible(sizes: Any, doubt: Any) -> Any:
+    """Whether the rounding is so small beside every gap that no kernel need be asked about it."""
+    lib: Any = jnp if is_traced((sizes, doubt)) else np
+    return lib.all(doubt <= 3e-5 * lib.where(sizes != 0, sizes, sizes.sum() / (sizes.size or 1)))
+
+
 def _gaps(sizes: Any, doubt: Any) -> Gaps:
     lib: Any = jnp if is_traced(doubt) else np
     doubt = lib.maximum(doubt[..., 1:], doubt[..., :-1])
-    if not is_traced((sizes, doubt)) and np.all(
-        doubt <= 3e-5 * np.where(sizes, sizes, sizes.sum() / (sizes.size or 1))
-    ):
+    if not is_traced((sizes, doubt)) and is_negligible(sizes, doubt):
         return Gaps(as_array(sizes, "times"), None)
     return Gaps(as_array(sizes, "times"), as_array(doubt, "times"))
 
@@ -108,7 +112,7 @@ def gaps_of(times: Any) -> Gaps:
         # A difference that wraps around, or is negative, becomes −1, and so gives NaN.
         sizes = later.astype(int) - earlier.astype(int)
         return Gaps(jnp.where(later < earlier, -1, sizes), None)
-    return _gaps(later - earlier, _doubt(times))
+    return _gaps(later - earlier, _doubt(times, is_sorted=True))
 
 
 def merged(times: Any, new_times: Any) -> tuple[Gaps, Array]:

@@ -1,4 +1,4 @@
-"""An accelerator's methods, run on the CPU."""
+"""The portable methods, run on this CPU: as one with no compiler runs them, and as a TPU would."""
 
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
@@ -6,7 +6,27 @@ from unittest.mock import patch
 import jax
 import pytest
 
-from tangents.kernels.xla import primitives
+from tangents.kernels.xla import native, primitives
+from tangents.matrices.sparse_symmetric import plan_of
+
+
+def forget_methods():
+    jax.clear_caches()
+    plan_of.cache_clear()
+
+
+@contextmanager
+def portable_methods():
+    """Inside this, the library behaves as if its kernels had not been compiled."""
+    forget_methods()
+    try:
+        with (
+            patch.object(native, "library", lambda: None),
+            patch.object(native, "warn_of_absence", lambda: None),
+        ):
+            yield
+    finally:
+        forget_methods()
 
 
 @contextmanager
@@ -14,25 +34,24 @@ def accelerator_methods():
     """Inside this, every kernel is lowered as for a TPU, whose methods include a GPU's."""
     target = primitives.Target
 
-    def elsewhere(cpu=False, partitioned=False, tpu=False):
-        return target(False, partitioned, tpu=True)
+    def elsewhere(_cpu, partitioned, _tpu, exported):
+        return target(False, partitioned, True, exported)
 
     def other_branch(*args, default=None, **branches):
         return branches.get("tpu", default)(*args)
 
-    jax.clear_caches()
-    try:
-        with (
-            patch.object(primitives, "Target", elsewhere),
-            patch.object(jax.lax, "platform_dependent", other_branch),
-        ):
-            yield
-    finally:
-        jax.clear_caches()
+    with (
+        portable_methods(),
+        patch.object(primitives, "Target", elsewhere),
+        patch.object(jax.lax, "platform_dependent", other_branch),
+    ):
+        yield
 
 
-platforms = pytest.mark.parametrize(
-    "platform",
-    [nullcontext, pytest.param(accelerator_methods, marks=pytest.mark.clears_caches)],
-    ids=["cpu", "accelerator"],
-)
+def _beside_native(other, ids):
+    slow = pytest.param(other, marks=pytest.mark.clears_caches)
+    return pytest.mark.parametrize("platform", [nullcontext, slow], ids=ids)
+
+
+platforms = _beside_native(accelerator_methods, ["cpu", "accelerator"])
+methods = _beside_native(portable_methods, ["native", "portable"])

@@ -58,6 +58,22 @@ def test_kl_is_within_the_bound(first, second):
     assert worst.passes, worst
 
 
+@pytest.mark.covering("dense-dense", "cholesky-cholesky")
+@pytest.mark.parametrize(("first", "second"), [(name, name) for name in LIKE])
+def test_portable_kl_is_within_the_bound(first, second, portable):
+    worst = kl_errors(first, second, DRAWS)
+    assert worst.passes, worst
+
+
+@pytest.mark.covering("dense-log_prob", "low_rank-log_prob")
+@pytest.mark.parametrize(
+    ("name", "operation"), [x for x in sorted(ROWS) if x[1] in ("log_prob", "solve")]
+)
+def test_portable_operation_is_within_the_bound(name, operation, portable):
+    worst = operation_errors(name, operation, DRAWS)
+    assert worst.passes, worst
+
+
 def test_sweep_catches_woodburys_formula(monkeypatch):
     def woodbury(A, x, units):
         weighted = A.factor / A.diag[:, None]

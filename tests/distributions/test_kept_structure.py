@@ -1,5 +1,6 @@
 """Structure survives each call, for users' types too, and each matrix is factorised once."""
 
+import re
 from types import SimpleNamespace
 
 import jax
@@ -10,7 +11,7 @@ import scipy.sparse as sp
 
 import tangents as tg
 from tangents.protocol import definite
-from tests.zoo import Maker, assert_close, dense_kl, equations, graph, largest_array, twin
+from tests.zoo import Maker, assert_close, dense_kl, graph, largest_array, twin
 
 
 class Wrapper(tg.AbstractPDMatrix):
@@ -109,18 +110,12 @@ def test_filter_with_no_process_noise_keeps_its_class():
 
 
 def factorisations(function, *args):
-    def is_one(step):
-        name = step.params.get("name")
-        return name == "factorise" or (name, step.primitive.name) == (
-            "cholesky",
-            "tangents_band_recurrence",
-        )
-
-    return sum(map(is_one, equations(function, *args)))
+    text = jax.jit(function).lower(*args).compile().as_text()
+    return len(re.findall('"sparse_factorise"|"band_cholesky"', text))
 
 
 @pytest.mark.parametrize("name", ["sparse", "banded"])
-def test_each_matrix_is_factorised_once(name, in_blocks):
+def test_each_matrix_is_factorised_once(name):
     A, x = Maker()(name, 8), np.ones(8)
     H = sp.eye_array(8) + sp.eye_array(8, k=1) if name == "sparse" else None
 

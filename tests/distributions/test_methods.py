@@ -1,4 +1,4 @@
-"""Each CPU method, at a size and a batch that select it, against dense autodiff or NumPy."""
+"""Each dense method, at a size and a batch that select it, against dense autodiff or NumPy."""
 
 from types import SimpleNamespace
 
@@ -10,12 +10,8 @@ import pytest
 import tangents as tg
 from tests.zoo import Maker, assert_close, dense_kl
 
-SHAPES = {
-    "rows": (5, (3, 4)),
-    "tiles, by rows": (17, (12,)),
-    "strips, in chunks that do not divide the batch": (41, (7,)),
-    "tiles, by halves": (131, (2,)),
-}
+SHAPES = {"tiny": (2, (5,)), "lanes": (5, (3, 4)), "members": (41, (7,)), "tiles": (131, (2,))}
+pytestmark = pytest.mark.usefixtures("method")
 
 
 def kl(mean, P, Q):
@@ -34,13 +30,13 @@ def batched_dense_kl(mean, P, Q):
 
 
 def arguments(seed, n, batch):
-    """A shared p, and a batch of q whose first member is ill-conditioned enough to be refined."""
+    """A shared p, and a batch of q whose first member is ill-conditioned."""
     Q = np.array(Maker(seed, batch=batch).spd(n))
     Q.reshape(-1, n, n)[0] += 30
     return Maker(seed).normal(n), Maker(seed + 10).spd(n), Q
 
 
-@pytest.mark.covering("rows")
+@pytest.mark.covering("*lanes")
 @pytest.mark.parametrize("name", SHAPES)
 def test_two_orders_of_derivative(name):
     args, direction = (arguments(seed, *SHAPES[name]) for seed in (0, 1))
@@ -52,6 +48,7 @@ def test_two_orders_of_derivative(name):
     assert_close(derivatives(kl), derivatives(batched_dense_kl))
 
 
+@pytest.mark.covering("native*", "*tiny", "*lanes")
 @pytest.mark.parametrize("name", SHAPES)
 def test_invalid_member_spoils_itself_alone(name):
     n, batch = SHAPES[name]
@@ -65,7 +62,7 @@ def test_invalid_member_spoils_itself_alone(name):
         np.testing.assert_allclose(run(mean, P, spoiled), expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize(("n", "members"), [(5, 64), (20, 15)], ids=["rows", "chunks"])
+@pytest.mark.parametrize(("n", "members"), [(5, 64), (20, 15)])
 def test_complex_batches_are_factorised_and_solved(n, members):
     make = Maker(0, "complex128", (members,))
     A, b = make.spd(n), make.normal(n, 2)

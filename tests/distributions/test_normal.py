@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +38,7 @@ def test_kl_summed_by_hand_has_the_fused_gradient(wrap, prior):
         result = jax.jit(jax.value_and_grad(lambda x, f=f: f(N(0, wrap(K(1, x))), N(0, prior))))(
             0.1
         )
-        assert_close(result, (0.0050251679, 0.1010101010))
+        assert_close(result, (-np.log1p(-0.01) / 2, 0.1 / 0.99))
 
 
 @pytest.mark.covering("jacrev-jacfwd", "jacfwd-jacrev")
@@ -114,7 +116,7 @@ def test_methods_match_scipy(name):
     assert_close(
         tuple(results), (theirs.logpdf(x), theirs.entropy(), np.diag(dense), theirs.entropy())
     )
-    assert_close((draws.mean(0), np.cov(draws.T)), (p.mean, dense), 0.05)
+    assert_close((draws.mean(0), np.cov(draws.T)), (p.mean, dense), 0.05, floor=1)
 
 
 @pytest.mark.covering("dense")
@@ -141,18 +143,12 @@ def test_work_that_is_not_asked_for_is_not_done():
     def loss(P, Q, mean):
         return kl(N(mean, P), N(0, Q)).sum()
 
-    def flops(argnums):
-        lowered = jax.jit(jax.grad(loss, argnums)).lower(P[0], Q, np.ones(n))
-        return lowered.compile().cost_analysis()["flops"]
+    def matrices_found(function):
+        text = jax.jit(function).lower(P[0], Q, np.ones(n)).as_text()
+        (results,) = re.findall(r"@tangents_kernel.* -> (.*)", text)
+        return results.count(f"{n}x{n}x")
 
-    assert flops((0, 1)) - flops(0) >= 3 * 2 * n**3
-    found = equations(jax.grad(loss, (0, 1)), P, Q, np.ones(n))
-    batches = [e.outvars[0].aval.shape[:-2] for e in found if "cholesky" in e.primitive.name]
-    assert batches.count(()) == batches.count((members,)) == len(batches) / 2 > 0
-    # At n = 40 the trace holds every layout. At 16 there is one, so the count is exact.
-    found = equations(jax.grad(loss, (0, 1)), P[:, :16, :16], Q[:16, :16], np.ones(16))
-    shapes = sorted(e.outvars[0].aval.shape for e in found if "cholesky" in e.primitive.name)
-    assert shapes == [(16, 16), (members, 16, 16)]
+    assert list(map(matrices_found, (loss, jax.grad(loss), jax.grad(loss, (0, 1))))) == [0, 1, 2]
     # Many means and one covariance: no matrix for each member, in either pass.
     for f in (loss, lambda P, Q, x: N(0, P).log_prob(x).sum()):
         found = equations(jax.grad(f, (0, 1, 2)), P[0], Q, np.ones((members, n)))

@@ -190,7 +190,7 @@ FAULTS = {
     "coupled": (N(0, tg.Diagonal([1.0, 1])), None, lambda eta: -(eta[::-1] ** 2), "entry by entry"),
     "infinite": (UNIT, None, lambda eta: jnp.log(eta + 1), "not finite"),
     "NaN data": (UNIT, None, lambda eta: -((eta - np.nan) ** 2), "not finite"),
-    "coarse": (N(0, tg.Diagonal([400.0])), None, jax.nn.log_sigmoid, "Raise `points`"),
+    "coarse": (N(0, tg.Diagonal([400.0])), None, jax.nn.log_sigmoid, "Leave `points` out"),
     "unbounded": (UNIT, None, lambda eta: eta**2, "its sign"),
     "flat": (N(0, tg.Flat(2)), np.ones((5, 2)), lambda eta: -(eta**2), "flat along"),
     "separated": (N(0, tg.Flat(1)), FIVE, jax.nn.log_sigmoid, "no maximum|flat along"),

@@ -1,6 +1,7 @@
 """Each method for a band against dense algebra, the accelerators' depth, and `BlockTridiagonal`."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,7 @@ import pytest
 import scipy.linalg
 
 import tangents as tg
-from tangents.kernels.bands import band_factor, banded
-from tangents.kernels.xla.primitives import Target
+from tangents.kernels.bands import band_blocks, banded
 from tests.adversarial.series import run_filter, run_smoother
 from tests.zoo import Maker, assert_close, equations, largest_array, twin
 
@@ -23,15 +23,14 @@ def dense_of(bands):
     return sum(np.diag(band[: len(band) - k], -k) for k, band in enumerate(np.asarray(bands)))
 
 
-def recurrence(name, *arrays, cpu, **options):
-    """The method that a platform would get, run on this one."""
-    return jax.jit(lambda *xs: band_factor._lower(Target(cpu), *xs, name=name, **options))(*arrays)
+def recurrence(name, *arrays, **options):
+    """Its portable method. `tests/kernels` has the compiled one."""
+    return jax.jit(partial(getattr(band_blocks, name), **options))(*arrays)
 
 
-@pytest.mark.covering("23-3-False", "110-50-True")
-@pytest.mark.parametrize("cpu", [True, False])
+@pytest.mark.covering("23-3")
 @pytest.mark.parametrize(("n", "width"), [(23, 3), (9, 1), (5, 0), (7, 6), (110, 50)])
-def test_recurrences_solve_their_equations(n, width, cpu):
+def test_recurrences_solve_their_equations(n, width):
     def draw(seed):
         bands = Maker(seed).normal(width + 1, n) / (4 * width + 1)
         return np.asarray(banded.masked(bands + 2 * (np.arange(width + 1) == 0)[:, None]))
@@ -42,27 +41,25 @@ def test_recurrences_solve_their_equations(n, width, cpu):
     P, Q, right, b = draw(0), draw(1), draw(2), Maker().normal(n, 2)
     p, q = (np.linalg.cholesky(whole(x)) for x in (P, Q))
     factors = bands_of(p, width + 1), bands_of(q, width + 1)
-    assert_close(recurrence("cholesky", P, cpu=cpu), factors[0])
-    assert_close(recurrence("factor_change", *factors, P - Q, cpu=cpu), factors[0] - factors[1])
-    inverse = banded.masked(recurrence("takahashi", factors[0], cpu=cpu))
+    assert_close(recurrence("cholesky", P), factors[0])
+    assert_close(recurrence("factor_change", *factors, P - Q), factors[0] - factors[1])
+    inverse = banded.masked(recurrence("takahashi", factors[0]))
     assert_close(inverse, bands_of(np.linalg.inv(whole(P)), width + 1))
-    solved = whole(recurrence("takahashi", factors[0], right, cpu=cpu))
+    solved = whole(recurrence("takahashi", factors[0], right))
     assert_close(bands_of(solved @ p, width + 1), right)
     for lower, triangle in ((True, p), (False, p.T)):
-        assert_close(triangle @ recurrence("substitute", factors[0], b, cpu=cpu, lower=lower), b)
+        assert_close(triangle @ recurrence("substitute", factors[0], b, lower=lower), b)
 
 
 @pytest.mark.whole
 def test_parallel_factor_of_a_smooth_prior_is_as_accurate_as_lapacks():
     """A second-order random walk with a weak ridge, whose condition number is 1e5, in float32."""
     bands = np.asarray(banded.masked(np.outer([6.00016, -4, 1], np.ones(600)).astype("float32")))
-    factor = np.asarray(recurrence("cholesky", bands, cpu=False), float)
+    factor = np.asarray(recurrence("cholesky", bands), float)
     assert_close(banded.gram(factor), bands, 4 * np.finfo("float32").eps)
     b = np.cos(np.arange(600, dtype="float32") / 50)[:, None]
     exact = scipy.linalg.solve_banded((2, 0), factor, b)
-    assert_close(
-        recurrence("substitute", factor.astype("float32"), b, cpu=False, lower=True), exact, 1e-3
-    )
+    assert_close(recurrence("substitute", factor.astype("float32"), b, lower=True), exact, 1e-3)
 
 
 def gradient_of_density(A):

@@ -10,8 +10,8 @@ import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
 import tangents as tg
-from tangents.matrices.sparse_symmetric import analysis_of
-from tests.zoo import Maker, assert_close, equations, graph, largest_array, twin
+from tangents.matrices.sparse_symmetric import analysis_of, plan_of
+from tests.zoo import Maker, assert_close, graph, largest_array, twin
 
 WHOLE = np.array([[2.0, -1, 0, 0], [-1, 3, 0, 1], [0, 0, 1, 0], [0, 1, 0, 4]])
 FORMATS = [
@@ -157,7 +157,7 @@ def test_any_cotangent_projects_without_being_formed(symmetric):
 @pytest.mark.covering("*mesh-float64*")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["chain", "star", "grid", "mesh", "crossed", "pieces"])
-def test_factorisation_matches_dense_autodiff(name, dtype, sparse_method):
+def test_factorisation_matches_dense_autodiff(name, dtype, method):
     """Values, gradients and Hessians, on trees of fronts with several levels."""
     A = graph(name, 80, dtype)
     assert len(analysis_of(A.pattern).levels) > 1
@@ -195,10 +195,10 @@ def test_roots(name):
     assert_close(tg.solve(factor.T, identity[0] + 1), np.linalg.solve(expected.T, identity[0] + 1))
 
 
-@pytest.mark.covering("columns-mesh-float32")
+@pytest.mark.covering("native-mesh-float32")
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("name", ["chain", "mesh"])
-def test_singular_matrix_gives_no_number(name, dtype, sparse_method):
+def test_singular_matrix_gives_no_number(name, dtype, method):
     """A graph's Laplacian is singular, but rounding often leaves it a positive last pivot."""
     pattern, rng = graph(name, 300).pattern, np.random.default_rng(0)
     rows, columns = pattern.rows, pattern.columns
@@ -210,27 +210,28 @@ def test_singular_matrix_gives_no_number(name, dtype, sparse_method):
     assert np.isfinite(logdets).tolist() == [True] + [False] * 39
 
 
+def operations(A):
+    return jax.jit(jax.grad(tg.logdet)).lower(A).as_text().count("stablehlo.")
+
+
 @pytest.mark.covering("chain")
 @pytest.mark.parametrize("name", ["chain", "star", "grid", "mesh", "crossed"])
-def test_program_grows_slowly(name, in_blocks):
-    small, large = (len(equations(jax.grad(tg.logdet), graph(name, n))) for n in (500, 8000))
+def test_portable_program_grows_slowly(name, portable):
+    small, large = (operations(graph(name, n)) for n in (500, 8000))
     assert large < 4 * small
 
 
-def test_small_program_does_not_grow():
-    def operations(n):
-        return jax.jit(jax.grad(tg.logdet)).lower(graph("grid", n)).as_text().count("stablehlo.")
-
-    assert operations(2500) < 1.1 * operations(100)
+def test_native_program_does_not_grow():
+    assert operations(graph("grid", 40_000)) == operations(graph("grid", 100))
 
 
-def test_one_analysis_and_one_factorisation_serve_a_gradient(optimised, in_blocks):
+def test_one_plan_and_one_factorisation_serve_a_gradient(optimised):
     A = graph("grid", 50)
     work = jax.value_and_grad(lambda A: tg.MvNormal.from_precision(0, A).log_prob(jnp.ones(49)))
-    before = analysis_of.cache_info().misses
-    calls = jax.jit(work).lower(A).compile().as_text().count('potrf_ffi"')
-    assert analysis_of.cache_info().misses - before <= 1
-    assert 0 < calls <= len(analysis_of(A.pattern).groups)
+    plans, analyses = plan_of.cache_info().misses, analysis_of.cache_info().misses
+    assert jax.jit(work).lower(A).compile().as_text().count('"sparse_factorise"') == 1
+    assert plan_of.cache_info().misses - plans <= 1
+    assert analysis_of.cache_info().misses == analyses  # the portable method's is never made
 
 
 @pytest.mark.whole

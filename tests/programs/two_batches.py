@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import tangents as tg
+from tangents.kernels.xla import native
 
 
 def kl(a, b):
@@ -28,14 +29,16 @@ def spectral(a, b):
 # Each function, and how many times it is run.
 WORK = {
     "kl": (kl, 40),
-    "few": (lambda a, b: kl(a[:11], b[:11]), 200),  # too few to go by rows, so LAPACK gets them
+    "few": (lambda a, b: kl(a[:11], b[:11]), 200),
     "mapped": (lambda a, b: jax.vmap(kl)(a, b).sum(), 10),
     "one_sided": (lambda a, b: one_sided(a) + one_sided(b), 10),
     "spectral": (spectral, 3),
 }
 
 
-def main(work):
+def main(work, methods):
+    if methods == "portable":
+        native.library_path = lambda: None
     factors = np.random.default_rng(0).normal(size=(2, 1000, 32, 64)).astype("float32") / 8
     a, b = factors @ factors.mT
     f, repeats = WORK[work]
@@ -46,4 +49,4 @@ def main(work):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

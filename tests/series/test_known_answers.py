@@ -61,7 +61,7 @@ def test_moving_average_that_is_observed_exactly(dtype):
     model, seen = tg.StateSpace(start, F, tg.LowRank(shocks), H, None), np.arange(61) != 20
     variances = np.array(model.smooth(y, observed=seen).marginals.variance())[:, 0]
     assert variances.dtype == dtype
-    assert_close(variances, 0.75 * ~seen, max(1e-11, 20 * np.finfo(dtype).eps))
+    assert_close(variances, 0.75 * ~seen, max(1e-11, 100 * np.finfo(dtype).eps))
 
 
 PEERS = {

@@ -201,7 +201,7 @@ def test_program_does_not_grow_with_the_series(platform):
 
     short, long = program(10**5), program(10**6)
     assert len(long) < 1.05 * len(short)
-    assert (max(loop_lengths(long)) < 100) == (platform == "cuda")
+    assert max(loop_lengths(long)) < 100
 
 
 def loop_lengths(program):

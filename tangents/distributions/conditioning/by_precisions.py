@@ -42,7 +42,7 @@ from tangents.matrices.dispatch.table import (
     BY_DIAGONAL,
     built_in,
 )
-from tangents.matrices.equivalents import factorised
+from tangents.matrices.equivalents import equivalent, factorised
 from tangents.matrices.inverse import held_precision, holds_inverse, inverted, opened
 from tangents.matrices.lifted import with_roots
 from tangents.matrices.low_rank_plus_diagonal import thin_parts
@@ -180,7 +180,7 @@ def _in_sparse_form(cov: AbstractMatrix, H: AbstractMatrix, request: Request, *f
 
     root, inner = _root_and_precision(request.prior)
     if isinstance(cov, Inverse) or (sparse_root := as_sparse(root)) is None:
-        own = cov.operand if isinstance(cov, Inverse) else precision
+        own = equivalent(cov.operand) if isinstance(cov, Inverse) else precision
         return summed(request.prior, H, request, own, gained(design), total)
     # As a variance vanishes, the log-determinants of the prior's precision and of the posterior's
     # grow alike, and their gradients cancel. So the work is done on z, where x = μ + root z.

@@ -22,12 +22,13 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.trees import held_fixed
-from tangents.distributions.conditioning.observations import log_density_by_whitener, stacked_qr
+from tangents.distributions.conditioning.observations import log_density_by_whitener
 from tangents.distributions.conditioning.posterior import normalising_constant
 from tangents.kernels.arrays import diagonal, matmul
-from tangents.kernels.dense.orthonormal import orthonormalise
+from tangents.kernels.dense.orthonormal import Orthonormal, orthonormalise
+from tangents.kernels.dense.triangular import lower_half
 from tangents.kernels.units import quotient, sum_of_logs
-from tangents.kernels.xla.lasting import valued
+from tangents.kernels.xla.lasting import lasting_jvp, valued
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.diagonal import ScaledIdentity
 from tangents.rules.linalg import balanced_logdet
@@ -64,9 +65,35 @@ class Shrunk(NamedTuple):
         return sum_of_logs(diagonal(self.root)) - squares / 2 - normalising_constant(surprise)
 
 
+@lasting_jvp
+def _steady_qr(a: Array, diag: Array) -> Orthonormal:
+    """`orthonormalise`, where a row of the basis that dominates keeps its derivative's digits."""
+    return orthonormalise(a, diag)
+
+
+@_steady_qr.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Orthonormal, Any]:
+    """The basis moves by a rotation, and by a part orthogonal to itself. In the row of a vague
+    coordinate that part is a difference of large terms, so it is projected a second time."""
+    (_, diag), (da, d_diag) = primals, tangents
+    basis, factor, inverse = found = _steady_qr(*primals)
+    moved = matmul(da, inverse)
+    half, from_diag = matmul(basis.T, moved), matmul(inverse.T, d_diag[:, None] * inverse)
+    away, below = moved - matmul(basis, half), jnp.tril(half, -1)
+    left = matmul(basis.T, away) - matmul(matmul(inverse.T, diag[:, None] * inverse), half)
+    d_basis = away + matmul(basis, below - below.T - left - lower_half(from_diag).T)
+    change = lower_half(half + half.T + from_diag)
+    return found, Orthonormal(d_basis, matmul(factor, change), -matmul(inverse, change.T))
+
+
 def _by_covariances(B: Array, noise: Array) -> Latent:
     """`noise` is a vector of variances, or else a root of their covariance."""
-    found = orthonormalise(B.T, noise) if noise.ndim == 1 else stacked_qr(B.T, noise)
+    stacked = (
+        (B.T, noise)
+        if noise.ndim == 1
+        else (jnp.vstack([B.T, noise.T]), jnp.zeros_like(noise[:, 0]))
+    )
+    found = _steady_qr(*stacked)
     return Latent(
         lambda surprise: matmul(found.basis[: B.shape[1]], matmul(found.inverse.T, surprise)),
         partial(log_density_by_whitener, found.inverse),

@@ -1,11 +1,11 @@
 """Roughly how much the observations say, for choices that change only the rounding."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.core.trees import held_fixed
 from tangents.distributions.improper.anchoring import typical_variances
-from tangents.kernels.indexing import sum_into, take
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.sparse_matrix import as_sparse
 
@@ -24,7 +24,5 @@ def column_weights(H: AbstractMatrix, weights: Array) -> Array:
         return weights * H.diagonal() ** 2
     if (form := as_sparse(H)) is None:
         return jnp.sum(weights[:, None] * H.checked_dense() ** 2, axis=0)
-    A = form.as_general()
-    return sum_into(
-        H.matrix_shape[1], A.pattern.columns, take(weights, A.pattern.rows) * A.values**2
-    )
+    squares = jax.tree.map(jnp.square, form.transpose())
+    return squares.matmul_columns(weights[:, None])[:, 0]

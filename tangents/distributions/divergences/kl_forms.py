@@ -10,7 +10,7 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import rule
 from tangents.core.kinds import Thunk
 from tangents.distributions.fused import fused_rule, half_outer
-from tangents.kernels.arrays import matmul, nan_unless, stack, symmetric_part, with_value
+from tangents.kernels.arrays import matmul, nan_unless, stack, with_value
 from tangents.kernels.bands import band_factor, banded
 from tangents.kernels.dense import gaussian
 from tangents.kernels.low_rank import low_rank_divergence
@@ -45,15 +45,16 @@ def dense_cotangents(
     def in_q() -> Array:
         if factors[1]:
             return ct * q - jnp.tril(matmul(ct * (scale[:, None] * solved), whitened.T))
-        return symmetric_part((ct * q - half_outer(ct, solved)) * (scale[:, None] * scale[None]))
+        return (ct * q - half_outer(ct, solved)) * (scale[:, None] * scale[None])
 
-    return ct * p if factors[0] else symmetric_part(ct * p), Thunk(in_q)
+    return ct * p, Thunk(in_q)
 
 
 def _dense_pullback(
     factors: tuple[bool, bool], kl: gaussian.Divergence, cts: Divergence
 ) -> tuple[Any, ...]:
-    return cts.value * kl.solved, *dense_cotangents(factors, kl.gradients, cts.value)
+    in_offset = cts.value * (kl.gradients.q_scale * kl.gradients.solved[:, 0])
+    return in_offset, *dense_cotangents(factors, kl.gradients, cts.value)
 
 
 dense_rule = fused_rule(gaussian.divergence, _dense_pullback, as_kl, nondiff_argnums=(3,))

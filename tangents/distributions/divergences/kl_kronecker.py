@@ -22,7 +22,6 @@ from tangents.distributions.fused import fused_rule
 from tangents.kernels.arrays import nan_unless, stack
 from tangents.kernels.dense import kronecker_divergence
 from tangents.kernels.units import power_of_two
-from tangents.kernels.xla.cpu import stored
 from tangents.kernels.xla.lasting import valued
 from tangents.matrices import AbstractMatrix, Kronecker
 
@@ -57,7 +56,7 @@ def _with_scale_moved(P: Kronecker, Q: Kronecker) -> list[AbstractMatrix]:
     signs = jnp.array([[-1], [1]], a.dtype)
     exponents = (signs * stack([first, whole - first])[None]).astype(jnp.int32)
     fractions = signs * stack([0 * rest, rest / 2])[None]
-    roots = stored(power_of_two(exponents, a.dtype) * jnp.exp2(fractions))
+    roots = power_of_two(exponents, a.dtype) * jnp.exp2(fractions)
 
     def moved(A: AbstractMatrix, roots: Array) -> AbstractMatrix:
         for root in roots:
@@ -74,13 +73,12 @@ def kronecker_kl(
 
     `of_factors(p, q)` is the KL between two factors, with no term for the means.
     """
-    moved = stored(_with_scale_moved(P, Q))
+    moved = _with_scale_moved(P, Q)
     if all(family(part) == "dense" for part in moved):
         (*a, a_factors), (*b, b_factors) = map(dense_arguments, moved, Q.matrix_parts)
         value, excess = _dense_rule(offset, *a, *b, (a_factors, b_factors))
     else:
         value, excess = _by_autodiff(offset, moved, Q, of_factors)
-    value = stored(value)
     # One bad factor spoils the other's gradient.
     return Divergence(nan_unless(~jnp.isnan(value), value), excess)
 
@@ -100,16 +98,12 @@ def _by_autodiff(
         value, excess = of_factors(p, q)
         return value, valued(excess, 2 * value + _logdet(p) - _logdet(q))
 
-    (a, e_a), (b, e_b) = stored(list(map(terms, moved, Q.matrix_parts)))
+    (a, e_a), (b, e_b) = list(map(terms, moved, Q.matrix_parts))
     n_a, n_b = (part.matrix_shape[0] for part in Q.matrix_parts)
     value = n_b * a + n_a * b + e_a * e_b / 2 + mean_term(offset, Q.balanced_form())
     return Divergence(value, lax.stop_gradient(n_b * e_a + n_a * e_b + e_a * e_b))
 
 
 def _logdet(A: AbstractMatrix) -> Array:
-    """log det A, plus a constant.
-
-    It is read from the density at zero, whose factorisation is the one that the dense KL makes too.
-    XLA then computes that only once.
-    """
+    """log det A, plus a constant. The density at zero finds it in balanced units."""
     return -2 * log_density(jnp.zeros(A.matrix_shape[0], A.dtype), A)

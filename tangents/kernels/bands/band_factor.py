@@ -1,7 +1,6 @@
 """The Cholesky factor of a band, its solves and its inverse, with their derivatives.
 
-There are four recurrences. Each is a primitive, whose method is chosen at lowering: row by row for
-a narrow band on a CPU, block by block for a wide one, and in O(log n) rounds on an accelerator.
+There are four recurrences. Each is a kernel, whose portable method takes O(log n) rounds.
 
     cholesky         L Lᵀ = A
     factor_change    X Lpᵀ + Lq Xᵀ = D, for a banded X. That is Lp − Lq if D is the difference of
@@ -17,8 +16,6 @@ modes.
 """
 
 from collections.abc import Callable
-from functools import partial
-from math import prod
 from typing import Any
 
 import jax
@@ -26,58 +23,45 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import cast, is_at_most, nan_unless, varying_like
-from tangents.kernels.bands import band_blocks, band_rows, banded
+from tangents.kernels.arrays import cast, nan_unless, promote, varying_like
+from tangents.kernels.bands import band_blocks, banded
+from tangents.kernels.singularity import is_clear_of_rounding, probes
 from tangents.kernels.units import power_of_two, unit_of_deviation
-from tangents.kernels.xla.cpu import as_one_kernel
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import lasting_jvp
-from tangents.kernels.xla.primitives import Target, define, define_batching
-
-# On a CPU, blocks are faster than rows from this many bands.
-BLOCKS_FROM = 48
 
 
-def _lower(target: Target, *arrays: Array, name: str, **options: Any) -> Array:
-    (*batch, count, _), given = arrays[0].shape, len(arrays)
-    in_rows = target.cpu and count < BLOCKS_FROM
-    method = partial(getattr(band_rows if in_rows else band_blocks, name), **options)
-    method = method if in_rows else partial(method, parallel=not target.cpu)
-    method = partial(method, right=None) if name == "takahashi" and given == 1 else method
-    for _ in batch:
-        method = jax.vmap(method)
-    window = prod(batch) * count * (arrays[1].shape[-1] if name == "substitute" else count)
-    is_small = in_rows and not target.partitioned and is_at_most(window, BLOCKS_FROM**2)
-    return as_one_kernel(method, *arrays) if is_small else method(*arrays)
+def _checked_factor(bands: Array) -> tuple[Array, Array, Array]:
+    factor = band_blocks.cholesky(banded.masked(bands))
+    # A bad entry anywhere spoils the pivot of its row, so it is enough to check the pivots.
+    exists = jnp.all(jnp.isfinite(factor[0]) & (factor[0] > 0))
+    images = band_blocks.substitute(factor, probes(factor.shape[1], factor.dtype), lower=True)
+    return factor, exists, exists & is_clear_of_rounding(images)
 
 
-def _batch(arrays: Any, axes: Any, **options: Any) -> tuple[Array, int]:
-    if options["name"] == "substitute" and axes[0] is None:
-        # The batch shares one matrix, so its right-hand sides become the columns of one solve.
-        b = jnp.moveaxis(arrays[1], axes[1], -2)
-        x = _primitive.bind(arrays[0], b.reshape(*b.shape[:-2], prod(b.shape[-2:])), **options)
-        return x.reshape(b.shape), b.ndim - 2
-    moved = [
-        x[None] if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(arrays, axes, strict=True)
-    ]
-    ones = next(
-        jnp.ones_like(x[..., :1, :1]) for x, a in zip(moved, axes, strict=True) if a is not None
+def _recurrence(
+    name: str, signature: str, portable: Callable[..., Array], **options: Any
+) -> Callable[..., Array]:
+    kernel = Kernel(
+        name, signature, lambda *arrays, **flags: [portable(*arrays, **flags)], **options
     )
-    return _primitive.bind(*(x * ones for x in moved), **options), 0
+    return lambda *arrays, **flags: kernel(*promote(*arrays), **flags)[0]
 
 
-_primitive = define("tangents_band_recurrence", _lower)
-define_batching(_primitive, _batch)
-
-
-def _recurrence(name: str, *arrays: Array, **options: Any) -> Array:
-    return _primitive.bind(*arrays[:-1], varying_like(arrays[-1], arrays[0]), name=name, **options)
+_cholesky = Kernel("band_cholesky", "pn->pn,?,?", _checked_factor)
+_factor_change = _recurrence("band_change", "pn,pn,pn->pn", band_blocks.factor_change)
+_takahashi = _recurrence("band_takahashi", "pn,pn->pn", band_blocks.takahashi)
+_inverse = _recurrence("band_inverse", "pn->pn", band_blocks.takahashi)
+_substitute = _recurrence("band_substitute", "pn,nk->nk", band_blocks.substitute, columns="k")
 
 
 def checked_factor(bands: Array) -> tuple[Array, Array]:
-    """The bands of the lower factor, with no derivative, and whether the matrix is definite."""
-    factor = _recurrence("cholesky", banded.masked(lax.stop_gradient(bands)))
-    # A bad entry anywhere spoils the pivot of its row, so it is enough to check the pivots.
-    return factor, jnp.all(jnp.isfinite(factor[0]) & (factor[0] > 0))
+    """The factor's bands, with no derivative, and whether it is definite by more than rounding.
+
+    The matrix has a diagonal near 1.
+    """
+    factor, _, is_definite = _cholesky(lax.stop_gradient(bands))
+    return factor, is_definite
 
 
 @lasting_jvp
@@ -94,8 +78,8 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
 
 def cholesky(bands: Array) -> Array:
     """The bands of the lower factor: all NaN, unless the real matrix is positive definite."""
-    factor, valid = checked_factor(bands)
-    return nan_unless(valid, moving_factor(bands, factor))
+    factor, exists, _ = _cholesky(lax.stop_gradient(bands))
+    return nan_unless(exists, moving_factor(bands, factor))
 
 
 def _counts(bands: Array) -> Array:
@@ -111,17 +95,16 @@ def _solve_for_change(factor: Array, right: Array, transposed: bool) -> Array:
         product = banded.paired_product(banded.masked(x), factor)
         return jnp.where(banded.inside(x.shape), product, x)
 
-    def solver(name: str) -> Callable[[Any, Array], Array]:
-        def solve(_: Any, b: Array) -> Array:
-            if name == "takahashi":
-                found = _counts(b) * _recurrence(name, factor, banded.masked(b) / 2)
-            else:
-                found = _recurrence(name, factor, factor, banded.masked(b))
-            return jnp.where(banded.inside(b.shape), found, b)
+    def forward(_: Any, b: Array) -> Array:
+        return jnp.where(
+            banded.inside(b.shape), _factor_change(factor, factor, banded.masked(b)), b
+        )
 
-        return solve
+    def backward(_: Any, b: Array) -> Array:
+        found = _counts(b) * _takahashi(factor, banded.masked(b) / 2)
+        return jnp.where(banded.inside(b.shape), found, b)
 
-    right, solvers = varying_like(right, factor), (solver("factor_change"), solver("takahashi"))
+    right, solvers = varying_like(right, factor), (forward, backward)
     if transposed:
         flipped = jax.linear_transpose(apply, right)
         return lax.custom_linear_solve(lambda x: flipped(x)[0], right, *solvers[::-1])
@@ -133,13 +116,13 @@ def factor_difference(difference: Array, p_factor: Array, q_factor: Array) -> Ar
 
     When P is near Q, the rounding of the factors is larger than their difference.
     """
-    return _recurrence("factor_change", *lax.stop_gradient((p_factor, q_factor, difference)))
+    return _factor_change(*lax.stop_gradient((p_factor, q_factor, difference)))
 
 
 @lasting_jvp
 def inverse_in_units(factor: Array) -> Array:
     """`inverse_bands`, for masked bands whose matrix has a diagonal near 1."""
-    return banded.masked(_recurrence("takahashi", factor))
+    return banded.masked(_inverse(factor))
 
 
 @inverse_in_units.defjvp
@@ -180,12 +163,12 @@ def solve_triangular(bands: Array, b: Array, lower: bool) -> Array:
     return lax.custom_linear_solve(
         lambda x: banded.multiply(*sides, x),
         varying_like(b, bands),
-        solve=lambda _, b: _recurrence("substitute", bands, b, lower=lower),
-        transpose_solve=lambda _, b: _recurrence("substitute", bands, b, lower=not lower),
+        solve=lambda _, b: _substitute(bands, b, lower=lower),
+        transpose_solve=lambda _, b: _substitute(bands, b, lower=not lower),
     )
 
 
 def substitute(factor: Array, b: Array) -> Array:
     """A⁻¹ b, from the factor of A. It has no derivative."""
-    half = _recurrence("substitute", factor, b, lower=True)
-    return _recurrence("substitute", factor, half, lower=False)
+    half = _substitute(factor, b, lower=True)
+    return _substitute(factor, half, lower=False)

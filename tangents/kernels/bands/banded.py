@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import matmul, promote, times
-from tangents.kernels.xla.lasting import lasting_jvp
+from tangents.kernels.arrays import matmul, promote
+from tangents.kernels.xla.kernel import Kernel
 
 # Up to this many bands are written out one by one, so that XLA fuses them into a single pass.
 UNROLLED_BANDS = 9
@@ -130,51 +130,61 @@ def multiply(lower: Array, upper: Array, x: Array) -> Array:
     return result + _sum_over_bands(lambda k, band: band[:, None] * of_x(-k - 1), upper[1:])
 
 
-@lasting_jvp
-def quadratic_forms(bands: Array, x: Array) -> Array:
-    """xᵀ A x for each column of a real `x`, and the masked bands of a real, symmetric A."""
-    return jnp.sum(x * symmetric_product(bands, x), axis=0)
+def _portable_gradient(y: Array, x: Array, *, p: int) -> list[Array]:
+    """That of Σ y · (A x), in the p bands of a symmetric A."""
+    of_y, of_x = _shifter(y, p), _shifter(x, p)
+    found = lax.map(
+        lambda k: jnp.sum(of_y(-k) * x + of_x(-k) * y, axis=1),
+        jnp.arange(p),
+        batch_size=UNROLLED_BANDS,
+    )
+    return [found.at[0].multiply(0.5)]
+
+
+def _product_of(bands: Array, x: Array, **_: int) -> Array:
+    return _product(bands, x, p=len(bands))[0]
+
+
+_gradient: Kernel = Kernel(
+    "band_product_gradient",
+    "nk,nk->pn",
+    _portable_gradient,
+    transposes={0: _product_of, 1: lambda y, ct, p: _product_of(ct, y)},
+)
+_product: Kernel = Kernel(
+    "band_product",
+    "pn,nk->nk",
+    lambda bands, x, p: [multiply(masked(bands), masked(bands), x)],
+    columns="k",
+    transposes={0: lambda ct, x, p: _gradient(ct, x, p=p)[0], 1: _product_of},
+)
 
 
 def symmetric_product(bands: Array, x: Array) -> Array:
-    """A x, from one padded copy of `x`. XLA would otherwise store a shifted copy for each band."""
-    (bands, x), p, n = promote(bands, x), len(bands) - 1, len(x)
-    if p >= UNROLLED_BANDS:
-        return multiply(bands, bands, x)
-    wide, of_rows = (
-        lax.optimization_barrier(jnp.pad(x, [(p, p), (0, 0)])),
-        jnp.pad(bands, [(0, 0), (p, 0)]),
-    )
-    above = (bands[k][:, None] * wide[p + k : p + k + n] for k in range(p + 1))
-    below = (of_rows[k, p - k : p - k + n, None] * wide[p - k : p - k + n] for k in range(1, p + 1))
-    return reduce(add, (*above, *below))
+    """A x, for the symmetric A with these bands."""
+    return _product_of(*promote(bands, x))
 
 
-@quadratic_forms.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (bands, x), (d_bands, dx) = primals, tangents
-    image, wide = symmetric_product(bands, x), jnp.pad(x, [(0, len(bands)), (0, 0)])
+def _portable_scaled(rows: Array, columns: Array, bands: Array) -> list[Array]:
+    count, n = bands.shape
+    # Read back in longer rows, copies of `rows` laid end to end each start one place further in.
+    at_rows = jnp.broadcast_to(rows, (count + -(-count // n), n)).ravel()[: count * (n + 1)]
+    return [masked(bands) * masked(at_rows.reshape(count, n + 1)[:, :n]) * columns[None]]
 
-    def term(k: Any, band: Array) -> Array:
-        later = lax.dynamic_slice_in_dim(wide, k, len(x), allow_negative_indices=False)
-        return jnp.where(k > 0, 2, 1) * jnp.sum(band[:, None] * x * later, axis=0)
 
-    return jnp.sum(x * image, axis=0), 2 * jnp.sum(image * dx, axis=0) + _sum_over_bands(
-        term, d_bands
-    )
+_scaled: Kernel = Kernel(
+    "band_scaled", "n,n,pn->pn", _portable_scaled, transposes={2: lambda *xs: _scaled(*xs)[0]}
+)
 
 
 def scaled_rows(bands: Array, d: Array) -> Array:
     """The lower bands of diag(d) A."""
-    count, n = bands.shape
-    # Read back in longer rows, copies of `d` laid end to end each start one place further in.
-    at_rows = jnp.broadcast_to(d, (count + -(-count // n), n)).ravel()[: count * (n + 1)]
-    return times(masked(bands), masked(at_rows.reshape(count, n + 1)[:, :n]))
+    return _scaled(*promote(d, jnp.ones_like(d), bands))[0]
 
 
 def scaled_on_both_sides(bands: Array, d: Array) -> Array:
     """The bands of diag(d) A diag(d)."""
-    return times(scaled_rows(bands, d), d[None])
+    return _scaled(*promote(d, d, bands))[0]
 
 
 def paired_product(left: Array, right: Array) -> Array:

@@ -16,7 +16,6 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import diagonal, diagonal_matrix, matmul
 from tangents.kernels.dense import gaussian
-from tangents.kernels.xla.cpu import stored
 
 
 class Divergence(NamedTuple):
@@ -28,11 +27,11 @@ class Divergence(NamedTuple):
 
 
 def _gradients(
-    own: gaussian.Covariances, p: Array, factors: tuple[bool, bool], z: Array, other_excess: Array
+    own: gaussian.Divergence, p: Array, factors: tuple[bool, bool], z: Array, other_excess: Array
 ) -> gaussian.Gradients:
     """For one pair of factors. `z` is Z, turned so that it has a row for each of theirs."""
-    alone, n, e = own.kl.gradients, z.shape[1], other_excess
-    scale, half = alone.q_scale, e / 2 * own.q_precision
+    alone, n, e = own.gradients, z.shape[1], other_excess
+    scale, half = alone.q_scale, e / 2 * matmul(own.q_whitener.T, own.q_whitener)
     if factors[0]:
         in_p = (n + e) * alone.p + diagonal_matrix(e / diagonal(p))
     else:
@@ -51,15 +50,16 @@ def divergence(
     factors: tuple[tuple[bool, bool], tuple[bool, bool]],
 ) -> Divergence:
     """Each pair of arrays, with its `factors`, is read as `gaussian.divergence` reads it."""
-    a, b = map(gaussian.of_covariances, (p_a, p_b), (q_a, q_b), factors)
     n_a, n_b = len(q_a), len(q_b)
-    (e_a, a_scale), (e_b, b_scale) = stored([(x.kl.excess, x.kl.gradients.q_scale) for x in (a, b)])
+    zeros = (jnp.zeros(n, offset.dtype) for n in (n_a, n_b))
+    a, b = map(gaussian.divergence, zeros, (p_a, p_b), (q_a, q_b), factors)
+    (e_a, a_scale), (e_b, b_scale) = [(x.excess, x.gradients.q_scale) for x in (a, b)]
     # The scales are applied in turn, because their product may be out of range.
     grid = offset.reshape(n_a, n_b) * a_scale[:, None] * b_scale[None]
     z = matmul(matmul(a.q_whitener, grid), b.q_whitener.T)
     in_a, in_b = _gradients(a, p_a, factors[0], z, e_b), _gradients(b, p_b, factors[1], z.T, e_a)
     return Divergence(
-        n_b * a.kl.value + n_a * b.kl.value + (e_a * e_b + jnp.sum(z * z)) / 2,
+        n_b * a.value + n_a * b.value + (e_a * e_b + jnp.sum(z * z)) / 2,
         n_b * e_a + n_a * e_b + e_a * e_b,
         (matmul(in_a.solved, b.q_whitener) * a_scale[:, None] * b_scale[None]).ravel(),
         in_a,

@@ -23,7 +23,7 @@ from tangents.kernels.arrays import (
     while_loop,
 )
 from tangents.kernels.dense.triangular import cholesky, invert_triangular, lower_half
-from tangents.kernels.xla.cpu import stored
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import lasting_jvp
 
 # Each step divides the condition number by 100 or more, so this many are enough for any dtype.
@@ -45,7 +45,6 @@ class _Step(NamedTuple):
 
 def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     """Factorise the Gram matrix of the basis, with `shift` added to its unit diagonal."""
-    so_far, deviations, shift = stored((so_far, deviations, shift))
     below = deviations[:, None] * so_far.inverse
     gram = matmul(adjoint(so_far.basis), so_far.basis) + matmul(adjoint(below), below)
     norms = cast(jnp.sqrt(diagonal(gram).real), gram.dtype)
@@ -56,27 +55,16 @@ def _next_step(so_far: Orthonormal, deviations: Array, shift: Array) -> _Step:
     with jax.debug_nans(False):
         root = cholesky(correlations + cast(shift, gram.dtype) * identity)
         failed = is_number & jnp.isnan(root[0, 0])
-        root = stored(jnp.where(failed, identity, root))
+        root = jnp.where(failed, identity, root)
     inverse = invert_triangular(adjoint(root), lower=False)
     well_conditioned = jnp.sum(squared_magnitude(inverse)) < 2 * len(gram) + 2
     is_last = ~is_number | (well_conditioned & ~failed & (shift == 0))
     return _Step(norms[:, None] * root, inverse / norms[:, None], failed, is_last)
 
 
-@lasting_jvp
-def orthonormalise(a: Array, diag: Array) -> Orthonormal:
-    """L and A L⁻ᴴ, where L Lᴴ = AᴴA + diag, for `a` of shape `(n, k)` and a real `diag` ≥ 0.
-
-    This is the QR factorisation of A stacked on √diag, but its derivative is also right where
-    `diag` is zero. If the sum is singular, the result is NaN or has pivots made of rounding.
-    """
-    # Under `shard_map`, a loop's state must be marked from the start as differing between devices
-    # wherever either argument does. Multiplying by this 1 marks it.
-    one = jnp.ones_like(a, shape=()) * jnp.ones_like(diag, a.dtype, shape=())
-    identity = one * jnp.eye(len(diag), dtype=a.dtype)
-    start = Orthonormal(a * one, identity, identity)
-    if not len(diag):
-        return start
+def _by_repeated_cholesky(a: Array, diag: Array) -> Orthonormal:
+    identity = jnp.eye(len(diag), dtype=a.dtype)
+    start = Orthonormal(a, identity, identity)
     deviations = cast(jnp.sqrt(diag), a.dtype)
 
     def improve(state: tuple[Orthonormal, _Step, Array, int]) -> tuple:
@@ -93,7 +81,7 @@ def orthonormalise(a: Array, diag: Array) -> Orthonormal:
         shift = jnp.where(step.failed, 32 * jnp.maximum(shift, epsilon(a)), 0)
         return so_far, _next_step(so_far, deviations, shift), shift, count + 1
 
-    no_shift = 0 * one.real
+    no_shift = jnp.zeros((), diag.dtype)
     so_far, last, _, _ = while_loop(
         lambda state: ~state[1].is_last & (state[3] < MOST_STEPS),
         improve,
@@ -105,6 +93,21 @@ def orthonormalise(a: Array, diag: Array) -> Orthonormal:
         matmul(so_far.factor, factor),
         matmul(so_far.inverse, inverse),
     )
+
+
+_kernel = Kernel("dense_orthonormal", "nk,k->nk,kk,kk", _by_repeated_cholesky)
+
+
+@lasting_jvp
+def orthonormalise(a: Array, diag: Array) -> Orthonormal:
+    """L and A L⁻ᴴ, where L Lᴴ = AᴴA + diag, for `a` of shape `(n, k)` and a real `diag` ≥ 0.
+
+    This is the QR factorisation of A stacked on √diag, but its derivative is also right where
+    `diag` is zero. If the sum is singular, the result is NaN or has pivots made of rounding.
+    """
+    if not len(diag):
+        return Orthonormal(a, a[:0], a[:0])
+    return Orthonormal(*_kernel(a, diag.astype(a.real.dtype)))
 
 
 @orthonormalise.defjvp

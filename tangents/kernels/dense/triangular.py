@@ -10,26 +10,23 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, align, cast, diagonal, matmul, nan_unless
-from tangents.kernels.dense.triangular_methods import choose, repays_unrolling, solve_by_blocks
+from tangents.kernels.dense import triangular_methods
 from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eigenvalue, probes
 from tangents.kernels.units import in_units, unit_of_variance
-from tangents.kernels.xla.cpu import stored
+from tangents.kernels.xla import native
 from tangents.kernels.xla.internals import ad
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 
-def cholesky(a: Array, *, unrolled: bool = True) -> Array:
-    """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite.
-
-    A large batch of small matrices runs fastest if its loop over rows is `unrolled`. That is slow
-    to compile, so a program with many factorisations turns it off.
-    """
-    return _cholesky_p.bind(a, unrolled=unrolled)
+def cholesky(a: Array) -> Array:
+    """The lower factor of a Hermitian `a`: all NaN, unless `a` is finite and positive definite."""
+    return _cholesky_p.bind(a)
 
 
 def has_clear_pivots(factor: Array) -> Array:
@@ -39,25 +36,27 @@ def has_clear_pivots(factor: Array) -> Array:
     balanced = factor / deviations
     norms = cast(jnp.linalg.norm(balanced, axis=1, keepdims=True), factor.dtype)
     return is_clear_of_rounding(
-        solve_triangular(balanced, norms * probes(len(factor), factor.dtype), unrolled=False)
+        solve_triangular(balanced, norms * probes(len(factor), factor.dtype))
     )
 
 
 def is_semidefinite(a: Array) -> Array:
     """Whether one Hermitian matrix is finite, and has no negative eigenvalue beyond rounding."""
+    # A variance may have underflowed to zero, while its covariances have not.
+    a += len(a) * float(jnp.finfo(a.dtype).tiny) * jnp.eye(len(a), dtype=a.dtype)
     balanced = in_units(a, unit_of_variance(diagonal(a)))
     lifted = balanced + most_negative_eigenvalue(a, len(a)) * jnp.eye(len(a), dtype=a.dtype)
     return jnp.all(jnp.isfinite(diagonal(cholesky(lifted))))
 
 
-def solve_triangular(a: Array, b: Array, *, lower: bool = True, unrolled: bool = True) -> Array:
+def solve_triangular(a: Array, b: Array, *, lower: bool = True) -> Array:
     """`a⁻¹ b`, for `a` with zeros in its other triangle and `b` of shape `(..., n, k)`."""
     a, b = align(a, b)
     if a.shape[-1] == 0:
         return b
     b = b * jnp.ones_like(a[..., :1, :1])  # takes on the batch axes of `a`, and their sharding
     a = jnp.broadcast_to(a, b.shape[:-2] + a.shape[-2:])
-    return _solve_p.bind(a, b, lower=lower, unrolled=unrolled)
+    return _solve_p.bind(a, b, lower=lower)
 
 
 def invert_triangular(a: Array, *, lower: bool = True) -> Array:
@@ -79,8 +78,8 @@ def factor_tangent(factor: Array, whitened: Array) -> Array:
     return matmul(factor, lower_half(whitened))
 
 
-def _cholesky_jvp(da: Array, factor: Array, a: Array, *, unrolled: bool) -> Array:
-    solve = partial(solve_triangular, factor, unrolled=unrolled)
+def _cholesky_jvp(da: Array, factor: Array, a: Array) -> Array:
+    solve = partial(solve_triangular, factor)
     return factor_tangent(factor, solve(adjoint(solve(da))))
 
 
@@ -95,14 +94,14 @@ def _solve_jvp(
     return x, solve_triangular(a, ad.instantiate_zeros(db), **options)
 
 
-def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool, unrolled: bool) -> list[Any]:
+def _solve_transpose(ct: Any, a: Array, b: Any, *, lower: bool) -> list[Any]:
     if isinstance(ct, ad.Zero):
         return [None, ct]
-    return [None, solve_triangular(a.mT, ct, lower=not lower, unrolled=unrolled)]
+    return [None, solve_triangular(a.mT, ct, lower=not lower)]
 
 
-def _cholesky_batch(args: tuple[Array], axes: tuple[int], **options: bool) -> tuple[Array, int]:
-    return _cholesky_p.bind(jnp.moveaxis(args[0], axes[0], 0), **options), 0
+def _cholesky_batch(args: tuple[Array], axes: tuple[int]) -> tuple[Array, int]:
+    return _cholesky_p.bind(jnp.moveaxis(args[0], axes[0], 0)), 0
 
 
 def _solve_batch(
@@ -118,23 +117,30 @@ def _solve_batch(
     return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, **options), 0
 
 
-def _lower_cholesky(target: Target, a: Array, *, unrolled: bool) -> Array:
-    factor = choose(target, a, unrolled and repays_unrolling(a)).cholesky(a)
+def _natively(kernel: str, *arrays: Array, **options: bool) -> Array:
+    like = jax.ShapeDtypeStruct(arrays[-1].shape, arrays[-1].dtype)
+    return native.call(kernel, arrays, [like], like.ndim - 2, **options)[0]
+
+
+def _lower_cholesky(target: Target, a: Array) -> Array:
+    if target.has_native(a.dtype):
+        return _natively("dense_cholesky", a)
+    factor = triangular_methods.cholesky(target, a)
     # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
     # matrix spoils the pivot of its row, so it is enough to check the pivots.
     pivots = diagonal(factor).real
     valid = jnp.all(jnp.isfinite(pivots) & (pivots > 0), -1)
-    return stored(nan_unless(valid[..., None, None], factor))
+    return nan_unless(valid[..., None, None], factor)
 
 
-def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool, unrolled: bool) -> Array:
-    if target.partitioned and a.ndim == 2 and b.shape[-1] != 1 and a.size:
-        return solve_by_blocks(a, b, lower)  # the columns may be sharded
-    return choose(target, a, unrolled and repays_unrolling(a)).solve(a, b, lower)
+def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool) -> Array:
+    if target.has_native(a.dtype):
+        return _natively("dense_solve", a, b, lower=lower)
+    return triangular_methods.solve(target, a, b, lower)
 
 
-_cholesky_p = define("tangents_cholesky", _lower_cholesky)
-_solve_p = define("tangents_triangular_solve", _lower_solve)
+_cholesky_p = define("tangents_cholesky", _lower_cholesky, plain_types=lambda *_, **__: True)
+_solve_p = define("tangents_triangular_solve", _lower_solve, plain_types=lambda *_, **__: True)
 ad.defjvp2(_cholesky_p, _cholesky_jvp)
 ad.primitive_jvps[_solve_p] = _solve_jvp
 ad.primitive_transposes[_solve_p] = _solve_transpose

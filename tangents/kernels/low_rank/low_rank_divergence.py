@@ -13,7 +13,7 @@ The value and ∂/∂P cancel when P is near Q. There, `_near` replaces them.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,6 @@ from tangents.kernels.arrays import (
 from tangents.kernels.dense.triangular import cholesky, invert_triangular
 from tangents.kernels.low_rank.woodbury import Fit, Split, split
 from tangents.kernels.scalar import excess_over_log, log_of_ratio, relative_difference
-from tangents.kernels.xla.cpu import stored
-from tangents.kernels.xla.row_chunks import over_rows
 
 
 class Divergence(NamedTuple):
@@ -83,11 +81,11 @@ def _trace_over_logdet(x: Array) -> tuple[Array, Array, Array]:
 
     The value is a sum of squares, and the gradient (I + x)⁻¹ x has x as a factor.
     """
-    x = stored(symmetric_part(x))
+    x = symmetric_part(x)
     factor = cholesky(jnp.eye(len(x), dtype=x.dtype) + x)
     below, whitener = jnp.sum(jnp.tril(factor, -1) ** 2, axis=1), invert_triangular(factor)
-    pivots = stored(diagonal(x) - below)  # the squares of the factor's diagonal, minus 1
-    value = stored(jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots))))
+    pivots = diagonal(x) - below  # the squares of the factor's diagonal, minus 1
+    value = jnp.sum(below + excess_over_log(pivots, jnp.log1p(pivots)))
     return value, matmul(whitener.T, matmul(whitener, x)), whitener
 
 
@@ -130,8 +128,8 @@ def _near(delta: Array, e: Array, parts: Split) -> tuple[Array, Array, Array, Ar
     """KL from terms of second order, its gradients in δ and e, and whether they are small."""
     (plain, a, b, c), pullback = jax.vjp(partial(_second_order, parts=parts), delta, e)
     small = jnp.sum(a * a) + jnp.sum(c * c) < 1 / 4
-    rest, gradients = _of_small_matrices(*stored([jnp.where(small, x, 0) for x in (a, b, c)]))
-    in_delta, in_e = pullback((jnp.ones_like(plain), *stored(gradients)))
+    rest, gradients = _of_small_matrices(*[jnp.where(small, x, 0) for x in (a, b, c)])
+    in_delta, in_e = pullback((jnp.ones_like(plain), *gradients))
     found = parts.regress(delta)
     value = (jnp.sum(found.squares) + plain + rest) / 2
     return value, found.solved + in_delta / 2, in_e / 2, small
@@ -165,14 +163,8 @@ class _Summary(NamedTuple):
 
 
 def _summarise(u: Array, v: Array, e: Array, of_q: Split) -> _Summary:
-    def sums(start: Array, new: Array, chunk: Any) -> tuple[None, list[Array]]:
-        u, v, e, rows = chunk
-        parts = of_q.within(start, rows)
-        basis = jnp.where(new[:, None], parts.basis, 0).T
-        operands = parts.weighted(u - v), parts.weighted(v), e[:, None] * parts.basis
-        return None, [matmul(basis, x) for x in operands]
-
-    delta_in_basis, v_in_basis, e_in_basis = over_rows(sums, (u, v, e, of_q.by_rows()))[1]
+    operands = of_q.weighted(u - v), of_q.weighted(v), e[:, None] * of_q.basis
+    delta_in_basis, v_in_basis, e_in_basis = (matmul(of_q.basis.T, x) for x in operands)
     u, v, e, weights = (take_rows(x, of_q.aside) for x in (u, v, e, of_q.weights))
     gain_in_basis, gain_aside = of_q.gain_terms()
     return _Summary(
@@ -216,17 +208,11 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
     of_p, of_q = split(u, p), split(v, q)
     small_logdets = of_q.weighted_logdet - of_p.weighted_logdet
     # Every result is multiplied by these weights, and so is NaN if either matrix is invalid.
-    of_q = of_q._replace(weights=stored(nan_unless(jnp.isfinite(small_logdets), of_q.weights)))
+    of_q = of_q._replace(weights=nan_unless(jnp.isfinite(small_logdets), of_q.weights))
     e = relative_difference(p, q, of_q.pivots)
     summary = _summarise(u, v, e, of_q)
-
-    def rows(start: Array, new: Array, chunk: Any) -> tuple[Any, list[Array]]:
-        u, v, e, p_rows, q_rows = chunk
-        parts = of_p.within(start, p_rows), of_q.within(start, q_rows)
-        gradients, shares = _by_rows(u, v, e, *parts, summary)
-        return gradients, [jnp.sum(jnp.where(new, share, 0)) for share in shares]
-
-    gradients, (squares, corrections) = over_rows(rows, (u, v, e, of_p.by_rows(), of_q.by_rows()))
+    gradients, shares = _by_rows(u, v, e, of_p, of_q, summary)
+    squares, corrections = map(jnp.sum, shares)
     squares += jnp.sum(summary.of_delta.squares)
     of_factors = squares + corrections + 2 * jnp.trace(summary.of_delta.latent)
     e_kept, log_ratio = jnp.where(of_q.kept, e, 0), log_of_ratio(of_p.pivots, of_q.pivots)
@@ -240,4 +226,4 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
         *gradients,
     )
     result = _refined_if_near(far, (squares < 1) & jnp.all(jnp.abs(e_kept) < 0.5), u, v, e, of_q)
-    return result._replace(value=stored(result.value + means.squares[0] / 2))
+    return result._replace(value=result.value + means.squares[0] / 2)

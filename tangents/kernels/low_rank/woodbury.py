@@ -16,7 +16,6 @@ Both steps are QR factorisations, so no condition number is squared. With E for 
 identity at the rows set aside, and Z = E J − B Y, the weighted inverse is I_kept − B Bᴴ + Z Zᴴ.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -38,9 +37,7 @@ from tangents.kernels.arrays import (
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.singularity import rounding_of_root
 from tangents.kernels.units import inverse_root, sum_of_logs
-from tangents.kernels.xla.by_platform import by_platform
-from tangents.kernels.xla.cpu import stored
-from tangents.kernels.xla.primitives import Target
+from tangents.kernels.xla.kernel import Kernel
 
 
 class Fit(NamedTuple):
@@ -71,20 +68,6 @@ class Split(NamedTuple):
     aside_factor: Array  # J⁻ᴴ
     aside_inverse: Array  # J
     weighted_logdet: Array
-
-    def by_rows(self) -> tuple[Array, ...]:
-        """The fields that have an entry for each row."""
-        return self.kept, self.pivots, self.weights, self.basis
-
-    def within(self, start: Array, rows: tuple[Array, ...]) -> "Split":
-        """The factorisation with `by_rows` replaced by a chunk of it that begins at row `start`.
-
-        Methods that treat each row by itself then give that chunk of their result.
-        """
-        kept, pivots, weights, basis = rows
-        return self._replace(
-            kept=kept, aside=self.aside - start, pivots=pivots, weights=weights, basis=basis
-        )
 
     def weighted(self, x: Array) -> Array:
         return times(self.weights[:, None], x)
@@ -138,11 +121,9 @@ class Split(NamedTuple):
         return jnp.where(self.kept, 1 - jnp.sum(squared_magnitude(self.basis), 1), 0) + added
 
 
-def _places_of_smallest(count: int, target: Target, scores: Array) -> Array:
-    if not target.partitioned:
-        return lax.top_k(-scores, count)[1]
-    # `top_k` would gather an axis that is sharded.
-    places = jnp.arange(len(scores), dtype=jnp.int32)
+def _places_of_smallest(scores: Array, *, k: int) -> list[Array]:
+    """One at a time, since `top_k` would gather an axis that is sharded."""
+    places, largest = jnp.arange(len(scores), dtype=jnp.int32), jnp.finfo(scores.dtype).max
 
     def pick(scores: Array, _: None) -> tuple[Array, Array]:
         place = jnp.min(
@@ -150,15 +131,15 @@ def _places_of_smallest(count: int, target: Target, scores: Array) -> Array:
         )
         return jnp.where(places == place, jnp.inf, scores), place
 
-    return lax.scan(pick, scores, length=count)[1]
+    return [lax.scan(pick, jnp.fmin(scores, largest), length=k)[1]]
+
+
+_smallest_kernel = Kernel("places_of_smallest", "n->#k", _places_of_smallest)
 
 
 def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
     """A mask that leaves out the `count` smallest scores, and their indices."""
-    largest = jnp.finfo(jnp.float32).max
-    scores = jnp.nan_to_num(lax.stop_gradient(scores).astype(jnp.float32), posinf=largest)
-    like = jax.ShapeDtypeStruct((count,), jnp.int32)
-    indices = by_platform(partial(_places_of_smallest, count), like, scores, together=True)
+    (indices,) = _smallest_kernel(lax.stop_gradient(scores), k=count)
     places = jnp.arange(len(scores), dtype=jnp.int32)
     return jnp.all(places[:, None] != indices[None], axis=1), indices
 
@@ -182,7 +163,6 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
     logdet = 2 * (jnp.sum(jnp.log(first_pivots)) + jnp.sum(jnp.log(second_pivots)))
     valid = jnp.all((aside_diag > 0) | (second_pivots > rounding)) & jnp.isfinite(logdet)
     valid &= jnp.all((diag >= 0) & (pivots > 0) & jnp.isfinite(variances))
-    valid = stored(valid)
     return Split(
         kept,
         aside,
@@ -195,7 +175,7 @@ def _split_by(scores: Array, factor: Array, diag: Array, variances: Array) -> Sp
         second.basis,
         second.factor,
         second.inverse,
-        stored(nan_unless(valid, logdet)),
+        nan_unless(valid, logdet),
     )
 
 
@@ -207,8 +187,7 @@ def _variances(factor: Array, diag: Array) -> Array:
 def split(factor: Array, diag: Array) -> Split:
     """Factorise U Uᴴ + diag, setting aside the rows in which `diag` is the smallest share."""
     variances = _variances(factor, diag.real)
-    # The rows are ranked in float32, where tiny shares would all round to zero. Their roots do not.
-    return _split_by(jnp.sqrt(diag.real / variances), factor, diag.real, variances)
+    return _split_by(diag.real / variances, factor, diag.real, variances)
 
 
 @jax.jit

@@ -27,21 +27,23 @@ from tangents.kernels.series.loops import (
     in_rounds,
     over,
     prepended,
-    running,
-    small_product,
 )
 from tangents.kernels.series.recurrences import (
     Riccati,
     RiccatiMap,
+    checked_states,
     congruences,
     riccati,
     size_of_terms,
     vectors,
 )
 from tangents.kernels.singularity import least_nonzero_eigenvalue
+from tangents.kernels.xla.kernel import Kernel
 
 # The observations of one time are factorised in blocks, of this many or of the state's size.
 LEAST_BLOCK = 16
+# The leaves of a `Chain` and of a `Series`, as a kernel's signature has them.
+CHAIN_AXES, SERIES_AXES = "dd,Fdd,Qdd,Hmd,Rm,tm", "dk,Dd,tm"
 
 
 class Rows(NamedTuple):
@@ -73,6 +75,10 @@ class Chain(NamedTuple):
 
     start: Array
     steps: Steps
+
+    @classmethod
+    def of_leaves(cls, start: Array, transition: Array, noise: Array, *rows: Array) -> "Chain":
+        return cls(start, Steps(transition, noise, Rows(*rows)))
 
     @property
     def length(self) -> int:
@@ -107,7 +113,7 @@ def observe(P: Array, h: Array, r: Array) -> tuple[Array, Array, Array]:
 
 def predict(P: Array, F: Array, Q: Array) -> Array:
     # What rounding leaves asymmetric is moved by F alone, and would grow if F is unstable.
-    return symmetric_part(small_product(small_product(F, P), F.T)) + Q
+    return symmetric_part(matmul(matmul(F, P), F.T)) + Q
 
 
 def kept_share(F: Array) -> Array:
@@ -138,8 +144,8 @@ class Whitener(NamedTuple):
         def observe(P: Array, block: tuple[Array, Array]) -> tuple[Array, "Whitener"]:
             H, r = block
             crossed = matmul(H, P)
-            factor = cholesky(matmul(crossed, H.T) + jnp.diag(r), unrolled=False)
-            gain = solve_triangular(factor, crossed, unrolled=False).T
+            factor = cholesky(matmul(crossed, H.T) + jnp.diag(r))
+            gain = solve_triangular(factor, crossed).T
             return P - matmul(gain, gain.T), cls(factor, H, gain)
 
         count = -(-len(H) // max(LEAST_BLOCK, len(P)))
@@ -149,7 +155,7 @@ class Whitener(NamedTuple):
         def whiten(mean: Array, inputs: tuple[Whitener, Array]) -> tuple[Array, Array]:
             (factor, H, gain), y = inputs
             y = y if len(self.factors) == 1 else y - matmul(H, mean)
-            found = solve_triangular(factor, y, unrolled=False)
+            found = solve_triangular(factor, y)
             return mean + matmul(gain, found), found
 
         start = jnp.zeros_like(matmul(self.readouts[0, :1].T, y[:1]) * self.factors[0, 0, 0])
@@ -238,21 +244,36 @@ def _in_rounds(start: Array, steps: Steps) -> tuple[Array, Array]:
     return found, size_of_terms(steps.transition, found[:-1], steps.noise)
 
 
-_FILTER = Riccati(_step, _linearised, _in_rounds)
+def _portable_predictions(*arrays: Array) -> list[Array]:
+    chain = Chain.of_leaves(*arrays)
+    return [checked_states(_step, _in_rounds, chain.length, *chain)]
+
+
+_predictions = Kernel("series_predictions", f"{CHAIN_AXES}->tdd", _portable_predictions)
+_FILTER = Riccati(lambda *chain: _predictions(*jax.tree.leaves(chain))[0], _linearised)
 
 
 @jax.jit  # so that it is traced once for each shape
 def gains(chain: Chain) -> Gains:
-    predicted = riccati(_FILTER, chain.length, chain.start, chain.steps)
+    predicted = riccati(_FILTER, chain.start, chain.steps)
     return jax.vmap(Gains.of_step)(predicted, over(chain.steps, chain.length))
 
 
-def has_clear_variances(chain: Chain, predicted: Array, variances: Array) -> Array:
-    """`is_above_rounding` for every observation, given the predicted variances of the state."""
+def _running_largest(shares: Array, values: Array) -> list[Array]:
+    """The largest of the values so far, where each step keeps its shares of the earlier ones."""
 
     def combine(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
         return first[0] * second[0], jnp.maximum(first[1] * second[0], second[1])
 
+    return [in_rounds(combine, (shares, values))[1]]
+
+
+_largest = Kernel("series_largest", "td,td->td", _running_largest)
+
+
+def has_clear_variances(chain: Chain, predicted: Array, variances: Array) -> Array:
+    """`is_above_rounding` for every observation, given the predicted variances of the state."""
     shares = kept_share(over(chain.steps.transition, chain.length - 1))
-    largest = running(combine, (prepended(jnp.zeros_like(predicted[0]), shares), predicted))[1]
+    shares = prepended(jnp.zeros_like(predicted[0]), shares)
+    (largest,) = _largest(*lax.stop_gradient((shares, predicted)))
     return jnp.all(is_above_rounding(variances, chain.steps.rows.inert()[0], largest[:, None]))

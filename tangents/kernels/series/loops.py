@@ -1,25 +1,14 @@
-"""Loops over the steps of a series: in turn on a CPU, and in O(log T) rounds elsewhere.
+"""Portable loops over the steps of a series: in O(log T) rounds, or in turn.
 
 An array that varies in time has time as its first axis. One that does not has an axis of length 1.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
-
-from tangents.kernels.arrays import matmul
-from tangents.kernels.xla.by_platform import by_platform
-from tangents.kernels.xla.cpu import as_one_kernel, sum_of_outer_products, unfused
-from tangents.kernels.xla.primitives import Target
-
-# Above this size, XLA hands even a sum over one small matrix to a library.
-ONE_KERNEL_UP_TO = 62
-# From this size a product is stored, since XLA would otherwise compute it again where it is used.
-STORED_FROM = 12
 
 
 def at(arrays: PyTree, t: Array) -> PyTree:
@@ -58,16 +47,6 @@ def backwards(arrays: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[::-1], arrays)
 
 
-def small_product(a: Array, b: Array) -> Array:
-    """`a @ b` inside a step, where XLA must not call a library."""
-    if not 0 < len(b) <= ONE_KERNEL_UP_TO:
-        return matmul(a, b)
-    if len(b) < STORED_FROM:
-        return sum_of_outer_products(a, b)
-    like = jnp.zeros_like(a[:, :1] * b[:1])
-    return unfused(lambda _, a, b: sum_of_outer_products(a, b), like, a, b)
-
-
 def combination(weights: Array, rows: Array) -> Array:
     """`weights @ rows`, for a vector, inside a step."""
     return jnp.sum(weights[:, None] * rows, axis=0)
@@ -78,12 +57,10 @@ def in_turn(
     state: PyTree,
     length: int,
     *,
+    needed: Array,
     reverse: bool = False,
-    needed: Array | None = None,
 ) -> tuple[PyTree, PyTree]:
     """`lax.scan` of `step(state, t)`. If it is not `needed`, it takes no step, and gives zeros."""
-    if needed is None:
-        return lax.scan(step, state, jnp.arange(length, dtype=jnp.int32), reverse=reverse)
 
     def advance(i: Array, so_far: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         t = length - 1 - i if reverse else i
@@ -96,12 +73,6 @@ def in_turn(
     blank = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes)
     count = jnp.where(needed, length, 0).astype(jnp.int32)
     return lax.fori_loop(jnp.int32(0), count, advance, (state, blank))
-
-
-def compiled_whole(target: Target, size: int, function: Callable[..., Any], *args: PyTree) -> Any:
-    """`function(*args)`, as one kernel if its matrices have this small a size."""
-    is_small = not target.partitioned and size <= ONE_KERNEL_UP_TO
-    return as_one_kernel(function, *args) if is_small else function(*args)
 
 
 def in_rounds(combine: Callable[[PyTree, PyTree], PyTree], elements: PyTree) -> PyTree:
@@ -119,22 +90,3 @@ def in_rounds(combine: Callable[[PyTree, PyTree], PyTree], elements: PyTree) -> 
         return jax.tree.map(lambda x, y: jax.vmap(jnp.where)(source >= 0, x, y), both, later)
 
     return lax.fori_loop(jnp.int32(0), jnp.int32((length - 1).bit_length()), double, elements)
-
-
-def running(combine: Callable[[PyTree, PyTree], PyTree], elements: PyTree) -> PyTree:
-    """`in_rounds`, by each platform's method, for elements that are vectors."""
-
-    def serial(elements: PyTree) -> PyTree:
-        def step(so_far: PyTree, t: Array) -> tuple[PyTree, PyTree]:
-            return combine(so_far, at(elements, t + 1)), so_far
-
-        return in_turn(step, at(elements, jnp.int32(0)), len(jax.tree.leaves(elements)[0]))[1]
-
-    def method(target: Target, elements: PyTree) -> PyTree:
-        return (
-            compiled_whole(target, 1, serial, elements)
-            if target.cpu
-            else in_rounds(combine, elements)
-        )
-
-    return by_platform(method, elements, elements)

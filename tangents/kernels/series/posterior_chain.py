@@ -21,11 +21,13 @@ from tangents.kernels.series.loops import backwards, in_rounds, prepended
 from tangents.kernels.series.recurrences import (
     Riccati,
     RiccatiMap,
+    checked_states,
     riccati,
     size_of_terms,
     solve_shifted,
 )
 from tangents.kernels.singularity import faint_share
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import with_derivatives_of
 
 
@@ -43,18 +45,21 @@ def _in_rounds(start: Array, steps: RiccatiMap) -> tuple[Array, Array]:
     return found, size_of_terms(jnp.zeros_like(steps.F), found[:-1], found[1:])
 
 
-_INFORMATION = Riccati(_step, _linearised, _in_rounds)
+def _portable_states(start: Array, *maps: Array, t: int) -> list[Array]:
+    return [checked_states(_step, _in_rounds, t, start, RiccatiMap(*maps))]
+
+
+_states = Kernel("series_riccati", "dd,Gdd,Gdd,Gdd->tdd", _portable_states)
+_INFORMATION = Riccati(lambda P, maps: _states(P, *maps, t=len(maps.F) + 1)[0], _linearised)
 
 
 def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array, Array]:
     """M F, M Q and log det M. For Q = C Cᵀ, M Q is taken as the square C (I + Cᵀ J C)⁻¹ Cᵀ."""
     transition, noise = jnp.split(solve_shifted(Q, J, jnp.hstack([F, Q])), 2, axis=1)
     root, identity = any_root(Q), jnp.eye(len(Q), dtype=Q.dtype)
-    factor = cholesky(
-        identity + matmul(root.T, matmul(jax.lax.stop_gradient(J), root)), unrolled=False
-    )
+    factor = cholesky(identity + matmul(root.T, matmul(jax.lax.stop_gradient(J), root)))
     half, logdet = (
-        solve_triangular(factor, root.T, unrolled=False),
+        solve_triangular(factor, root.T),
         -2 * jnp.sum(jnp.log(diagonal(factor))),
     )
 
@@ -74,11 +79,7 @@ def conditioned(start: Array, F: Array, Q: Array, readout: Array, weights: Array
     if the observations leave so small a share of a variance that rounding hides it.
     """
     W = weights[:, None, None] * readout[:, :, None] * readout[:, None]
-    J = (
-        riccati(_INFORMATION, len(W), W[-1], backwards(RiccatiMap(F.mT, Q, W[:-1])))[::-1]
-        if len(F)
-        else W
-    )
+    J = riccati(_INFORMATION, W[-1], backwards(RiccatiMap(F.mT, Q, W[:-1])))[::-1] if len(F) else W
     Q = prepended(start, Q)
     F, noise, logdets = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
     # Rounding the entries of J moves each result by about u Σ |M Q| |J| of itself.

@@ -7,9 +7,9 @@
 No loop is differentiated. The first two are linear systems, whose transposes are the same
 recurrences run backwards. A change in the third obeys the second, with G = F (I + P W)⁻¹.
 
-Each step is a map that composes with the next into a map of the same form, so an accelerator takes
-O(log T) rounds. But composed maps can magnify rounding where single steps do not. So the result is
-checked against a single step from every state at once, and if that fails the steps run in turn.
+Each step is a map that composes with the next into a map of the same form, so the portable method
+takes O(log T) rounds. But composed maps can magnify rounding where single steps do not. So its
+result is checked against a single step from every state at once. If that fails, they run in turn.
 """
 
 from collections.abc import Callable
@@ -21,27 +21,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from tangents.kernels.arrays import diagonal, epsilon, matmul, symmetric_part, varying_like
+from tangents.kernels.arrays import diagonal, epsilon, matmul, promote, symmetric_part, varying_like
 from tangents.kernels.series.loops import (
     at,
     backwards,
-    compiled_whole,
     in_rounds,
     in_turn,
     over,
     prepended,
-    small_product,
 )
-from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import lasting_jvp
-from tangents.kernels.xla.primitives import Target
 
 # A result in rounds stands if one step reproduces it within this many epsilons of its terms.
 MOST_RESIDUAL = 32
-Product = Callable[[Array, Array], Array]
 
 
-def _states(
+def checked_states(
     step: Callable[[Array, PyTree], Array],
     guess: Callable[[Array, PyTree], tuple[Array, Array]],
     length: int,
@@ -49,39 +45,23 @@ def _states(
     inputs: PyTree,
 ) -> Array:
     """`start` and the states after it. `guess` gives them in rounds, and their terms' sizes."""
-
-    def serial(start: Array, inputs: PyTree, needed: Array | None = None) -> Array:
-        return in_turn(lambda x, t: (step(x, at(inputs, t)), x), start, length, needed=needed)[1]
-
-    def method(target: Target, start: Array, inputs: PyTree) -> Array:
-        if target.cpu:
-            return compiled_whole(
-                target, max(2 * len(start), start.shape[1]), serial, start, inputs
-            )
-        each = over(inputs, length - 1)
-        found, sizes = guess(start, each)
-        residual = jnp.abs(jax.vmap(step)(found[:-1], each) - found[1:])
-        holds = jnp.all(residual <= MOST_RESIDUAL * epsilon(start) * sizes) & jnp.all(
-            jnp.isfinite(sizes)
-        )
-        return jnp.where(holds, found, serial(start, inputs, ~holds))
-
     if length == 1 or not start.size:
         return jnp.broadcast_to(start, (length, *start.shape))
-    return by_platform(
-        method, jax.ShapeDtypeStruct((length, *start.shape), start.dtype), start, inputs
-    )
+    each = over(inputs, length - 1)
+    found, sizes = guess(start, each)
+    residual = jnp.abs(jax.vmap(step)(found[:-1], each) - found[1:])
+    holds = jnp.all((residual <= MOST_RESIDUAL * epsilon(start) * sizes) & jnp.isfinite(sizes))
+    serial = in_turn(lambda x, t: (step(x, at(inputs, t)), x), start, length, needed=~holds)[1]
+    return jnp.where(holds, found, serial)
 
 
-def _mapped(G: Array, x: Array, product: Product = matmul) -> Array:
-    return product(G, x)
+def _congruent(G: Array, X: Array) -> Array:
+    return matmul(matmul(G, X), G.mT)
 
 
-def _congruent(G: Array, X: Array, product: Product = matmul) -> Array:
-    return product(product(G, X), G.mT)
+def _linear_in_rounds(G: Array, b: Array, *, congruence: bool, reverse: bool) -> list[Array]:
+    move = _congruent if congruence else matmul
 
-
-def _linear(move: Callable[..., Array], G: Array, forcing: Array, reverse: bool) -> Array:
     def guess(start: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         def combine(first: Any, second: Any) -> tuple[Array, Array]:
             return matmul(second[0], first[0]), move(second[0], first[1]) + second[1]
@@ -90,12 +70,24 @@ def _linear(move: Callable[..., Array], G: Array, forcing: Array, reverse: bool)
         found = in_rounds(combine, prepended((jnp.zeros_like(G[0]), start), inputs))[1]
         return found, jnp.max(move(jnp.abs(G), jnp.abs(found[:-1])) + jnp.abs(b), 0, keepdims=True)
 
-    def forwards(G: Array, b: Array) -> Array:
-        step = lambda x, inputs: move(inputs[0], x, small_product) + inputs[1]  # noqa: E731
-        return _states(step, guess, len(b), b[0], (G, b[1:]))
+    def step(x: Array, inputs: tuple[Array, Array]) -> Array:
+        return move(inputs[0], x) + inputs[1]
+
+    G, b = backwards((G, b)) if reverse else (G, b)
+    found = checked_states(step, guess, len(b), b[0], (G, b[1:]))
+    return [found[::-1] if reverse else found]
+
+
+_vectors = Kernel("series_linear", "Gdd,tdk->tdk", _linear_in_rounds, columns="k")
+_congruences = Kernel("series_linear", "Gdd,tdd->tdd", _linear_in_rounds)
+
+
+def _linear(congruence: bool, G: Array, forcing: Array, reverse: bool) -> Array:
+    kernel, move = (_congruences, _congruent) if congruence else (_vectors, matmul)
+    G, forcing = promote(G, forcing)
 
     def solve(is_reverse: bool, G: Array, _: Any, b: Array) -> Array:
-        return forwards(*backwards((G, b)))[::-1] if is_reverse else forwards(G, b)
+        return kernel(G, b, congruence=congruence, reverse=is_reverse)[0]
 
     def residuals(x: Array) -> Array:
         moved = move(G, x[1:] if reverse else x[:-1])
@@ -110,13 +102,13 @@ def _linear(move: Callable[..., Array], G: Array, forcing: Array, reverse: bool)
 @partial(jax.jit, static_argnames="reverse")  # so that it is traced once for each shape
 def vectors(G: Array, b: Array, reverse: bool = False) -> Array:
     """x₀ = b₀ and xₜ₊₁ = Gₜ xₜ + bₜ₊₁, for columns `(T, d, k)`. In `reverse`, xₜ = Gₜ xₜ₊₁ + bₜ."""
-    return _linear(_mapped, G, b, reverse)
+    return _linear(False, G, b, reverse)
 
 
 @partial(jax.jit, static_argnames="reverse")
 def congruences(G: Array, C: Array, reverse: bool = False) -> Array:
     """The same with Gₜ X Gₜᵀ in place of Gₜ x."""
-    return _linear(_congruent, G, C, reverse)
+    return _linear(True, G, C, reverse)
 
 
 def solve_shifted(P: Array, W: Array, b: Array) -> Array:
@@ -137,9 +129,9 @@ def solve_shifted(P: Array, W: Array, b: Array) -> Array:
         rows = jnp.where(chosen[:, None], pivot_row[None], rows - column[:, None] * pivot_row[None])
         return (rows, jnp.where(chosen, 0, weights)), chosen.astype(P.dtype)
 
-    system = jnp.hstack([jnp.eye(len(P), dtype=P.dtype) + small_product(P, W), b])
+    system = jnp.hstack([jnp.eye(len(P), dtype=P.dtype) + matmul(P, W), b])
     (rows, _), order = lax.scan(eliminate, (system, varying_like(weights, system)), places)
-    return small_product(order, rows[:, len(P) :])
+    return matmul(order, rows[:, len(P) :])
 
 
 class RiccatiMap(NamedTuple):
@@ -159,24 +151,25 @@ class RiccatiMap(NamedTuple):
 
 
 class Riccati(NamedTuple):
-    """One recurrence of that form, as three functions of a state and the inputs of a step."""
+    """One recurrence of that form."""
 
-    step: Callable[[Array, PyTree], Array]  # P′, with no call to a library
-    linearised: Callable[[Array, PyTree], tuple[Array, Array]]  # P′ and G, with derivatives
-    guess: Callable[[Array, PyTree], tuple[Array, Array]]  # as for `_states`
+    states: Callable[[Array, PyTree], Array]  # from the start, and the inputs of every step
+    linearised: Callable[
+        [Array, PyTree], tuple[Array, Array]
+    ]  # a step's P′ and G, with derivatives
 
 
-@partial(lasting_jvp, static=2)
-def riccati(form: Riccati, length: int, start: Array, inputs: PyTree) -> Array:
-    return _states(form.step, form.guess, length, start, inputs)
+@partial(lasting_jvp, static=1)
+def riccati(form: Riccati, start: Array, inputs: PyTree) -> Array:
+    return form.states(start, inputs)
 
 
 @riccati.defjvp
-def _(form: Riccati, length: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    states = riccati(form, length, *primals)
+def _(form: Riccati, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    states = riccati(form, *primals)
 
     def moved(inputs: PyTree) -> tuple[Array, Array]:
-        return jax.vmap(form.linearised)(states[:-1], over(inputs, length - 1))
+        return jax.vmap(form.linearised)(states[:-1], over(inputs, len(states) - 1))
 
     _, forcing, G = jax.jvp(moved, primals[1:], tangents[1:], has_aux=True)
     return states, congruences(G, prepended(tangents[0], forcing))

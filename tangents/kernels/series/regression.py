@@ -16,11 +16,10 @@ from tangents.kernels.arrays import diagonal, epsilon, matmul
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import cholesky, invert_triangular, solve_triangular
 from tangents.kernels.series.kalman import Steps
-from tangents.kernels.series.loops import at, compiled_whole, in_rounds, in_turn, prepended
+from tangents.kernels.series.loops import at, in_rounds, prepended
 from tangents.kernels.singularity import least_nonzero_eigenvalue, rounding_of_root
-from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import with_derivatives_of
-from tangents.kernels.xla.primitives import Target
 
 
 class Fit(NamedTuple):
@@ -122,30 +121,10 @@ def _without_rounding(triangle: Array, is_flat: Array, errors: Array) -> Array:
     )[0]
 
 
-def _triangles(
-    target: Target, first: Array, innovations: Array, errors: Array
-) -> tuple[Array, Array]:
-    def serial(first: Array, innovations: Array, errors: Array) -> tuple[Array, Array]:
-        is_flat = diagonal(first[:, 1:]) == 0
-
-        def step(triangle: Array, t: Array) -> tuple[Array, Any]:
-            triangle, change = _with_rows(triangle, at(innovations, t))
-            in_doubt = jnp.any(
-                jnp.abs(diagonal(triangle[:, 1:])) <= _plain_floors(triangle, is_flat)
-            )
-            shown = lax.cond(
-                in_doubt, _without_rounding, lambda x, *_: x, triangle, is_flat, at(errors, t)
-            )
-            return triangle, (shown, change)
-
-        return in_turn(step, first, len(innovations))[1]
-
+def _triangles_in_rounds(first: Array, innovations: Array, errors: Array) -> tuple[Array, Array]:
+    """The triangle up to each time, `_without_rounding`, and the changes in the log integral."""
     if not len(first):
-        return jnp.zeros((len(innovations), 0, 1), first.dtype), -jnp.sum(
-            innovations**2, axis=(1, 2)
-        ) / 2
-    if target.cpu:
-        return compiled_whole(target, len(first), serial, first, innovations, errors)
+        return innovations[:, :0], -jnp.sum(innovations**2, axis=(1, 2)) / 2
 
     def merged(triangle: Array, rows: Array) -> Array:
         return _with_rows(triangle, rows)[0]
@@ -155,6 +134,9 @@ def _triangles(
     triangles, changes = jax.vmap(_with_rows)(before, innovations)
     is_flat = diagonal(first[:, 1:]) == 0
     return jax.vmap(_without_rounding, (0, None, 0))(triangles, is_flat, errors), changes
+
+
+_triangles = Kernel("series_triangles", "zk,tmk,tz->tzk,t", _triangles_in_rounds)
 
 
 class RunningFit(NamedTuple):
@@ -168,11 +150,10 @@ class RunningFit(NamedTuple):
 
 
 def running_fit(innovations: Array, precisions: Array, rounding: Array) -> RunningFit:
-    (T, m, _), k, dtype = innovations.shape, len(precisions), innovations.dtype
+    (T, m, _), k = innovations.shape, len(precisions)
     first = jnp.pad(jnp.diag(jnp.sqrt(precisions)), [(0, 0), (1, 0)])
-    like = jax.ShapeDtypeStruct((T, k, k + 1), dtype), jax.ShapeDtypeStruct((T,), dtype)
     errors = epsilon(rounding) * jnp.sqrt(jnp.cumsum(rounding, axis=0))
-    triangles, changes = by_platform(_triangles, like, first, innovations, errors)
+    triangles, changes = _triangles(*lax.stop_gradient((first, innovations, errors)))
     upper = triangles[..., 1:]
     is_flat = (diagonal(upper) == 0)[:, None]
     inverse = invert_triangular(
@@ -202,9 +183,9 @@ def _moved_fit(
     point = jnp.pad(matmul(whitener, mean - mean[-1:]), [(0, 0), (1, 0), (0, 0)], constant_values=1)
     slope, identity = matmul(change, point), jnp.eye(root.shape[-1], dtype=root.dtype)[None]
     own = matmul(whitener, root)
-    factor = cholesky(identity + matmul(own.mT, matmul(change[:, 1:, 1:], own)), unrolled=False)
-    pull = solve_triangular(factor, matmul(own.mT, slope[:, 1:]), unrolled=False)
-    root = solve_triangular(factor, root.mT, unrolled=False).mT
+    factor = cholesky(identity + matmul(own.mT, matmul(change[:, 1:, 1:], own)))
+    pull = solve_triangular(factor, matmul(own.mT, slope[:, 1:]))
+    root = solve_triangular(factor, root.mT).mT
     squares = jnp.sum(point * slope, (1, 2)) - jnp.sum(pull * pull, (1, 2))
     totals = -squares / 2 - jnp.sum(jnp.log(diagonal(factor)), axis=1)
     return mean - matmul(root, pull), root, totals - jnp.pad(totals[:-1], (1, 0))

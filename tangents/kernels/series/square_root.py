@@ -9,8 +9,8 @@ the next z′ and a remainder ξ, and each observation then shrinks z′. So
 
 where [B N] has a norm of at most 1. Run backwards, that never magnifies anything.
 
-Roots have no derivative at a singular state, so derivatives come from `kalman.py`. So do the values
-on an accelerator, in O(log T) rounds, unless they would cancel there.
+Roots have no derivative at a singular state, so derivatives come from `kalman.py`. So do the
+portable method's values, in O(log T) rounds, unless they would cancel there.
 
 A root is held as its transpose, with a row for each source of randomness.
 """
@@ -26,21 +26,18 @@ from jaxtyping import Array
 from tangents.kernels.arrays import diagonal, matmul, symmetric_part
 from tangents.kernels.dense.semidefinite import any_root
 from tangents.kernels.series import kalman
-from tangents.kernels.series.kalman import Chain, Series, as_first_column
+from tangents.kernels.series.kalman import CHAIN_AXES, SERIES_AXES, Chain, Series, as_first_column
 from tangents.kernels.series.loops import (
-    ONE_KERNEL_UP_TO,
     at,
     combination,
-    compiled_whole,
     in_turn,
     over,
     prepended,
-    small_product,
 )
-from tangents.kernels.xla import lapack
-from tangents.kernels.xla.by_platform import by_platform
+from tangents.kernels.units import unit_of_deviation
+from tangents.kernels.xla.exponents import power_of_two
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import with_derivatives_of
-from tangents.kernels.xla.primitives import Target
 
 # The covariance form serves for values if it leaves at least this share of each predicted variance.
 LEAST_SHARE = 0.01
@@ -57,29 +54,24 @@ class States(NamedTuple):
     signals: Array | None = None  # if smoothed: the variance of each h · x
 
 
-def _product(a: Array, b: Array) -> Array:
-    """A state too large for one kernel may as well use the library."""
-    return (matmul if 2 * len(b) > ONE_KERNEL_UP_TO else small_product)(a, b)
-
-
 def _rotated(rows: Array, count: int) -> Array:
     """The rows, reflected until the first `count` columns are zero below the diagonal."""
-    if len(rows) > ONE_KERNEL_UP_TO:
-        return jnp.pad(lapack.triangle(rows), [(0, len(rows) - rows.shape[1]), (0, 0)])
     places = jnp.arange(len(rows))
 
     def reflect(j: Array, rows: Array) -> Array:
         x = jnp.where(places >= j, lax.dynamic_index_in_dim(rows, j, 1, False), 0)
+        # The root of a state that is nearly known has entries whose squares would underflow.
+        x *= power_of_two(-unit_of_deviation(jnp.max(jnp.abs(x))), x.dtype)
         norm, pivot = jnp.sqrt(jnp.sum(x * x)), at(x, j)
         v = jnp.where(places == j, pivot + jnp.where(pivot < 0, -norm, norm), x)
         size = norm * (norm + jnp.abs(pivot))
         weights = jnp.where(size > jnp.finfo(x.dtype).tiny, v / size, 0)
-        return rows - v[:, None] * small_product(weights[None], rows)
+        return rows - v[:, None] * matmul(weights[None], rows)
 
     return lax.fori_loop(0, count, reflect, rows)
 
 
-def _filter(chain: Chain, series: Series, smooths: bool, needed: Array | None) -> Any:
+def _filter(chain: Chain, series: Series, smooths: bool, needed: Array) -> Any:
     """`chain` holds roots. Beside the columns of x, `root` and `means` hold those of the last z."""
     d, k = series.start.shape
     carried = d * smooths
@@ -104,9 +96,9 @@ def _filter(chain: Chain, series: Series, smooths: bool, needed: Array | None) -
 
         inputs = *rows.inert(), at(series.data, t)
         (root, means, is_clear), found = lax.scan(observe, (root, means, is_clear), inputs)
-        moved = jnp.vstack([_product(root[:, :d], F.T), noise])
+        moved = jnp.vstack([matmul(root[:, :d], F.T), noise])
         turned = _rotated(jnp.hstack([moved, jnp.eye(2 * d, carried, dtype=F.dtype)]), d)
-        mean = _product(F, means[:d]) + as_first_column(at(series.drift, t), k)
+        mean = matmul(F, means[:d]) + as_first_column(at(series.drift, t), k)
         state = (
             turned[:d],
             jnp.pad(mean, [(0, carried), (0, 0)]),
@@ -128,12 +120,12 @@ def _filter(chain: Chain, series: Series, smooths: bool, needed: Array | None) -
     return found, end[3]
 
 
-def _by_roots(chain: Chain, series: Series, smooths: bool, needed: Array | None = None) -> Any:
+def _by_roots(chain: Chain, series: Series, smooths: bool, needed: Array) -> Any:
     (found, roots, means, remainders), is_clear = _filter(chain, series, smooths, needed)
     d = len(series.start)
 
     def square(rows: Array) -> Array:
-        return _product(rows.T, rows)
+        return matmul(rows.T, rows)
 
     def filtered(_: None, t: Array) -> tuple[None, Array]:
         return None, square(at(roots, t))
@@ -141,9 +133,9 @@ def _by_roots(chain: Chain, series: Series, smooths: bool, needed: Array | None 
     def step(state: tuple[Array, Array], t: Array) -> tuple[Any, Any]:
         """The state is the mean and the root of z at this time, given all the data."""
         (mean, root), (own, centre), before = state, at((roots, means), t), jnp.maximum(t - 1, 0)
-        mean, root = centre + _product(own.T, mean), _product(root, own)
+        mean, root = centre + matmul(own.T, mean), matmul(root, own)
         of_x, of_z = root[:, :d], root[:, d:]
-        crossed = _product(of_x.T, _product(of_z, at(roots, before)[:, :d]))
+        crossed = matmul(of_x.T, matmul(of_z, at(roots, before)[:, :d]))
         signal = lambda h: jnp.sum(jnp.sum(of_x * h[None], axis=1) ** 2)  # noqa: E731
         earlier = _rotated(jnp.vstack([of_z, at(remainders, before)]), d)[:d]
         return (mean[d:], earlier), (
@@ -181,12 +173,9 @@ def _by_covariances(smooths: bool, chain: Chain, series: Series) -> States:
     )
 
 
-def _method(smooths: bool, target: Target, chain: Chain, series: Series) -> tuple[States, Array]:
-    noise = jax.vmap(any_root)(chain.steps.noise).mT
-    roots = Chain(any_root(chain.start).T, chain.steps._replace(noise=noise))
-    if target.cpu:
-        size = max(2 * len(chain.start), series.start.shape[1])
-        return compiled_whole(target, size, partial(_by_roots, smooths=smooths), roots, series)
+def _portable(*arrays: Array, smooths: bool) -> list[Array]:
+    chain, (start, noise), series = Chain.of_leaves(*arrays[:6]), arrays[6:8], Series(*arrays[8:])
+    roots = Chain(start, chain.steps._replace(noise=noise))
     found, predicted = (
         _by_covariances(smooths, chain, series),
         diagonal(kalman.gains(chain).predicted),
@@ -194,18 +183,21 @@ def _method(smooths: bool, target: Target, chain: Chain, series: Series) -> tupl
     holds = jnp.all(diagonal(found.covs) >= LEAST_SHARE * predicted)
     holds &= kalman.has_clear_variances(chain, predicted, found.variances)
     serial = _by_roots(roots, series, smooths, ~holds)
-    return jax.tree.map(partial(jnp.where, holds), (found, holds), serial)
+    found, is_clear = jax.tree.map(partial(jnp.where, holds), (found, holds), serial)
+    return [is_clear, *jax.tree.leaves(found)]
+
+
+_FILTERED = f"{CHAIN_AXES},dd,Qdd,{SERIES_AXES}->?,tdk,tdd,tmk,tm"
+_filtered = Kernel("series_states", _FILTERED, _portable)
+_smoothed = Kernel("series_states", f"{_FILTERED},tdd,tm", _portable)
 
 
 @partial(jax.jit, static_argnames="smooths")  # so that it is traced once for each shape
 def states(chain: Chain, series: Series, smooths: bool) -> tuple[States, Array]:
     """The states, and whether every observation's variance stands out from rounding."""
-    (T, m), (d, k) = series.data.shape, series.start.shape
-    shapes = [(T, d, k), (T, d, d), (T, m, k), (T, m), (T, d, d), (T, m)]
-    like: Any = [jax.ShapeDtypeStruct(shape, chain.start.dtype) for shape in shapes]
-    like = States(*like[: 6 if smooths else 4])
-    found, is_clear = by_platform(
-        partial(_method, smooths), (like, jax.ShapeDtypeStruct((), bool)), chain, series
-    )
-    found = with_derivatives_of(partial(_by_covariances, smooths), found, chain, series)
+    fixed, fixed_series = lax.stop_gradient((chain, series))
+    roots = any_root(fixed.start).T, jax.vmap(any_root)(fixed.steps.noise).mT
+    kernel = _smoothed if smooths else _filtered
+    is_clear, *values = kernel(*jax.tree.leaves((fixed, roots, fixed_series)), smooths=smooths)
+    found = with_derivatives_of(partial(_by_covariances, smooths), States(*values), chain, series)
     return found._replace(crossed=found.crossed[1:]) if smooths else found, is_clear

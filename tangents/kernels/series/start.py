@@ -26,9 +26,10 @@ from tangents.kernels.arrays import (
     varying_like,
     with_value,
 )
-from tangents.kernels.series.kalman import Steps
+from tangents.kernels.series.kalman import Rows, Steps
 from tangents.kernels.singularity import least_nonzero_eigenvalue
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation
+from tangents.kernels.xla.kernel import Kernel
 
 # The scales of a model that varies in time are taken from this many of its transitions.
 SAMPLED_STEPS = 8
@@ -41,15 +42,14 @@ class Start(NamedTuple):
     log_constants: Array  # of the density of each entry of z, times √(2π)
 
 
-def _sharpness(steps: Steps) -> Array:
+def _portable_sharpness(F: Array, Q: Array, *arrays: Array) -> list[Array]:
     """For each coordinate, about 1 over the deviation with which the data fix it.
 
     A longer stretch of data says more, until the state's own noise has hidden where it began. So
     this takes the best of the stretches whose lengths are powers of two.
     """
-    readout, variances = steps.rows.inert()
-    F, Q = (x[:: -(-len(x) // SAMPLED_STEPS)] for x in steps[:2])
-    seen = steps.rows.seen.astype(F.dtype)
+    rows = Rows(*arrays)
+    (readout, variances), seen = rows.inert(), rows.seen.astype(F.dtype)
     shares = jnp.mean(seen, axis=0)
     # Each row is taken at its average over the times at which it is seen.
     squares, variances = (
@@ -72,9 +72,12 @@ def _sharpness(steps: Steps) -> Array:
         noise += matmul(matmul(power, noise), power.mT)
         return matmul(power, power), noise, information, weights, best
 
-    zero = jnp.zeros_like(F * jnp.mean(Q, axis=0)[None] * jnp.sum(squares * variances))
-    start = F + zero, jnp.mean(Q, axis=0)[None] + zero, zero, zero[0, 0], zero[0, 0]
-    return jnp.sqrt(lax.fori_loop(0, max(1, (len(seen) - 1).bit_length()), double, start)[-1])
+    zero = jnp.zeros_like(F)
+    start = F, jnp.mean(Q, axis=0)[None] + zero, zero, zero[0, 0], zero[0, 0]
+    return [jnp.sqrt(lax.fori_loop(0, max(1, (len(seen) - 1).bit_length()), double, start)[-1])]
+
+
+_sharpness = Kernel("series_sharpness", "Fdd,Qdd,Hmd,Rm,tm->d", _portable_sharpness)
 
 
 def is_reached(steps: Steps, flat: np.ndarray) -> Array:
@@ -129,7 +132,9 @@ def divided(finite: Array, is_root: bool, flat: np.ndarray, steps: Steps) -> Sta
 
     Both are for its leading coordinates. The others start at zero.
     """
-    sharpness, count = _sharpness(lax.stop_gradient(steps)), int(np.sum(~flat))
+    sampled = [x[:: -(-len(x) // SAMPLED_STEPS)] for x in steps[:2]]
+    (sharpness,) = _sharpness(*lax.stop_gradient((*sampled, *steps.rows)))
+    count = int(np.sum(~flat))
     root, rest = finite, jnp.zeros_like(finite, shape=(len(finite),) * 2)
     if not is_root:
         root, rest = _vague_columns(finite, sharpness[: len(finite)], count)

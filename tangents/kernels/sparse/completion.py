@@ -37,10 +37,10 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     triangular system, with the squares of W's entries for its matrix.
     """
     factor, (d_pivots, da) = _factor_with(*primals), tangents
-    inverse = solve_triangular(factor, jnp.eye(factor.shape[-1], dtype=da.dtype), unrolled=False)
+    inverse = solve_triangular(factor, jnp.eye(factor.shape[-1], dtype=da.dtype))
     whitened = matmul(matmul(inverse, da), inverse.mT)
     lacking = 2 * d_pivots / primals[0] - diagonal(whitened)
-    change = solve_triangular(inverse * inverse, lacking[..., None], unrolled=False)
+    change = solve_triangular(inverse * inverse, lacking[..., None])
     return factor, factor_tangent(factor, whitened + matmul(inverse, change * inverse.mT))
 
 
@@ -51,7 +51,7 @@ def diagonal_for(analysis: Analysis, values: Array, pivots: Array) -> Array:
 
     def step(group: Group, corner: Array, side: Array) -> tuple[Array, Array]:
         factor = _factor_with(take(pivots, group.pivots), corner)
-        above = solve_triangular(factor, side.mT, unrolled=False)
+        above = solve_triangular(factor, side.mT)
         # The corner's diagonal holds what the earlier columns subtract, so that is added back.
         return jnp.sum(factor * factor, axis=-1) - diagonal(corner), matmul(above.mT, above)
 

@@ -1,4 +1,4 @@
-"""The numeric part of a sparse Cholesky factorisation, on the fronts that `fronts.py` lays out.
+"""The portable method of a sparse Cholesky factorisation, on the fronts that `fronts.py` lays out.
 
 With P for a front's pivots and B for its boundary, one step of the elimination is
 
@@ -10,7 +10,7 @@ Z_BB is part of its parent's Z, and with X = L_BP L_PP⁻¹,
     Z_BP = −Z_BB X        Z_PP = L_PP⁻ᵀ L_PP⁻¹ − Xᵀ Z_BP
 
 The matrix is real, and is given by the values of its lower entries. Its diagonal is near 1. All of
-this is plain JAX, so it has derivatives of every order. `logdet` and `solve` have cheaper ones.
+this is plain JAX, so it has derivatives of every order.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,6 @@ from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.indexing import MOST_TERMS, add_at, sum_into, take
 from tangents.kernels.singularity import is_clear_of_rounding, probes
 from tangents.kernels.sparse.fronts import Analysis, Group, Link
-from tangents.kernels.xla.cpu import tile_product
 from tangents.kernels.xla.lasting import lasting_jvp
 
 staged = partial(jax.jit, static_argnums=0)  # so that each step is traced once for a pattern
@@ -96,11 +95,11 @@ def factorise(analysis: Analysis, values: Array) -> list[Panel]:
         p = corner.shape[-1]
         identity = jnp.broadcast_to(jnp.eye(p, dtype=corner.dtype), corner.shape)
         padded = jnp.where((group.pivots == analysis.n)[:, None], identity, corner)
-        factor = cholesky(padded, unrolled=False)
+        factor = cholesky(padded)
         right = jnp.concatenate([identity, side.mT], axis=-1)
-        solved = solve_triangular(factor, right, unrolled=False)
+        solved = solve_triangular(factor, right)
         inverse, above = solved[..., :p], solved[..., p:]
-        return Panel(factor, inverse, above.mT), tile_product(above.mT, above)
+        return Panel(factor, inverse, above.mT), matmul(above.mT, above)
 
     return eliminate(analysis, values, step)
 
@@ -120,9 +119,9 @@ def inverse_fronts(analysis: Analysis, panels: list[Panel]) -> tuple[list[Array]
             roots = group.links[0].members.start if group.links else count
             known = [take(storage[link.level], _places(link)) for link in group.links]
             rest = jnp.concatenate([jnp.zeros_like(below, shape=(roots, b, b)), *known])
-            ratios = tile_product(below, inverse)
-            side = -tile_product(rest, ratios)
-            corner = tile_product(inverse.mT, inverse) - tile_product(ratios.mT, side)
+            ratios = matmul(below, inverse)
+            side = -matmul(rest, ratios)
+            corner = matmul(inverse.mT, inverse) - matmul(ratios.mT, side)
             found.insert(0, jnp.block([[corner, side.mT], [side, rest]]))
             stored.insert(0, found[0] if index else jnp.concatenate([corner, side], axis=1))
         storage[index] = jnp.concatenate([z.ravel() for z in stored])
@@ -211,24 +210,4 @@ def by_coordinate(analysis: Analysis, of_pivots: list[Array]) -> Array:
 def log_pivots(analysis: Analysis, values: Array) -> Array:
     return by_coordinate(
         analysis, [jnp.log(diagonal(x.corner)) for x in factorise(analysis, values)]
-    )
-
-
-@partial(lasting_jvp, static=1)
-def logdet(analysis: Analysis, values: Array, panels: list[Panel], counts: Array) -> Array:
-    """`counts` has the number of entries that each value fills: 1 on the diagonal, and else 2."""
-    return logdet_of(panels)
-
-
-@logdet.defjvp
-def _logdet_jvp(analysis: Analysis, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    values, panels, counts = primals
-    inverse = selected_inverse(analysis, moving_factor(analysis, values, panels))
-    return logdet(analysis, *primals), jnp.sum(counts * inverse * tangents[0])
-
-
-def substitute(analysis: Analysis, panels: list[Panel], b: Array) -> Array:
-    """A⁻¹ b."""
-    return apply_factor(
-        analysis, panels, apply_factor(analysis, panels, b, True, False), True, True
     )

@@ -11,13 +11,32 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
+
+from tangents.kernels.xla import native
 
 
 class Target(NamedTuple):
     cpu: bool = False
     partitioned: bool = False  # whether XLA will split the program over devices
     tpu: bool = False
+    exported: bool = False  # for another process, which may lack the compiled kernels
+
+    def has_native(self, dtype: Any) -> bool:
+        """Whether a step takes its compiled method. This is the one place where that is chosen.
+
+        XLA cannot split a call that it does not know, and would gather its operands instead.
+        """
+        if not self.cpu or self.partitioned or self.exported or dtype not in ("float32", "float64"):
+            return False
+        if not native.has_native_kernels():
+            native.warn_of_absence()
+        return native.has_native_kernels()
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """Those of `shard_map` along which it differs between devices."""
+    return (x.aval if ad.is_undefined_primal(x) else jax.typeof(x)).manual_axis_type.varying
 
 
 def _devices_left_to_xla(axes: Any) -> int:
@@ -53,8 +72,9 @@ def define(
 
     def lowering(platform: str | None, context: Any, *args: Any, **params: Any) -> Any:
         devices = _devices_left_to_xla(context.module_context.axis_context)
-        chosen = partial(implementation, Target(platform == "cpu", devices > 1, platform == "tpu"))
-        method = mlir.lower_fun(chosen, primitive.multiple_results)
+        exported = context.module_context.lowering_parameters.for_export
+        target = Target(platform == "cpu", devices > 1, platform == "tpu", exported)
+        method = mlir.lower_fun(partial(implementation, target), primitive.multiple_results)
         # The user's `jax.enable_x64` may have ended by now, so the arrays say whether it held.
         is_wide = any(
             x.dtype.name.endswith(("t64", "x128")) for x in (*context.avals_in, *context.avals_out)

@@ -1,0 +1,169 @@
+// Batched Cholesky factorisations, triangular solves and QR factorisations.
+
+#include <numeric>
+
+#include "algebra.h"
+#include "kernel.h"
+
+namespace tangents::TANGENTS_VECTORS {
+namespace {
+
+// Divides a by the transpose of `factor`, if that is given. Then adds aᵀa to `gram`, if that is.
+// Rows are taken in chunks that stay in the cache, and whose sums are short.
+template <class T>
+void sweep(Worker& worker, const Matrix<T>& a, const Matrix<T>& factor, const Matrix<T>& gram) {
+  constexpr Index chunk = 256;
+  const Worker::Scope scope(worker);
+  const Index k = a.columns, runs = std::clamp<Index>(a.rows / (16 * chunk), 1, 16);
+  const Matrix<double> sums = packed(worker.zeros<double>(runs * k * k), runs, k * k);
+  const Matrix<T> terms = worker.matrix<T>(runs * k, k);
+  const Threads inner = runs == 1 ? worker.threads : Threads{};
+  worker.threads.for_each(runs, double(a.rows * k) * double(3 * k + 60), [&](Index run) {
+    const Matrix<T> term = terms.some_rows(run * k, k);
+    const Index stop = a.rows * (run + 1) / runs;
+    for (Index top = a.rows * run / runs; top < stop; top += chunk) {
+      const Matrix<T> rows = a.some_rows(top, std::min(chunk, stop - top));
+      if (factor) divide(rows, factor.lower().transposed(), inner);
+      if (!gram) continue;
+      multiply(term.lower(), rows.transposed(), rows, inner);
+      for_lower(k, [&](Index i, Index j) { sums(run, i * k + j) += term(i, j); });
+    }
+  });
+  if (!gram) return;
+  for_lower(k, [&](Index i, Index j) {
+    double sum = gram(i, j);
+    for (Index run = 0; run < runs; ++run) sum += sums(run, i * k + j);
+    gram(i, j) = static_cast<T>(sum);
+  });
+}
+
+}  // namespace
+
+template <class T>
+void orthonormalise(Worker& worker, const Matrix<T>& a, const T* diag, const Matrix<T>& factor,
+                    const Matrix<T>& inverse) {
+  constexpr int most_steps = 40;
+  const Worker::Scope scope(worker);
+  const Index k = a.columns;
+  const Matrix<T> step = worker.matrix<T>(k, k), root = worker.matrix<T>(k, k);
+  const Matrix<T> spare = worker.matrix<T>(k, k);
+  T* norms = worker.array<T>(k);
+  const auto identity = [](Index i, Index j) { return T(i == j); };
+  assign(factor, identity);
+  assign(inverse, identity);
+  T shift = 0;
+  for (int count = 0; count <= most_steps; ++count) {
+    assign(spare, [&](Index i, Index j) { return std::sqrt(diag[i]) * inverse(i, j); });
+    multiply(root, spare.transposed(), spare, worker.threads);
+    sweep(worker, a, count > 0 ? step : Matrix<T>{}, root);
+    for (Index i = 0; i < k; ++i) norms[i] = std::sqrt(root(i, i));
+    bool is_number = true;
+    for_lower(k, [&](Index i, Index j) {
+      root(i, j) = root(i, j) / norms[i] / norms[j] + (i == j ? shift : 0);
+      is_number &= std::isfinite(root(i, j));
+    });
+    if (!is_number) break;
+    cholesky(root, worker.threads);
+    const bool failed = !has_pivots(root);
+    if (failed) assign(root, identity);
+    clear_upper(root);
+    invert(spare, root, worker.threads);
+    T spread = 0;
+    for (Index i = 0; i < k; ++i) spread += dot(spare.row(i), spare.row(i), i + 1);
+
+    assign(step, [&](Index i, Index j) { return norms[i] * root(i, j); });
+    divide(inverse, step.lower().transposed(), worker.threads);
+    assign(spare, factor);
+    multiply(factor, spare.lower(), step.lower(), worker.threads);
+    if (spread < T(2 * k + 2) && !failed && shift == 0) {
+      sweep(worker, a, step, {});
+      return;
+    }
+    // Where rounding made the Gram matrix indefinite, try again with a larger diagonal.
+    shift = failed ? 32 * std::max(shift, Limits<T>::epsilon()) : 0;
+  }
+  for (const Matrix<T>& found : {a, factor, inverse}) fill(found, not_a_number<T>);
+}
+
+template void orthonormalise(Worker&, const Matrix<float>&, const float*, const Matrix<float>&,
+                             const Matrix<float>&);
+template void orthonormalise(Worker&, const Matrix<double>&, const double*, const Matrix<double>&,
+                             const Matrix<double>&);
+
+namespace {
+
+template <class T>
+void dense_cholesky(Call& call) {
+  const auto matrices = operand<T>(call, "nn");
+  const auto factors = result<T>(call, "nn");
+  const auto member = [](Worker& worker, const auto& a, const auto& factor) {
+    if (!factor) return;
+    const auto found = worker.copy(a);
+    cholesky(found, worker.threads);
+    const auto valid = one_or_nan<EntryOf<decltype(a)>>(has_pivots(found));
+    assign(factor, [&](Index i, Index j) { return j <= i ? valid * found(i, j) : valid * 0; });
+  };
+  const auto n = double(call.size('n'));
+  for_members_in_lanes(call, n * n * (n + 60), member, matrices, factors);
+}
+
+template <class T>
+void dense_solve(Call& call) {
+  const auto triangles = operand<T>(call, "nn"), sides = operand<T>(call, "nk");
+  const auto solutions = result<T>(call, "nk");
+  const bool is_lower = call.flag("lower");
+  const auto member = [&](Worker& worker, const auto& a, const auto& b, const auto& x) {
+    if (!x) return;
+    assign(x, b);
+    solve(is_lower ? a.lower() : a.upper(), x, worker.threads);
+  };
+  const auto n = double(call.size('n')), k = double(call.size('k'));
+  for_members_in_lanes(call, n * (n + 30) * (k + 10), member, triangles, sides, solutions);
+}
+
+template <class T>
+void dense_orthonormal(Call& call) {
+  const auto matrices = operand<T>(call, "nk"), diags = operand<T>(call, "k");
+  const auto bases = result<T>(call, "nk"), factors = result<T>(call, "kk");
+  const auto inverses = result<T>(call, "kk");
+  const Index n = call.size('n'), k = call.size('k');
+  const auto member = [&](Worker& worker, const Matrix<T>& a, const Matrix<T>& diag,
+                          const Matrix<T>& basis, const Matrix<T>& factor,
+                          const Matrix<T>& inverse) {
+    const Matrix<T> own = basis ? basis : worker.matrix<T>(n, k);
+    assign(own, a);
+    orthonormalise(worker, own, diag.data, factor ? factor : worker.matrix<T>(k, k),
+                   inverse ? inverse : worker.matrix<T>(k, k));
+  };
+  const double work = 6 * double(n + 3 * k) * double(k * (k + 20)) + 3e4;
+  for_members(call, work, member, matrices, diags, bases, factors, inverses);
+}
+
+// The places of the k smallest scores, in increasing order. NaN counts as the largest.
+template <class T>
+void places_of_smallest(Call& call) {
+  const auto all_scores = operand<T>(call, "n");
+  const auto all_places = result<std::int32_t>(call, "k");
+  const Index n = call.size('n'), k = call.size('k');
+  require(0 <= k && k <= n && n <= INT32_MAX, "there are too few scores, or too many");
+  const auto member = [&](Worker& worker, const Matrix<T>& scores,
+                          const Matrix<std::int32_t>& places) {
+    const auto key = [&](Index i) { return std::pair(std::fmin(scores[i], Limits<T>::max()), i); };
+    auto* order = worker.array<std::int32_t>(n);
+    std::iota(order, order + n, 0);
+    std::partial_sort(order, order + k, order + n,
+                      [&](Index i, Index j) { return key(i) < key(j); });
+    std::copy_n(order, k, places.data);
+  };
+  for_members(call, 100 * double(n), member, all_scores, all_places);
+}
+
+}  // namespace
+
+bool run_dense(std::string_view name, Call& call) {
+  return run_among(name, call,
+                   {TANGENTS_KERNEL(dense_cholesky), TANGENTS_KERNEL(dense_solve),
+                    TANGENTS_KERNEL(dense_orthonormal), TANGENTS_KERNEL(places_of_smallest)});
+}
+
+}  // namespace tangents::TANGENTS_VECTORS

@@ -1,0 +1,13 @@
+#include "kernel.h"
+
+namespace tangents::TANGENTS_VECTORS {
+
+void run(std::string_view kernel, Call& call) {
+  for (const auto family : {run_dense, run_gaussian, run_sparse, run_bands, run_recurrences,
+                            run_likelihood, run_smoother}) {
+    if (family(kernel, call)) return;
+  }
+  require(false, "there is no such kernel, so the library is older than the package");
+}
+
+}  // namespace tangents::TANGENTS_VECTORS

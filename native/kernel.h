@@ -1,0 +1,148 @@
+// How a kernel takes its arrays, runs over their batch, and is found by its name.
+#pragma once
+
+#include <initializer_list>
+#include <utility>
+
+#include "matrix.h"
+
+namespace tangents::TANGENTS_VECTORS {
+
+template <class T>
+struct Batch : Members {
+  Matrix<T> operator[](Index member) const {
+    return data ? packed(static_cast<T*>(data) + start(member), rows, columns) : Matrix<T>{};
+  }
+};
+
+template <class T>
+Batch<T> operand(Call& call, std::string_view axes) {
+  return {call.operand(type_of<T>, axes)};
+}
+template <class T>
+Batch<T> result(Call& call, std::string_view axes) {
+  return {call.result(type_of<T>, axes)};
+}
+
+// Calls `item(worker, i)` for each i below `count`. Each takes about `work` flops.
+template <class F>
+void for_items(const Threads& threads, Index count, double work, const F& item) {
+  const Index shares = std::min(count, 4 * threads.count());
+  const bool is_shared = work * double(count) >= Threads::least_shared_work;
+  const Index runs = is_shared ? shares : std::min<Index>(count, 1);
+  threads.for_each(runs, work * double(count), [&](Index run) {
+    Worker worker(count < 2 * threads.count() ? threads : Threads{});
+    for (Index i = count * run / runs; i < count * (run + 1) / runs; ++i) {
+      const Worker::Scope scope(worker);
+      item(worker, i);
+    }
+  });
+}
+
+// Calls `kernel(worker, matrices...)` with each member's share of the arrays.
+template <class F, class... T>
+void for_members(const Call& call, double work, const F& kernel, const Batch<T>&... arrays) {
+  for_items(call.threads(), call.members(), work,
+            [&](Worker& worker, Index member) { kernel(worker, arrays[member]...); });
+}
+
+// The members from `first` on, with one in each lane. Spare lanes repeat the last member.
+template <class T>
+Matrix<Lanes<T>> gathered(Worker& worker, const Batch<T>& batch, Index first, Index count) {
+  if (!batch.data) return {};
+  const Index size = batch.rows * batch.columns;
+  Lanes<T>* lanes = worker.array<Lanes<T>>(size);
+  if (!batch.is_result) {
+    std::array<const T*, lane_count<T>> members;
+    for (Index lane = 0; lane < lane_count<T>; ++lane) {
+      members[lane] = batch[first + std::min(lane, count - 1)].data;
+    }
+    for (Index i = 0; i < size; ++i) {
+      Lanes<T> entries;
+      for (Index lane = 0; lane < lane_count<T>; ++lane) entries[lane] = members[lane][i];
+      lanes[i] = entries;
+    }
+  }
+  return packed(lanes, batch.rows, batch.columns);
+}
+
+template <class T>
+void scatter(const Matrix<Lanes<T>>& lanes, const Batch<T>& batch, Index first, Index count) {
+  if (!lanes || !batch.is_result) return;
+  const Index size = batch.rows * batch.columns;
+  T* members = batch[first].data;
+  const auto copy = [&](auto lanes_used) {
+    for (Index i = 0; i < size; ++i) {
+      for (Index lane = 0; lane < lanes_used; ++lane) members[lane * size + i] = lanes[i][lane];
+    }
+  };
+  // The usual count is known to the compiler, which can then unroll its loop.
+  count == lane_count<T> ? copy(std::integral_constant<Index, lane_count<T>>{}) : copy(count);
+}
+
+// The same as `for_members`, for a kernel that also takes matrices of `Lanes`. A small matrix does
+// not fill the processor's vectors, so a batch of them is vectorised across its members instead.
+template <class F, class T, class... Others>
+void for_members_in_lanes(const Call& call, double work, const F& kernel, const Batch<T>& array,
+                          const Others&... others) {
+  constexpr Index most_entries = 1024, width = lane_count<T>;
+  const Index members = call.members();
+  const Index entries = std::max({array.rows * array.columns, others.rows * others.columns...});
+  if (entries > most_entries || members < std::max<Index>(2, width / 4)) {
+    for_members(call, work, kernel, array, others...);
+    return;
+  }
+  const Index groups = (members + width - 1) / width;
+  for_items(call.threads(), groups, work * width, [&](Worker& worker, Index group) {
+    const Index first = group * width, count = std::min(width, members - first);
+    worker.threads = {};
+    const auto run = [&](const auto& lanes, const auto&... other_lanes) {
+      kernel(worker, lanes, other_lanes...);
+      scatter(lanes, array, first, count);
+      (scatter(other_lanes, others, first, count), ...);
+    };
+    run(gathered(worker, array, first, count), gathered(worker, others, first, count)...);
+  });
+}
+
+// Calls `function(width)`. The compiler is told of a width of a few columns, and unrolls its loops.
+template <Index Known = 1, class F>
+void with_width(Index width, const F& function) {
+  if constexpr (Known > 4) {
+    function(width);
+  } else if (width == Known) {
+    function(std::integral_constant<Index, Known>{});
+  } else {
+    with_width<Known + 1>(width, function);
+  }
+}
+
+struct Kernel {
+  std::string_view name;
+  void (*in_float32)(Call&);
+  void (*in_float64)(Call&);
+};
+
+#define TANGENTS_KERNEL(name) \
+  Kernel { #name, name<float>, name<double> }
+
+// Runs the kernel of that name, if it is among these.
+inline bool run_among(std::string_view name, Call& call, std::initializer_list<Kernel> kernels) {
+  for (const Kernel& kernel : kernels) {
+    if (kernel.name != name) continue;
+    (call.precision() == Type::float32 ? kernel.in_float32 : kernel.in_float64)(call);
+    return true;
+  }
+  return false;
+}
+
+// Each of these is in the file of that name.
+bool run_dense(std::string_view name, Call& call);
+bool run_gaussian(std::string_view name, Call& call);
+bool run_sparse(std::string_view name, Call& call);
+bool run_bands(std::string_view name, Call& call);
+bool run_recurrences(std::string_view name, Call& call);
+bool run_likelihood(std::string_view name, Call& call);
+bool run_smoother(std::string_view name, Call& call);
+
+}  // namespace tangents::TANGENTS_VECTORS
