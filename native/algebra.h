@@ -144,29 +144,32 @@ T dot(const T* x, const T* y, Index count) {
   return sum;
 }
 
-// The columns of `probes` in `singularity.py`.
-template <class T>
-Matrix<T> probes(Worker& worker, Index n) {
+// `is_clear_of_rounding` in `singularity.py`. `solve(x, transposed)` replaces x by L⁻¹ x or L⁻ᵀ x.
+// The rough measure is enough if it is below the limit by more than it could be off.
+template <class T, class F>
+bool is_clear_of_rounding(Worker& worker, Index n, const F& solve) {
   constexpr Index count = 4;
-  const Matrix<T> found = worker.matrix<T>(n, std::min(n, count));
-  assign(found, [&](Index i, Index j) -> T {
+  constexpr T limit = 1 / least_definite_eigenvalue<T>;
+  const Worker::Scope scope(worker);
+  const Matrix<T> images = worker.matrix<T>(n, std::min(n, count));
+  assign(images, [&](Index i, Index j) -> T {
     if (n <= count) return i == j ? std::sqrt(T(n)) : 0;
     auto x = static_cast<std::uint32_t>(i * count + j + 1);
-    for (const std::uint32_t odd : {0x9E3779B1U, 0x85EBCA6BU, 0xC2B2AE35U})
-      x = (x ^ x >> 15U) * odd;
+    for (const std::uint32_t odd : {0x9E3779B1U, 0x85EBCA6BU, 0xC2B2AE35U}) x = (x ^ x >> 15U) * odd;
     return T(x >> 24U) * T(std::sqrt(12.0) / 255) - T(std::sqrt(3.0));
   });
-  return found;
-}
-
-// Whether a matrix is definite by more than rounding, given L⁻¹ times the probes.
-template <class T>
-bool is_clear_of_rounding(const Matrix<T>& images, T margin = 1) {
-  for (Index i = 0; i < images.rows; ++i) {
-    const T squares = dot(images.row(i), images.row(i), images.columns);
-    if (!(margin * squares < T(images.columns) / least_definite_eigenvalue<T>)) return false;
+  solve(images, false);
+  std::pair<T, Index> largest(0, 0);
+  for (Index i = 0; i < n; ++i) {
+    const T rough = dot(images.row(i), images.row(i), images.columns) / T(images.columns);
+    if (!(rough < 8 * limit)) return false;
+    if (rough > largest.first) largest = {rough, i};
   }
-  return true;
+  if (largest.first < limit / 1000) return true;
+  const Matrix<T> row = packed(images.data, n, 1);
+  assign(row, [&](Index i, Index) { return i == largest.second; });
+  solve(row, true);
+  return dot(row.data, row.data, n) < limit;
 }
 
 // L, L⁻ᵀ and A L⁻ᵀ in place of A, where L Lᵀ = AᵀA + diag. `orthonormal.py` gives the method.

@@ -150,9 +150,10 @@ void band_cholesky(Call& call) {
     const bool is_factor = has_pivots(Matrix<T>{l.bands.data, l.n, l.n, 0, 1});
     if (exists) exists[0] = is_factor;
     if (!is_definite) return;
-    const Matrix<T> images = probes<T>(worker, a.n);
-    substitute(worker, l, images, true);
-    is_definite[0] = is_factor && is_clear_of_rounding(images);
+    const auto solve = [&](const Matrix<T>& x, bool transposed) {
+      substitute(worker, l, x, !transposed);
+    };
+    is_definite[0] = is_factor && is_clear_of_rounding<T>(worker, a.n, solve);
   };
   for_members(call, work_of(call), member, matrices, factors, exist, are_definite);
 }

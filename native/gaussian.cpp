@@ -33,7 +33,7 @@ struct Root {
   }
 
   // A pivot that is made of rounding shows in the norm of its row of W. If W has no other use, a
-  // few probes can show that every norm is far below the limit.
+  // few solves find the largest norm for less.
   void read_matrix(const Matrix<T>& given, bool needs_inverse, const Threads& threads) {
     const Index n = given.rows;
     for (Index i = 0; i < n; ++i) scale[i] = scale_of_variance(given(i, i));
@@ -43,10 +43,11 @@ struct Root {
     if constexpr (is_scalar<T>) {
       if (!needs_inverse && n > 32) {
         Worker worker;
-        const Matrix<T> images = probes<T>(worker, n);
-        solve(factor, images);
-        valid = one_or_nan<T>(has_pivots(factor));
-        if (is_clear_of_rounding(images, T(1000))) return;
+        const auto apply = [&](const Matrix<T>& x, bool transposed) {
+          solve(transposed ? factor.transposed() : factor, x);
+        };
+        valid = one_or_nan<T>(has_pivots(factor) && is_clear_of_rounding<T>(worker, n, apply));
+        return;
       }
     }
     invert(inverse, factor, threads);

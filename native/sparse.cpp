@@ -242,9 +242,10 @@ void sparse_factorise(Call& call) {
     });
     if (logdet) logdet[0] = T(2 * logs);
     if (!is_definite) return;
-    const Matrix<T> images = probes<T>(worker, plan.n);
-    apply(worker, plan, factor, images, images, true, false);
-    is_definite[0] = std::isfinite(logs) && is_clear_of_rounding(images);
+    const auto solve = [&](const Matrix<T>& x, bool transposed) {
+      apply(worker, plan, factor, x, x, true, transposed);
+    };
+    is_definite[0] = std::isfinite(logs) && is_clear_of_rounding<T>(worker, plan.n, solve);
   };
   for_members(call, plan.work(), member, all_values, factors, logdets, flags);
 }

@@ -3,6 +3,7 @@
 Each is for a matrix whose diagonal is scaled to 1, and is a multiple of the machine epsilon u.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import epsilon, squared_magnitude
+from tangents.kernels.arrays import argmax, epsilon, squared_magnitude
 
 PROBES = 4
 
@@ -60,17 +61,20 @@ def probes(n: int, dtype: Any) -> Array:
     return ((x >> 24).astype(jnp.float32) * (12**0.5 / 255) - 3**0.5).astype(dtype).reshape(n, -1)
 
 
-def is_clear_of_rounding(images: Array) -> Array:
-    """Whether a matrix is definite by more than rounding, given L⁻¹ times the `probes`.
+def is_clear_of_rounding(solve: Callable[[Array, bool], Array], n: int, dtype: Any) -> Array:
+    """Whether a matrix is definite by more than rounding. `solve(x, transposed)` gives L⁻¹ x.
 
     A singular matrix often has a Cholesky factor L, with a pivot that is made of rounding. The
     pivot alone does not show that, since its error grows with n. But no row of L⁻¹ has a squared
     norm above 1 / λ, for the least eigenvalue λ, and that pivot's row has about this much. The
-    probes measure all the rows at once.
+    probes measure all the rows at once, to within a small factor. The largest is found exactly.
     """
-    return jnp.all(
-        jnp.mean(squared_magnitude(images), axis=1) < 1 / least_definite_eigenvalue(images)
-    )
+    rough = jnp.mean(squared_magnitude(solve(probes(n, dtype), False)), axis=1)
+    limit = 1 / least_definite_eigenvalue(rough)
+    if n <= PROBES:  # they are then the identity's columns, and exact
+        return jnp.all(rough < limit)
+    largest = (jnp.arange(n, dtype=jnp.int32) == argmax(rough)).astype(dtype)[:, None]
+    return jnp.all(rough < 8 * limit) & (jnp.sum(squared_magnitude(solve(largest, True))) < limit)
 
 
 def least_share_with_digits(a: Array) -> float:

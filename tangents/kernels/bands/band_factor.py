@@ -25,7 +25,7 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import cast, nan_unless, promote, varying_like
 from tangents.kernels.bands import band_blocks, banded
-from tangents.kernels.singularity import is_clear_of_rounding, probes
+from tangents.kernels.singularity import is_clear_of_rounding
 from tangents.kernels.units import power_of_two, unit_of_deviation
 from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.lasting import lasting_jvp
@@ -35,8 +35,11 @@ def _checked_factor(bands: Array) -> tuple[Array, Array, Array]:
     factor = band_blocks.cholesky(banded.masked(bands))
     # A bad entry anywhere spoils the pivot of its row, so it is enough to check the pivots.
     exists = jnp.all(jnp.isfinite(factor[0]) & (factor[0] > 0))
-    images = band_blocks.substitute(factor, probes(factor.shape[1], factor.dtype), lower=True)
-    return factor, exists, exists & is_clear_of_rounding(images)
+
+    def solve(x: Array, transposed: bool) -> Array:
+        return band_blocks.substitute(factor, x, lower=not transposed)
+
+    return factor, exists, exists & is_clear_of_rounding(solve, factor.shape[1], factor.dtype)
 
 
 def _recurrence(

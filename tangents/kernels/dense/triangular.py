@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, align, cast, diagonal, matmul, nan_unless
 from tangents.kernels.dense import triangular_methods
-from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eigenvalue, probes
+from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eigenvalue
 from tangents.kernels.units import in_units, unit_of_variance
 from tangents.kernels.xla import native
 from tangents.kernels.xla.internals import ad
@@ -35,9 +35,14 @@ def has_clear_pivots(factor: Array) -> Array:
     deviations = cast(jnp.max(jnp.abs(factor), axis=1, keepdims=True, initial=0), factor.dtype)
     balanced = factor / deviations
     norms = cast(jnp.linalg.norm(balanced, axis=1, keepdims=True), factor.dtype)
-    return is_clear_of_rounding(
-        solve_triangular(balanced, norms * probes(len(factor), factor.dtype))
-    )
+    balanced /= norms
+
+    def solve(x: Array, transposed: bool) -> Array:
+        return solve_triangular(
+            adjoint(balanced) if transposed else balanced, x, lower=not transposed
+        )
+
+    return is_clear_of_rounding(solve, len(factor), factor.dtype)
 
 
 def is_semidefinite(a: Array) -> Array:

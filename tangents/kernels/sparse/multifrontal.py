@@ -27,7 +27,7 @@ from jaxtyping import Array
 from tangents.kernels.arrays import diagonal, matmul, varying_like
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
 from tangents.kernels.indexing import MOST_TERMS, add_at, sum_into, take
-from tangents.kernels.singularity import is_clear_of_rounding, probes
+from tangents.kernels.singularity import is_clear_of_rounding
 from tangents.kernels.sparse.fronts import Analysis, Group, Link
 from tangents.kernels.xla.lasting import lasting_jvp
 
@@ -155,8 +155,11 @@ def apply_factor(
 def checked_factor(analysis: Analysis, values: Array) -> tuple[list[Panel], Array]:
     """The factor, with no derivative, and whether the matrix is definite by more than rounding."""
     panels = factorise(analysis, lax.stop_gradient(values))
-    images = apply_factor(analysis, panels, probes(analysis.n, values.dtype), True, False)
-    return panels, is_clear_of_rounding(images)
+
+    def solve(x: Array, transposed: bool) -> Array:
+        return apply_factor(analysis, panels, x, True, transposed)
+
+    return panels, is_clear_of_rounding(solve, analysis.n, values.dtype)
 
 
 def logdet_of(panels: list[Panel]) -> Array:
