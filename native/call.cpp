@@ -4,6 +4,7 @@
 #include <atomic>
 #include <exception>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -95,6 +96,7 @@ Call::Call(Host& host, std::vector<Buffer> operands, std::vector<Buffer> results
   require(0 <= depth_ && depth_ <= results_[0].rank, "a result lacks the axes of the batch");
   for (Index axis = 0; axis < depth_; ++axis) members_ *= results_[0].sizes[axis];
   sizes_.fill(-1);
+  std::iota(&sizes_['0'], &sizes_['9'] + 1, 0);
 }
 
 Members Call::checked(const Buffer& buffer, Type type, std::string_view axes, Index depth) {

@@ -97,7 +97,7 @@ class Call {
   Call(Host& host, std::vector<Buffer> operands, std::vector<Buffer> results);
 
   // These take the arrays in order, and check each. `axes` has a letter for each axis of a member,
-  // and a letter stands for one size in the whole call.
+  // and a letter stands for one size in the whole call. A digit stands for itself.
   Members operand(Type type, std::string_view axes);
   Members table(Type type, std::string_view axes);
   Members result(Type type, std::string_view axes);

@@ -1,7 +1,5 @@
 // Batched Cholesky factorisations, triangular solves and QR factorisations.
 
-#include <numeric>
-
 #include "algebra.h"
 #include "kernel.h"
 
@@ -139,31 +137,12 @@ void dense_orthonormal(Call& call) {
   for_members(call, work, member, matrices, diags, bases, factors, inverses);
 }
 
-// The places of the k smallest scores, in increasing order. NaN counts as the largest.
-template <class T>
-void places_of_smallest(Call& call) {
-  const auto all_scores = operand<T>(call, "n");
-  const auto all_places = result<std::int32_t>(call, "k");
-  const Index n = call.size('n'), k = call.size('k');
-  require(0 <= k && k <= n && n <= INT32_MAX, "there are too few scores, or too many");
-  const auto member = [&](Worker& worker, const Matrix<T>& scores,
-                          const Matrix<std::int32_t>& places) {
-    const auto key = [&](Index i) { return std::pair(std::fmin(scores[i], Limits<T>::max()), i); };
-    auto* order = worker.array<std::int32_t>(n);
-    std::iota(order, order + n, 0);
-    std::partial_sort(order, order + k, order + n,
-                      [&](Index i, Index j) { return key(i) < key(j); });
-    std::copy_n(order, k, places.data);
-  };
-  for_members(call, 100 * double(n), member, all_scores, all_places);
-}
-
 }  // namespace
 
 bool run_dense(std::string_view name, Call& call) {
   return run_among(name, call,
                    {TANGENTS_KERNEL(dense_cholesky), TANGENTS_KERNEL(dense_solve),
-                    TANGENTS_KERNEL(dense_orthonormal), TANGENTS_KERNEL(places_of_smallest)});
+                    TANGENTS_KERNEL(dense_orthonormal)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

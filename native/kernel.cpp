@@ -3,7 +3,7 @@
 namespace tangents::TANGENTS_VECTORS {
 
 void run(std::string_view kernel, Call& call) {
-  for (const auto family : {run_dense, run_gaussian, run_sparse, run_bands, run_recurrences,
+  for (const auto family : {run_dense, run_gaussian, run_low_rank, run_sparse, run_bands, run_recurrences,
                             run_likelihood, run_smoother}) {
     if (family(kernel, call)) return;
   }

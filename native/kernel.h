@@ -139,6 +139,7 @@ inline bool run_among(std::string_view name, Call& call, std::initializer_list<K
 // Each of these is in the file of that name.
 bool run_dense(std::string_view name, Call& call);
 bool run_gaussian(std::string_view name, Call& call);
+bool run_low_rank(std::string_view name, Call& call);
 bool run_sparse(std::string_view name, Call& call);
 bool run_bands(std::string_view name, Call& call);
 bool run_recurrences(std::string_view name, Call& call);

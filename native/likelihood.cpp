@@ -354,7 +354,6 @@ void series_likelihood(Call& call) {
   require(call.size('k') == call.size('z') + 1, "the start has its mean, and a column for each z");
   require_steps(call, 'D');
   const auto values = result<T>(call, ""), all_faults = result<T>(call, "3");
-  require(!all_faults.data || call.size('3') == 3, "there are three faults");
   std::vector<Batch<T>> gradients;
   for (const char* axes : {"dd", "Fdd", "Qdd", "Hmd", "Rm", "dk", "Dd", "tm"}) {
     gradients.push_back(result<T>(call, axes));

@@ -35,13 +35,12 @@ class Plan {
   // The call's arrays have given the sizes v of the values and s of the factor.
   explicit Plan(Call& call)
       : order(table(call, "n")),
-        nodes_(table(call, "NF")),
-        boundaries_(table(call, "BP")),
-        entries_(table(call, "vP")) {
+        nodes_(table(call, "N4")),
+        boundaries_(table(call, "B2")),
+        entries_(table(call, "v2")) {
     n = order.columns;
     count = nodes_.rows - 1;
-    require(count >= 0 && call.size('F') == 4 && call.size('P') == 2,
-            "a table has the wrong shape");
+    require(count >= 0, "the plan has no end");
     const std::array<Index, 3> ends{n, boundaries_.rows, entries_.rows};
     for (Index j = 0; j < 3; ++j) {
       require(nodes_(0, j) == 0 && nodes_(count, j) == ends[j], "the plan does not cover a table");
@@ -324,8 +323,7 @@ void sparse_curvature(Call& call) {
 // The terms of a product with a sparse matrix of m rows, n columns and v values.
 class Terms {
  public:
-  explicit Terms(Call& call) : terms_(table(call, "IE")), side_(call.flag("transposed") ? 1 : 0) {
-    require(terms_.rows == 3, "a term has a row, a column and a value");
+  explicit Terms(Call& call) : terms_(table(call, "3E")), side_(call.flag("transposed") ? 1 : 0) {
     const Index m = call.size('m'), n = call.size('n'), v = call.size('v');
     std::array<std::uint32_t, 3> most{};  // A negative index reads as a large one.
     for_each([&](std::uint32_t i, std::uint32_t j, std::uint32_t place) {

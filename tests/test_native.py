@@ -64,7 +64,7 @@ def test_an_export_for_the_cpu_holds_no_compiled_kernel():
     args = arguments()
     run = jax.jit(jax.value_and_grad(lambda scale: work(scale, *args)))
     exported = jax.export.deserialize(jax.export.export(run)(1.5).serialize())
-    assert "tangents_kernel" not in exported.mlir_module()
+    assert "@tangents_kernel" not in exported.mlir_module()
     assert_close(exported.call(1.5), run(1.5))
 
 

@@ -13,6 +13,7 @@ from tangents.kernels.bands import band_factor, band_pivoting, banded
 from tangents.kernels.dense import gaussian
 from tangents.kernels.dense.orthonormal import orthonormalise
 from tangents.kernels.dense.triangular import cholesky, solve_triangular
+from tangents.kernels.low_rank import row_gradients
 from tangents.kernels.low_rank.woodbury import _smallest_kernel
 from tangents.kernels.sparse import factor as sparse
 from tangents.kernels.sparse import products
@@ -127,6 +128,22 @@ def test_orthonormal_bases():
 def test_places_of_smallest():
     scores = np.array([3, np.nan, 1, np.inf, 1, -2.0])
     assert _smallest_kernel(scores, k=5)[0].tolist() == [5, 2, 4, 0, 1]
+
+
+def test_rows_of_a_low_rank_kl_are_those_of_the_portable_method():
+    for rng, dtype, n in draws((1, 1), (2, 20), (200, 400)):
+        k = rng.integers(1, 20)
+        a, sides = min(n, k), []
+        for _ in range(2):
+            aside = rng.permutation(n)[:a].astype("int32")
+            kept = ~np.isin(np.arange(n), aside)
+            sides += [kept, rng.normal(size=n), rng.normal(size=(n, k)) * kept[:, None], aside]
+        shapes = (n, k), (n, k), n, (7, k, k), (4, a, k), (3, a)
+        u, v, e, *summary = (rng.normal(size=shape) for shape in shapes)
+        arrays = [x.astype(dtype) if x.dtype == float else x for x in (u, v, e, *sides, *summary)]
+        jax.tree.map(
+            close, row_gradients._kernel(*arrays), [*jax.jit(row_gradients._portable)(*arrays)]
+        )
 
 
 def bands_of(a, count):

@@ -21,16 +21,17 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import (
-    add_to_rows,
     diagonal,
     diagonal_matrix,
     in_any_member,
     matmul,
     nan_unless,
+    stack,
     symmetric_part,
     take_rows,
 )
 from tangents.kernels.dense.triangular import cholesky, invert_triangular
+from tangents.kernels.low_rank.row_gradients import Summary, by_rows
 from tangents.kernels.low_rank.woodbury import Fit, Split, split
 from tangents.kernels.scalar import excess_over_log, log_of_ratio, relative_difference
 
@@ -47,16 +48,6 @@ class Divergence(NamedTuple):
     q_diag: Array
 
 
-def _row_products(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b, axis=1)
-
-
-def _inverse_diagonal_correction(parts: Split, factor: Array, gain: Array) -> Array:
-    """The diagonal of the weighted inverse, minus that of I_kept, which would hide its digits."""
-    correction = jnp.where(parts.kept, -parts.weights * _row_products(factor, gain), 0)
-    return add_to_rows(correction, parts.aside, _row_products(*[parts.aside_inverse] * 2))
-
-
 def _sandwich_middle(parts: Split, e_in_basis: Array, e_aside: Array) -> Array:
     """M [B E]ᵀ diag(e) [B E] M, for the small M with Q⁻¹ = I_kept + [B E] M [B E]ᵀ."""
     y, j = parts.aside_basis, parts.aside_inverse
@@ -66,14 +57,6 @@ def _sandwich_middle(parts: Split, e_in_basis: Array, e_aside: Array) -> Array:
     return matmul(matmul(of_kept, e_in_basis), of_kept.T) + matmul(
         of_aside * e_aside[None], of_aside.T
     )
-
-
-def _sandwich_diagonal(parts: Split, e: Array, correction: Array, middle: Array) -> Array:
-    """The diagonal of Q⁻¹ diag(e) Q⁻¹."""
-    rank = parts.basis.shape[1]
-    thin = _row_products(matmul(parts.basis, middle[:rank, :rank]), parts.basis)
-    in_kept = jnp.where(parts.kept, e * (1 + 2 * correction) + thin, 0)
-    return add_to_rows(in_kept, parts.aside, diagonal(middle)[rank:])
 
 
 def _trace_over_logdet(x: Array) -> tuple[Array, Array, Array]:
@@ -153,53 +136,30 @@ def _refined_if_near(
     return far._replace(value=value, p_factor=in_u, p_diag=in_p)
 
 
-class _Summary(NamedTuple):
-    """The k × k results that sum over all rows. Given these, each row's gradients stand alone."""
-
-    of_delta: Fit
-    of_scaled_gain: Fit  # of diag(e) Q⁻¹ V
-    explained: Array  # Vᵀ Q⁻¹ V
-    middle: Array
-
-
-def _summarise(u: Array, v: Array, e: Array, of_q: Split) -> _Summary:
+def _summarise(u: Array, v: Array, e: Array, of_p: Split, of_q: Split) -> tuple[Summary, Fit]:
+    """The sums over all the rows, and the regression of δ."""
     operands = of_q.weighted(u - v), of_q.weighted(v), e[:, None] * of_q.basis
     delta_in_basis, v_in_basis, e_in_basis = (matmul(of_q.basis.T, x) for x in operands)
     u, v, e, weights = (take_rows(x, of_q.aside) for x in (u, v, e, of_q.weights))
     gain_in_basis, gain_aside = of_q.gain_terms()
-    return _Summary(
-        of_q.fit(delta_in_basis, weights[:, None] * (u - v)),
-        of_q.fit(matmul(e_in_basis, gain_in_basis), e[:, None] * gain_aside),
-        matmul(v_in_basis.T, gain_in_basis) + matmul((weights[:, None] * v).T, gain_aside),
-        _sandwich_middle(of_q, e_in_basis, e),
+    of_delta = of_q.fit(delta_in_basis, weights[:, None] * (u - v))
+    of_scaled_gain = of_q.fit(matmul(e_in_basis, gain_in_basis), e[:, None] * gain_aside)
+    explained = matmul(v_in_basis.T, gain_in_basis) + matmul((weights[:, None] * v).T, gain_aside)
+    middle, rank = _sandwich_middle(of_q, e_in_basis, e), len(explained)
+    in_basis, aside = zip(
+        of_p.gain_terms(),
+        (gain_in_basis, gain_aside),
+        of_delta[:2],
+        of_scaled_gain[:2],
+        strict=True,
     )
-
-
-def _by_rows(
-    u: Array, v: Array, e: Array, of_p: Split, of_q: Split, summary: _Summary
-) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    """The four gradients, and each row's share of tr(δᵀ Q⁻¹ δ) and of Σ eᵢ (Q⁻¹ᵢᵢ − kept)."""
-    p_gain, q_gain = of_p.gain(), of_q.gain()
-    p_correction = _inverse_diagonal_correction(of_p, u, p_gain)
-    q_correction = _inverse_diagonal_correction(of_q, v, q_gain)
-    solved = of_q.solved(of_q.weighted(u - v), summary.of_delta)
-    solved_u = solved + q_gain
-    p_weights, q_weights = of_p.weights**2, of_q.weights**2
-    # The gradient in p begins with 1 / q − 1 / p, which cancels when p is near q. In a row that
-    # both factorisations keep, it is computed as (p − q) / (p q) instead.
-    leading = jnp.where(of_q.kept, q_weights, 0) - jnp.where(of_p.kept, p_weights, 0)
-    leading = jnp.where(of_p.kept & of_q.kept, e * p_weights, leading)
-    in_v = of_q.solved(e[:, None] * q_gain, summary.of_scaled_gain)
-    in_v += matmul(solved, summary.explained) + matmul(solved_u, summary.of_delta.latent.T)
-    in_q = _sandwich_diagonal(of_q, e, q_correction, summary.middle)
-    in_q += _row_products(solved, q_gain + solved_u)
-    gradients = (
-        of_q.weighted(solved_u) - of_p.weighted(p_gain),
-        (leading + q_correction * q_weights - p_correction * p_weights) / 2,
-        -of_q.weighted(in_v),
-        -in_q * q_weights / 2,
+    corrections = [jnp.sum(x.aside_inverse**2, axis=1) for x in (of_p, of_q)]
+    summary = Summary(
+        stack([*in_basis, explained, of_delta.latent.T, middle[:rank, :rank]]),
+        stack(aside),
+        stack([*corrections, diagonal(middle)[rank:]]),
     )
-    return gradients, (jnp.where(of_q.kept, _row_products(solved, solved), 0), e * q_correction)
+    return summary, of_delta
 
 
 @jax.jit  # so that it is traced once for each shape
@@ -210,11 +170,10 @@ def divergence(offset: Array, u: Array, p: Array, v: Array, q: Array) -> Diverge
     # Every result is multiplied by these weights, and so is NaN if either matrix is invalid.
     of_q = of_q._replace(weights=nan_unless(jnp.isfinite(small_logdets), of_q.weights))
     e = relative_difference(p, q, of_q.pivots)
-    summary = _summarise(u, v, e, of_q)
-    gradients, shares = _by_rows(u, v, e, of_p, of_q, summary)
-    squares, corrections = map(jnp.sum, shares)
-    squares += jnp.sum(summary.of_delta.squares)
-    of_factors = squares + corrections + 2 * jnp.trace(summary.of_delta.latent)
+    summary, of_delta = _summarise(u, v, e, of_p, of_q)
+    *gradients, squares, corrections = by_rows(u, v, e, of_p, of_q, summary)
+    squares += jnp.sum(of_delta.squares)
+    of_factors = squares + corrections + 2 * jnp.trace(of_delta.latent)
     e_kept, log_ratio = jnp.where(of_q.kept, e, 0), log_of_ratio(of_p.pivots, of_q.pivots)
     by_row = jnp.where(of_p.kept & of_q.kept, excess_over_log(e, log_ratio), e_kept - log_ratio)
     means = of_q.regress(of_q.weighted(offset[:, None]))
