@@ -1,6 +1,8 @@
 """Sparse work. The peers factorise the same matrix, and give the value alone."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import scipy.sparse
@@ -109,3 +111,25 @@ def _theirs(library, job):
 
 def prepare(library, job):
     return _ours(job) if library == "tangents" else _theirs(library, job)
+
+
+LME4 = """
+suppressMessages(library(lme4))
+formula <- y ~ service + (1 | s) + (1 | d) + (1 | dept)
+seconds <- system.time(fit <- lmer(formula, InstEval, REML = FALSE))[["elapsed"]]
+cat(seconds, sprintf("%.6f", deviance(fit)))
+"""
+OURS = """
+import time
+from examples.mixed_models import insteval, ratings
+ratings()
+start = time.perf_counter()
+deviance = -2 * insteval()[0]
+print(time.perf_counter() - start, deviance)
+"""
+
+
+def whole_fit(library):
+    """The seconds and the deviance of InstEval's fit, in a new process that has read the data."""
+    command = ["Rscript", "-e", LME4] if library == "lme4" else [sys.executable, "-c", OURS]
+    return list(map(float, subprocess.check_output(command, text=True).split()))

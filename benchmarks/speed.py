@@ -5,13 +5,17 @@ import itertools
 import os
 import platform
 import re
+import shutil
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
 from benchmarks.growth import TYPES
 from benchmarks.series import PROCESSES
+from benchmarks.sparse import whole_fit
 from benchmarks.sweep import sweep
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Workers, check_agreement
@@ -30,6 +34,7 @@ HEADLINE = {
 FIRST_CALLS = {
     "dense KL, n = 200": Job("kl", 200),
     "dense KL, n = 1024": Job("kl", 1024),
+    "10,000 KLs of size 8": Job("kl", 8, batch=(10**4,)),
     "low-rank log_prob, n = 1000, rank 5": Job("low-rank log_prob", 1000, width=5),
     "KL of two such": Job("low rank/low rank", 1000, width=5),
     "KL of two Kronecker products, 20 × 30": Job("Kronecker/Kronecker", 600, width=20),
@@ -183,6 +188,18 @@ def sparse():
     row(duration(ours.seconds[0]), _times_as_long(ours, ridged))
 
 
+def mixed_model():
+    """It needs R with lme4, which conda-forge has as `r-lme4`."""
+    header("InstEval's whole fit, with compilation", "tangents", "ours over lme4's")
+    if not shutil.which("Rscript"):
+        return row(duration(whole_fit("tangents")[0]), "R is not installed")
+    turns = [[whole_fit(library) for library in ("tangents", "lme4")] for _ in range(3)]
+    (ours, deviance), (theirs, expected) = np.median(turns, axis=0)
+    if abs(deviance - expected) > 1e-2:
+        raise SystemExit(f"The deviances disagree: {deviance} and {expected}")
+    row(duration(ours), f"{ours / theirs:.2f}× ({duration(theirs)})")
+
+
 def variational():
     title = "variational with its gradient, in float64, and the same over laplace's"
     header(
@@ -260,6 +277,7 @@ def main():
         grid,
         bands,
         sparse,
+        mixed_model,
         filters,
         series,
         variational,

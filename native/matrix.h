@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <memory>
 #include <new>
+#include <utility>
 #include <vector>
 
 #include "numbers.h"
@@ -139,6 +140,10 @@ class Memory {
 // Temporary arrays, and the threads that may help. A loop takes the same arrays at each step, so
 // their memory is kept when a `Scope` ends, for the next step to use.
 class Worker {
+  struct Taken {
+    std::size_t bytes = 0, blocks = 0;
+  };
+
  public:
   explicit Worker(const Threads& helpers = {}) : threads(helpers) {}
 
@@ -151,13 +156,17 @@ class Worker {
 
    private:
     Worker& worker_;
-    std::size_t taken_;
+    Taken taken_;
   };
 
   template <class T>
   T* array(Index count) {
-    if (taken_ == memory_.size()) memory_.emplace_back();
-    return memory_[taken_++].reserve<T>(count);
+    const std::size_t bytes = (count * sizeof(T) / 64 + 1) * 64;
+    if (bytes <= own_.size() - taken_.bytes) {
+      return reinterpret_cast<T*>(&own_[std::exchange(taken_.bytes, taken_.bytes + bytes)]);
+    }
+    if (taken_.blocks == memory_.size()) memory_.emplace_back();
+    return memory_[taken_.blocks++].reserve<T>(count);
   }
 
   template <class T>
@@ -185,8 +194,15 @@ class Worker {
   Threads threads;
 
  private:
+  // A small call would spend most of its time allocating, so the first arrays lie here. A checker
+  // of addresses could not tell those apart, and is given none.
+#ifdef __SANITIZE_ADDRESS__
+  std::array<std::byte, 1> own_;
+#else
+  alignas(64) std::array<std::byte, 16384> own_;
+#endif
   std::vector<Memory> memory_;
-  std::size_t taken_ = 0;
+  Taken taken_;
 };
 
 }  // namespace tangents::TANGENTS_VECTORS

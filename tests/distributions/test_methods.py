@@ -1,5 +1,6 @@
 """Each dense method, at a size and a batch that select it, against dense autodiff or NumPy."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import tangents as tg
+from tangents.kernels.dense import gaussian
 from tests.zoo import Maker, assert_close, dense_kl
 
 SHAPES = {"tiny": (2, (5,)), "lanes": (5, (3, 4)), "members": (41, (7,)), "tiles": (131, (2,))}
@@ -80,3 +82,25 @@ def test_large_batch_of_small_products_has_two_orders_of_derivative():
         return jax.jit(jax.value_and_grad(lambda P: jnp.sum(gradient(P) * Q)))(P)
 
     assert_close(curvature(kl), curvature(batched_dense_kl))
+
+
+@pytest.mark.covering("native*")
+@pytest.mark.parametrize("factors", [(False, False), (True, True), (True, False)])
+def test_tangents_of_every_result_are_those_of_the_definition(factors):
+    def draw(seed):
+        make, units = Maker(seed), np.array([1e-3, 1, 50, 7])
+        pair = (units[:, None] * make.spd(4) * units for _ in factors)
+        return make.normal(4), *(
+            np.linalg.cholesky(a) if f else a for a, f in zip(pair, factors, strict=True)
+        )
+
+    def defined(x, p, q):
+        value, excess, of_means, z, solved, in_p, in_q, scale, whitener = gaussian._portable_kl(
+            x[None], p, q, p_is_factor=factors[0], q_is_factor=factors[1]
+        )
+        return value + of_means[0], excess, in_p, in_q, scale, z.T, solved.T, whitener
+
+    def ours(*args):
+        return gaussian.divergence(*args, factors)
+
+    assert_close(*(jax.jit(partial(jax.jvp, f))(draw(0), draw(1)) for f in (ours, defined)))

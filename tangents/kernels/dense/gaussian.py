@@ -16,7 +16,7 @@ use are not computed.
 
 from functools import partial
 from math import log, pi
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ from tangents.kernels.scalar import excess_over_log
 from tangents.kernels.singularity import least_definite_eigenvalue
 from tangents.kernels.units import log_of_power, power_of_two, unit_of_deviation, unit_of_variance
 from tangents.kernels.xla.kernel import Kernel
+from tangents.kernels.xla.lasting import lasting_jvp
 
 
 class Gradients(NamedTuple):
@@ -79,8 +80,9 @@ class _Root(NamedTuple):
     def of(cls, matrix: Array, is_factor: bool) -> "_Root":
         unit = (unit_of_deviation if is_factor else unit_of_variance)(diagonal(matrix))
         scale = power_of_two(-unit, matrix.dtype)
-        half = _half_in_units(matrix, scale)
-        factor = scale[:, None] * jnp.tril(matrix) if is_factor else cholesky(half + half.T)
+        factor = (
+            scale[:, None] * jnp.tril(matrix) if is_factor else cholesky(_in_units(matrix, scale))
+        )
         # Gradients multiply by W from the left, so it is W L − I that must be small, or they lose
         # digits on ill-conditioned matrices. Solving L W = I would round differently.
         inverse = invert_triangular(factor.T, lower=False).T
@@ -148,8 +150,7 @@ def _portable_kl(
     else:
         difference = p_root.divide(deviation)  # Wq − Wp
         mean = wq * to_q_units[None] - difference / 2
-        in_p = _half_in_units(matmul(mean.T, difference), p_root.scale)
-        in_p += in_p.T
+        in_p = _in_units(matmul(mean.T, difference), p_root.scale)
     half_m = deviation + lower_half(matmul(deviation, deviation.T))
     if q_is_factor:
         in_q = -q_root.scale[:, None] * jnp.tril(matmul(wq.T, half_m + half_m.T))
@@ -161,6 +162,78 @@ def _portable_kl(
 _kl = Kernel("dense_kl", "kn,nn,nn->,,k,kn,kn,nn,nn,n,nn", _portable_kl, columns="k")
 
 
+def _in_units(matrix: Array, scale: Array) -> Array:
+    """The symmetric part, with both sides scaled."""
+    half = _half_in_units(matrix, scale)
+    return half + half.T
+
+
+def _sandwich(outer: Array, middle: Array) -> Array:
+    return matmul(matmul(outer, middle), outer.T)
+
+
+@lasting_jvp
+def _kl_of_matrices(offsets: Array, p: Array, q: Array) -> list[Array]:
+    return _kl(offsets, p, q, p_is_factor=False, q_is_factor=False)
+
+
+@_kl_of_matrices.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:
+    """Autodiff of the portable method would take twice as long. With K = Σq⁻¹, the gradients are
+    (K − Σp⁻¹) / 2 and −K (Σp − Σq) K / 2, and K moves by −K dΣq K. Nothing cancels at p = q."""
+    found = _kl_of_matrices(*primals)
+    _, _, _, z, solved, in_p, in_q, scale, wq = found
+    dx, (dp, dq) = tangents[0] * scale[None], (_in_units(x, scale) for x in tangents[1:])
+    precision, of_p = (
+        matmul(wq.T, wq),
+        _density_terms(jnp.zeros((0, len(wq)), wq.dtype), primals[1])[3],
+    )
+    pulled = matmul(precision, dq)
+    lost, half = matmul(pulled, precision), matmul(pulled, in_q)
+    turn, moved = lower_half(_sandwich(wq, dq)), matmul(solved, dq)  # the first is Wq dLq
+    return found, [
+        jnp.sum(in_p * tangents[1] + in_q * dq),
+        jnp.sum(precision * dp + (2 * in_q - precision) * dq),
+        jnp.sum(solved * (dx - moved / 2), axis=1),
+        matmul(dx, wq.T) - matmul(z, turn.T),
+        matmul(dx - moved, precision),
+        symmetric_part(_sandwich(of_p, tangents[1]) / 2 - _half_in_units(lost, scale)),
+        symmetric_part((lost - _sandwich(precision, dp)) / 2 - 2 * half),
+        jnp.zeros_like(scale),
+        -matmul(turn, wq),
+    ]
+
+
+@lasting_jvp
+def _kl_of_factors(offsets: Array, p: Array, q: Array) -> list[Array]:
+    return _kl(offsets, p, q, p_is_factor=True, q_is_factor=True)
+
+
+@_kl_of_factors.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:
+    """With R = Wq Lp, the gradients are Wqᵀ R − Wpᵀ and Wqᵀ (I − R Rᵀ), in their lower parts."""
+    found = _kl_of_factors(*primals)
+    _, _, _, z, _, in_p, in_q, scale, wq = found
+    p, dp, dq = (scale[:, None] * jnp.tril(x) for x in (primals[1], *tangents[1:]))
+    ratio, turn = matmul(wq, p), matmul(wq, dq)
+    moved = matmul(wq, dp) - matmul(turn, ratio)
+    dz = matmul(tangents[0] * scale[None], wq.T) - matmul(z, turn.T)
+    pulled = moved - matmul(turn.T, ratio)
+    half = matmul(jnp.hstack([pulled, ratio]), jnp.vstack([ratio.T, moved.T])) + turn.T
+    of_pivots = diagonal_matrix(diagonal(dp) / diagonal(p) / diagonal(p))
+    return found, [
+        jnp.sum(in_p * jnp.tril(tangents[1]) + in_q * jnp.tril(tangents[2])),
+        2 * jnp.sum(ratio * moved),
+        jnp.sum(z * dz, axis=1),
+        dz,
+        matmul(dz - matmul(z, turn), wq),
+        scale[:, None] * (jnp.tril(matmul(wq.T, pulled)) + of_pivots),
+        -scale[:, None] * jnp.tril(matmul(wq.T, half)),
+        jnp.zeros_like(scale),
+        -matmul(turn, wq),
+    ]
+
+
 @partial(jax.jit, static_argnums=3)  # so that it is traced once for each shape
 def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) -> Divergence:
     """KL(N(offset, Σp) ‖ N(0, Σq)), and its gradients in `p` and `q`.
@@ -168,9 +241,9 @@ def divergence(offset: Array, p: Array, q: Array, factors: tuple[bool, bool]) ->
     Each is a matrix, of which the symmetric part is read, or, as `factors` says, a lower
     triangular factor with a positive diagonal.
     """
-    value, excess, of_means, whitened, solved, in_p, in_q, scale, whitener = _kl(
-        offset[None], p, q, p_is_factor=factors[0], q_is_factor=factors[1]
-    )
+    mixed = partial(_kl, p_is_factor=factors[0], q_is_factor=factors[1])
+    run: Any = _kl_of_factors if all(factors) else mixed if any(factors) else _kl_of_matrices
+    value, excess, of_means, whitened, solved, in_p, in_q, scale, whitener = run(offset[None], p, q)
     gradients = Gradients(in_p, in_q, scale, whitened.T, solved.T)
     return Divergence(value + of_means[0], excess, gradients, whitener)
 
@@ -188,9 +261,27 @@ def _portable_density(offsets: Array, covariance: Array) -> tuple[Array, ...]:
 _density = Kernel("dense_density", "kn,nn->,k,kn,nn", _portable_density, columns="k")
 
 
+@lasting_jvp
+def _density_terms(offsets: Array, covariance: Array) -> list[Array]:
+    return _density(offsets, covariance)
+
+
+@_density_terms.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:
+    _, _, solved, precision = found = _density_terms(*primals)
+    dx, change = tangents[0], symmetric_part(tangents[1])
+    moved = matmul(solved, change)
+    return found, [
+        jnp.sum(precision * change) / 2,
+        jnp.sum(solved * (dx - moved / 2), axis=1),
+        matmul(dx - moved, precision),
+        -_sandwich(precision, change),
+    ]
+
+
 @jax.jit
 def log_density(offset: Array, covariance: Array) -> Density:
     """log N(offset; 0, Σ), with what its gradients are made of."""
-    half_logdet, half_squares, solved, precision = _density(offset[None], covariance)
+    half_logdet, half_squares, solved, precision = _density_terms(offset[None], covariance)
     value = -half_squares[0] - half_logdet - len(offset) * log(2 * pi) / 2
     return Density(value, solved[0], precision)

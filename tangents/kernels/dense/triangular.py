@@ -122,13 +122,18 @@ def _solve_batch(
     return solve_triangular(jnp.moveaxis(a, a_axis, 0), b, **options), 0
 
 
+def _takes_native(target: Target, a: Array) -> bool:
+    """XLA fuses the few operations of a tiny matrix with others, which a call would prevent."""
+    return a.shape[-1] > triangular_methods.WRITTEN_OUT_UP_TO and target.has_native(a.dtype)
+
+
 def _natively(kernel: str, *arrays: Array, **options: bool) -> Array:
     like = jax.ShapeDtypeStruct(arrays[-1].shape, arrays[-1].dtype)
     return native.call(kernel, arrays, [like], like.ndim - 2, **options)[0]
 
 
 def _lower_cholesky(target: Target, a: Array) -> Array:
-    if target.has_native(a.dtype):
+    if _takes_native(target, a):
         return _natively("dense_cholesky", a)
     factor = triangular_methods.cholesky(target, a)
     # LAPACK reports a negative pivot, but not a NaN or an infinity. One of those anywhere in the
@@ -139,7 +144,7 @@ def _lower_cholesky(target: Target, a: Array) -> Array:
 
 
 def _lower_solve(target: Target, a: Array, b: Array, *, lower: bool) -> Array:
-    if target.has_native(a.dtype):
+    if _takes_native(target, a):
         return _natively("dense_solve", a, b, lower=lower)
     return triangular_methods.solve(target, a, b, lower)
 
