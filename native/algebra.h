@@ -155,7 +155,8 @@ bool is_clear_of_rounding(Worker& worker, Index n, const F& solve) {
   assign(images, [&](Index i, Index j) -> T {
     if (n <= count) return i == j ? std::sqrt(T(n)) : 0;
     auto x = static_cast<std::uint32_t>(i * count + j + 1);
-    for (const std::uint32_t odd : {0x9E3779B1U, 0x85EBCA6BU, 0xC2B2AE35U}) x = (x ^ x >> 15U) * odd;
+    for (const std::uint32_t odd : {0x9E3779B1U, 0x85EBCA6BU, 0xC2B2AE35U})
+      x = (x ^ x >> 15U) * odd;
     return T(x >> 24U) * T(std::sqrt(12.0) / 255) - T(std::sqrt(3.0));
   });
   solve(images, false);

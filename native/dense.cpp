@@ -80,7 +80,7 @@ void orthonormalise(Worker& worker, const Matrix<T>& a, const T* diag, const Mat
     // Where rounding made the Gram matrix indefinite, try again with a larger diagonal.
     shift = failed ? 32 * std::max(shift, Limits<T>::epsilon()) : 0;
   }
-  for (const Matrix<T>& found : {a, factor, inverse}) fill(found, not_a_number<T>);
+  for (const Matrix<T>& found : {a, factor, inverse}) fill(found, not_a_number<T>());
 }
 
 template void orthonormalise(Worker&, const Matrix<float>&, const float*, const Matrix<float>&,

@@ -123,8 +123,8 @@ struct Kernel {
   void (*in_float64)(Call&);
 };
 
-#define TANGENTS_KERNEL(name) \
-  Kernel { #name, name<float>, name<double> }
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the name of a template takes none
+#define TANGENTS_KERNEL(name) (Kernel{#name, name<float>, name<double>})
 
 // Runs the kernel of that name, if it is among these.
 inline bool run_among(std::string_view name, Call& call, std::initializer_list<Kernel> kernels) {

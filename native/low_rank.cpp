@@ -40,7 +40,8 @@ struct Rows {
   void complete(const Matrix<T>& found, const T* given) const {
     for (Index a = 0; a < aside.columns; ++a) {
       const Index i = aside[a] - top;
-      if (0 <= i && i < found.rows) std::copy_n(given + a * found.columns, found.columns, found.row(i));
+      if (0 <= i && i < found.rows)
+        std::copy_n(given + a * found.columns, found.columns, found.row(i));
     }
   }
 };
@@ -79,7 +80,8 @@ void low_rank_rows(Call& call) {
   std::vector<std::array<double, 2>> sums(call.members() * chunks);
 
   const auto some_rows = [&](Worker& worker, Index item) {
-    const Index member = item / chunks, top = item % chunks * chunk, count = std::min(chunk, n - top);
+    const Index member = item / chunks, top = item % chunks * chunk,
+                count = std::min(chunk, n - top);
     const Rows<T> p = ps.rows(member, top, count), q = qs.rows(member, top, count);
     const Matrix<T> u = us[member].some_rows(top, count), v = vs[member].some_rows(top, count);
     const T* e = &es[member][top];
@@ -100,9 +102,8 @@ void low_rank_rows(Call& call) {
     };
     const auto zero = [](Index, Index) { return 0; };
     const Matrix<T> p_gain = tall(0, p, 1, zero), q_gain = tall(1, q, 1, zero);
-    const Matrix<T> solved = tall(2, q, -1, [&](Index i, Index j) {
-      return q.weights[i] * (u.row(i)[j] - v.row(i)[j]);
-    });
+    const Matrix<T> solved = tall(
+        2, q, -1, [&](Index i, Index j) { return q.weights[i] * (u.row(i)[j] - v.row(i)[j]); });
     const Matrix<T> solved_u = worker.matrix<T>(count, k);
     assign(solved_u, [&](Index i, Index j) { return solved.row(i)[j] + q_gain.row(i)[j]; });
     const auto product = [&](const Matrix<T>& a, const Matrix<T>& b, Index i) {
@@ -122,7 +123,8 @@ void low_rank_rows(Call& call) {
     }
     for (Index i = 0; i < count && in_ps.data; ++i) {
       const T a = p.weights[i] * p.weights[i], b = q.weights[i] * q.weights[i];
-      const T leading = p.kept[i] && q.kept[i] ? e[i] * a : (q.kept[i] ? b : 0) - (p.kept[i] ? a : 0);
+      const T leading =
+          p.kept[i] && q.kept[i] ? e[i] * a : (q.kept[i] ? b : 0) - (p.kept[i] ? a : 0);
       in_ps[member][top + i] = (leading + of_q[i] * b - of_p[i] * a) / 2;
     }
     if (in_vs.data) {
@@ -157,7 +159,8 @@ void low_rank_rows(Call& call) {
 }  // namespace
 
 bool run_low_rank(std::string_view name, Call& call) {
-  return run_among(name, call, {TANGENTS_KERNEL(places_of_smallest), TANGENTS_KERNEL(low_rank_rows)});
+  return run_among(name, call,
+                   {TANGENTS_KERNEL(places_of_smallest), TANGENTS_KERNEL(low_rank_rows)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -56,14 +56,16 @@ constexpr T constant(double x) {
   return static_cast<Scalar<T>>(x) - T{};
 }
 template <class T>
-constexpr T not_a_number = constant<T>(std::numeric_limits<double>::quiet_NaN());
+T not_a_number() {
+  return constant<T>(std::numeric_limits<double>::quiet_NaN());
+}
 
 // A truth value for each lane.
 template <class T>
 using Flag = decltype(T{} == 0);
 template <class T>
 T one_or_nan(Flag<T> is_valid) {
-  return is_valid ? constant<T>(1) : not_a_number<T>;
+  return is_valid ? constant<T>(1) : not_a_number<T>();
 }
 
 template <class V, class T>
@@ -154,7 +156,7 @@ T logarithm(T x) {
     const T s = (x * scale - 1) / (x * scale + 1);
     const T exponent = __builtin_convertvector(binary_exponent(scale), T);
     const T found = s * (2 + log_series(s)) - exponent * constant<T>(std::log(2.0));
-    return x == infinity ? x : x > 0 ? found : x == 0 ? -infinity : not_a_number<T>;
+    return x == infinity ? x : x > 0 ? found : x == 0 ? -infinity : not_a_number<T>();
   }
 }
 

@@ -21,7 +21,7 @@ from tangents.core.staging import compiled
 from tangents.core.trees import held_fixed, is_inexact, is_traced
 from tangents.distributions.validity import has_image, is_covariance, spoiled_unless
 from tangents.kernels.arrays import align, stack
-from tangents.matrices import General, PDMat
+from tangents.matrices import BlockDiagonal, General, PDMat
 from tangents.matrices.abstract.base import has_dense_logdet
 from tangents.matrices.abstract.composite import AbstractComposite
 from tangents.matrices.equivalents import with_equivalents
@@ -61,6 +61,8 @@ def _as_written(A: Any) -> Array | None:
 @compiled
 def nan_unless_symmetric(A: Any) -> Any:
     """The covariance, with NaN in each member of a dense part that is not symmetric."""
+    if isinstance(A, BlockDiagonal) and len(A.stored_parts) > 3:  # like blocks share one check
+        return A.with_parts(A.map_blocks(nan_unless_symmetric))
     if isinstance(A, AbstractComposite):
         return A.with_parts(list(map(nan_unless_symmetric, A.stored_parts)))
     written = _as_written(held_fixed(A))

@@ -137,7 +137,7 @@ class SparseSymmetric(AbstractSparse):
             whole = require_square(SparseMatrix.from_matrix(A), "SparseSymmetric.from_matrix")
             pattern, lower, upper = _both_triangles(whole)
             deviations = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(whole.diagonal())))
-            size = jnp.maximum(on_both_sides(1, pattern, deviations), jnp.abs(lower))  # type: ignore[arg-type]
+            size = jnp.maximum(on_both_sides(1, pattern, deviations), jnp.abs(lower))
             faults = jnp.abs(lower - upper) > ASYMMETRY_TOLERANCE * size
             known = not is_traced(faults)
             if whole.matrix_traits.triangle and not (known and not faults.any()):

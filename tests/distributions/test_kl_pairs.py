@@ -192,7 +192,7 @@ def test_many_listed_blocks_are_worked_on_in_groups():
 
     assert_close(*(jax.jit(jax.value_and_grad(f))(blocks) for f in (ours, dense)))
     few, many = (len(equations(*density(count)[:2])) for count in (6, 60))
-    assert many - few <= 2 * 54  # each further block is only put in its stack
+    assert many - few <= 4 * 54  # each further block is only stacked, to be checked and used
 
     def branches(count):
         f, blocks, _ = density(count)
