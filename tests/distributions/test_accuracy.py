@@ -14,7 +14,7 @@ from tangents.kernels.scalar import excess_over_log
 from tests.zoo import Maker, assert_close, dense_kl
 
 pytestmark = pytest.mark.usefixtures("optimised")
-# One size for each path: scalars, one tile, and a grid of unequal tiles that are halved in turn.
+# One size for each path: plain loops, one tile, and tiles of unequal sizes.
 CASES = list(accuracy.cases(sizes=(3, 8, 261)))
 
 
@@ -62,7 +62,7 @@ def test_nearly_singular_kernel_has_a_density(n):
 
 
 @pytest.mark.whole
-def test_largest_grid_of_tiles_is_within_the_bound():
+def test_largest_tiles_are_within_the_bound():
     for options in ({}, {"condition": 1e5, "kernel": True}):
         case = accuracy.Case("dense", 770, "float32", **options)
         (errors,) = accuracy.worst_errors(case, count=1, distances=(1e-6, 1e3))
