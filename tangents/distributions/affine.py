@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import require_formable
+from tangents.core.trees import held_fixed
 from tangents.distributions.arguments import as_linear_map, as_noise, as_offset
 from tangents.distributions.residuals import as_step
 from tangents.distributions.singular import TOO_VAGUE_FOR_ENTRIES, refuse_nan, rooted
@@ -134,7 +135,10 @@ def _factor_by_factor(cov: Kronecker, A: Kronecker) -> Any:
 def _as_cholesky(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> AbstractMatrix:
     def factor(cov: Cholesky, A: AbstractMatrix, noise: AbstractMatrix) -> Array:
         with jax.debug_nans(False):  # singular noise is valid here
-            lower, is_definite = jnp.tril(cov.factor), jnp.isfinite(factorised(noise).logdet())
+            if noise.matrix_traits.stores_dense:  # its root and its check share one factorisation
+                noise = with_roots(noise)
+            is_definite = jnp.isfinite(factorised(held_fixed(noise)).logdet())
+        lower = jnp.tril(cov.factor)
         return semidefinite.factor_of_image(lower, A.checked_dense(), rooted(noise), is_definite)
 
     return Cholesky(vectorize(factor, MATRIX, MATRIX, MATRIX)(cov, A, noise), lower=True)

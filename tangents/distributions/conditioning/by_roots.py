@@ -43,10 +43,6 @@ from tangents.matrices.low_rank_plus_diagonal import thin_parts
 from tangents.matrices.reading.operands import as_matrix
 
 
-def _whitened(H: AbstractMatrix, noise: AbstractMatrix) -> Array:
-    return noise.smooth_root().solve_columns(H.checked_dense())
-
-
 def _with_latent(cov: AbstractMatrix, root: AbstractMatrix, latent: Latent) -> Posterior:
     return Posterior(cov, lambda x: root.matmul_columns(latent.shift(x)), latent.log_evidence)
 
@@ -59,10 +55,11 @@ def _on_few_rows(
     m, n = H.matrix_shape
     if m > n or not (thin := thin_parts(precision_of(cov))):
         return NotImplemented
-    precision = LowRankPlusDiagonal(jnp.hstack([thin[0], _whitened(H, noise).T]), thin[1])
-    root = request.prior.smooth_root()
+    rows, root, noise_root = H.checked_dense(), request.prior.smooth_root(), noise.smooth_root()
+    whitened = noise_root.solve_columns(rows)
+    precision = LowRankPlusDiagonal(jnp.hstack([thin[0], whitened.T]), thin[1])
     latent = latent_posterior(
-        lambda rows: root.transpose().matmul_columns(rows.T).T, H.checked_dense(), noise
+        lambda x: root.transpose().matmul_columns(x.T).T, rows, noise, noise_root
     )
     return _with_latent(Inverse(precision), root, latent)
 
@@ -87,15 +84,14 @@ def from_dense_root(
     as_precision: bool = False,
     by_precisions: bool = False,
 ) -> Posterior:
-    whitened, root = _whitened(H, noise), prior.smooth_root().checked_dense()
+    rows, noise_root = H.checked_dense(), noise.smooth_root()
+    whitened, root = noise_root.solve_columns(rows), prior.smooth_root().checked_dense()
     cov: AbstractMatrix
     if as_precision:
         cov = Inverse(Cholesky(_updated_precision(inverted(prior), whitened), lower=True))
     else:
         cov = Cholesky(_updated_factor(prior.cholesky().to_dense(), whitened)[0], lower=True)
-    latent = latent_posterior(
-        lambda rows: _mapped(rows, root), H.checked_dense(), noise, by_precisions
-    )
+    latent = latent_posterior(lambda x: _mapped(x, root), rows, noise, noise_root, by_precisions)
     return _with_latent(cov, as_matrix(root), latent)
 
 
@@ -112,14 +108,16 @@ def _from_thin_root(
     cov: Any, H: AbstractMatrix, noise: AbstractMatrix, request: Request
 ) -> Posterior:
     """For x = μ + U z, it is enough to condition the k standard normal numbers z."""
-    whiten, of_z = noise.smooth_root().solve_columns, H.matmul_columns(cov.factor)
+    noise_root = noise.smooth_root()
+    whiten, of_z = noise_root.solve_columns, H.matmul_columns(cov.factor)
     _, seen, shrinkage = _updated_factor(jnp.eye(of_z.shape[1], dtype=of_z.dtype), whiten(of_z))
     # U K cancels, and is mended, as L K does in `_updated_factor`. The error is zero in exact
     # arithmetic, so what multiplies it needs no derivative, which would only amplify rounding.
     factor = matmul(cov.factor, shrinkage)
     error = matmul(lax.stop_gradient(seen.T), whiten(H.matmul_columns(factor)) - seen)
     factor -= matmul(lax.stop_gradient(factor), error)
-    return _with_latent(LowRank(factor), cov.root(), latent_posterior(lambda x: x, of_z, noise))
+    latent = latent_posterior(lambda x: x, of_z, noise, noise_root)
+    return _with_latent(LowRank(factor), cov.root(), latent)
 
 
 def _mapped(H: Array, root: Array) -> Array:

@@ -130,17 +130,17 @@ def latent_posterior(
     times_root: Callable[[Array], Array],
     H: Array,
     noise: AbstractMatrix,
+    noise_root: AbstractMatrix,
     by_precisions: bool = False,
 ) -> Latent:
     """`times_root` multiplies by R on the right. The noise is definite, and factorised."""
-    root = noise.smooth_root()
     m, k = jax.eval_shape(times_root, H).shape
     is_tall = m > k and not noise.matrix_traits.stores_dense
     has_variances = noise.matrix_traits.diagonal
     # Many rows that share one variance cannot all fix their own values, so their sum is safe.
     by_precisions |= is_tall and (isinstance(noise, ScaledIdentity) or not has_variances or not k)
     # The other forms work in fixed units, in which the noise is 1, but still has its derivatives.
-    root = root if by_precisions else held_fixed(root)
+    root = noise_root if by_precisions else held_fixed(noise_root)
     B = times_root(root.solve_columns(H))
     found: Any
     if by_precisions:
@@ -149,7 +149,7 @@ def latent_posterior(
         variances = quotient(noise.diagonal(), lax.stop_gradient(noise.diagonal()))
         found = (_in_two_stages if is_tall else _by_covariances)(B, variances)
     else:
-        moving = root.solve_columns(noise.smooth_root().checked_dense())
+        moving = root.solve_columns(noise_root.checked_dense())
         found = _by_covariances(B, valued(jnp.eye(m, dtype=B.dtype), moving))
 
     def log_evidence(surprise: Array) -> Array:
