@@ -74,7 +74,7 @@ def test_promised_pairs_are_near_linear():
     assert "chunks" in tg.explain_kl(gaussians["inverse_banded"], gaussians["banded"]).rule
 
 
-@pytest.mark.covering("dense-cholesky", "scaled-diagonal")
+@pytest.mark.covering("dense-cholesky", "cholesky-cholesky", "scaled-diagonal")
 @pytest.mark.parametrize(
     ("first", "second"),
     [

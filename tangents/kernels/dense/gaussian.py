@@ -219,7 +219,7 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[list[Arr
     moved = matmul(wq, dp) - matmul(turn, ratio)
     dz = matmul(tangents[0] * scale[None], wq.T) - matmul(z, turn.T)
     pulled = moved - matmul(turn.T, ratio)
-    half = matmul(jnp.hstack([pulled, ratio]), jnp.vstack([ratio.T, moved.T])) + turn.T
+    half = matmul(pulled, ratio.T) + matmul(ratio, moved.T) + turn.T
     of_pivots = diagonal_matrix(diagonal(dp) / diagonal(p) / diagonal(p))
     return found, [
         jnp.sum(in_p * jnp.tril(tangents[1]) + in_q * jnp.tril(tangents[2])),
