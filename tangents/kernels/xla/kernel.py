@@ -206,8 +206,9 @@ def _transpose(
     return [jnp.sum(found, shared) if j == i else None for j in range(len(arrays))]
 
 
-def _without_unused(used: list[bool], step: Any) -> tuple[list[bool], Any]:
+def _without_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """XLA cannot see inside a compiled method, so the method is told which results to skip."""
+    step = rest[-1]  # newer versions of JAX pass more before it
     if not any(used):
         return [False] * len(step.invars), None
     wanted, results = (
