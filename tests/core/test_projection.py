@@ -209,7 +209,7 @@ def test_lazy_cotangents_project_without_being_formed(target):
     primal, cotangents = lazy(target, 6, 0), [lazy(name, 6, 1) for name in sources]
     expected = jax.jit(all_of)(primal, jax.jit(lambda Gs: [*map(tg.to_dense, Gs)])(cotangents))
     assert_close(jax.jit(all_of)(primal, cotangents), expected)
-    n = 100
+    n = 400  # a band's pivoted factorisation holds 48 numbers for each row
     assert (
         largest_array(all_of, lazy(target, n, 0), [lazy(name, n, 1) for name in sources])
         < n * n // 4

@@ -225,7 +225,7 @@ def test_bad_arguments_of_the_wisharts():
 @pytest.mark.whole
 @pytest.mark.parametrize("name", ["low_rank", "inverse_banded", "blocks"])
 def test_no_dense_matrix_is_formed(name):
-    n = 144
+    n = 400
 
     def work(A):
         t, x = tg.MvStudentT(3, 0, A), jnp.ones(n)
