@@ -230,7 +230,7 @@ def test_no_dense_matrix_is_formed(name):
     def work(A):
         t, x = tg.MvStudentT(3, 0, A), jnp.ones(n)
         found = [t.log_prob(t.sample(key)), t.entropy(), t.variance(), t.given(slice(4), x[:4]).df]
-        for p in (family(200, A) for family in FAMILIES):
+        for p in (family(n + 2, A) for family in FAMILIES):
             found += [p.log_prob(A), p.entropy(), p.kl_divergence(p), tg.trace(p.expectation())]
         return sum(map(jnp.sum, found))
 
