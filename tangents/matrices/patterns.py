@@ -202,7 +202,7 @@ def located(asked: SparsePattern, pattern: SparsePattern, symmetric: bool) -> np
     keys, wanted = _keys(pattern.rows, pattern.columns, width)[order], _keys(rows, columns, width)
     at = np.searchsorted(keys, wanted)
     found = np.append(keys, -1)[at] == wanted
-    return np.where(found, np.append(order, 0)[at], len(pattern)).astype(np.int32)
+    return np.where(found, np.append(order, np.int32(0))[at], len(pattern)).astype(np.int32)
 
 
 @cached

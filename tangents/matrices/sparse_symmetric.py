@@ -137,7 +137,8 @@ class SparseSymmetric(AbstractSparse):
             whole = require_square(SparseMatrix.from_matrix(A), "SparseSymmetric.from_matrix")
             pattern, lower, upper = _both_triangles(whole)
             deviations = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(whole.diagonal())))
-            size = jnp.maximum(on_both_sides(1, pattern, deviations), jnp.abs(lower))
+            scales = take(deviations, pattern.rows) * take(deviations, pattern.columns)
+            size = jnp.maximum(scales, jnp.abs(lower))
             faults = jnp.abs(lower - upper) > ASYMMETRY_TOLERANCE * size
             known = not is_traced(faults)
             if whole.matrix_traits.triangle and not (known and not faults.any()):
@@ -269,7 +270,8 @@ def with_pinned_order(A: SparseSymmetric) -> SparseSymmetric:
 
 def _both_triangles(A: Any) -> tuple[SparsePattern, Array, Array]:
     pattern = patterns.folded(A.pattern)
-    return pattern, A.values_on(pattern), A.transpose().values_on(pattern)
+    mirrored = SparsePattern(pattern.columns, pattern.rows, pattern.shape)
+    return pattern, A.values_on(pattern), A.values_on(mirrored)
 
 
 @symmetrised.register
