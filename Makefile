@@ -65,7 +65,7 @@ accuracy: $(VENV)/.has-bench $(VENV)/.has-test
 
 # Runs every notebook. ARGS=--inplace also saves their outputs.
 examples: $(VENV)/.has-examples
-	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --timeout 900 $(ARGS) examples/*.ipynb
+	ls examples/*.ipynb | PATH="$(abspath $(BIN)):$$PATH" xargs -P 2 -n 1 jupyter execute --timeout 900 $(ARGS)
 
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
