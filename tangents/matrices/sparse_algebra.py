@@ -19,7 +19,13 @@ from tangents.matrices.dispatch.rescaled import paired
 from tangents.matrices.dispatch.table import BY_CLASS, BY_ENTRIES, PairOperation, Plan, built_in
 from tangents.matrices.inverse import Inverse, inverted, opened
 from tangents.matrices.patterns import SparsePattern
-from tangents.matrices.sparse_matrix import AbstractSparse, SparseMatrix, as_sparse, traced_places
+from tangents.matrices.sparse_matrix import (
+    AbstractSparse,
+    SparseMatrix,
+    as_sparse,
+    summed_terms,
+    traced_places,
+)
 from tangents.matrices.sparse_symmetric import FactorisedSparse, SparseSymmetric, on_both_sides
 
 
@@ -53,7 +59,7 @@ def _terms_of_product(
 def _product(A: AbstractSparse, B: AbstractSparse, symmetric: bool = False) -> AbstractSparse:
     a, b = A.as_general(), B.as_general()
     pattern, terms = _terms_of_product(a.pattern, b.pattern, symmetric)
-    values = products.multiply(terms, len(pattern), a.values, b.values[:, None])[:, 0]
+    values = summed_terms(terms, pattern, a.values, b.values)
     return SparseSymmetric(values, pattern) if symmetric else SparseMatrix(values, pattern)
 
 

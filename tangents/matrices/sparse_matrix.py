@@ -12,6 +12,7 @@ import scipy.sparse
 from jax import lax
 from jaxtyping import Array
 
+from tangents.core.batching import vectorize
 from tangents.core.errors import TangentError
 from tangents.core.registry import Shortcuts, adopted, is_embedded, register
 from tangents.core.staging import eagerly_if_known
@@ -100,6 +101,15 @@ def _terms_of(pattern: SparsePattern, is_mirrored: bool) -> products.Terms:
     )
 
 
+def summed_terms(terms: products.Terms, pattern: SparsePattern, a: Array, b: Array) -> Array:
+    """The values on `pattern` that the terms make of two vectors, or of two batches of them."""
+
+    def one(a: Array, b: Array) -> Array:
+        return products.multiply(terms, len(pattern), a, b[:, None])[:, 0]
+
+    return vectorize(one, 1, 1)(a, b)
+
+
 @patterns.cached
 def _transposition(pattern: SparsePattern) -> tuple[SparsePattern, products.Terms]:
     """As a product, since XLA would take seconds to move constant values while it compiles."""
@@ -173,8 +183,8 @@ class SparseMatrix(AbstractSparse):
 
     def transpose(self) -> AbstractMatrix:
         pattern, terms = _transposition(self.pattern)
-        values = products.multiply(terms, len(pattern), self.values, jnp.ones((1, 1), self.dtype))
-        return SparseMatrix(values[:, 0], pattern)
+        values = summed_terms(terms, pattern, self.values, jnp.ones(1, self.dtype))
+        return SparseMatrix(values, pattern)
 
     def solve_columns(self, x: Array) -> Array:
         if not _has_substitution(self.pattern):

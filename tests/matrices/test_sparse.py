@@ -248,3 +248,14 @@ def test_product_with_too_many_terms_is_refused():
     row = tg.SparseMatrix.from_matrix(np.ones((1, 20_000)))
     with pytest.raises(tg.TangentError, match="400,000,000 terms"):
         row.T @ row
+
+
+def test_batches_are_transposed_and_multiplied():
+    rng = np.random.default_rng(0)
+    pattern = tg.SparsePattern([0, 0, 1, 2], [0, 2, 1, 0], (3, 3))
+    A, B = (tg.SparseMatrix(rng.normal(size=(*batch, 4)), pattern) for batch in ((2, 1), (3,)))
+    a, b = np.asarray(tg.to_dense(A)), np.asarray(tg.to_dense(B))
+    assert_close(tg.to_dense(A.mT), a.mT)
+    assert_close(tg.to_dense(tg.matmul(A, B)), a @ b)
+    assert_close(tg.to_dense(tg.congruence(A, B)), b @ a @ b.mT)
+    assert_close(tg.trace_product(A, B), np.einsum("...ij,...ji", a, b))
