@@ -132,11 +132,16 @@ def test_invalid_member_gives_nan_for_itself_alone(name):
         return [(value, pullback(jnp.ones(2))[0]) for value, pullback in pairs]
 
     clean = run(p.cov)
+    # A pivot of zero, or an infinite precision, leaves a singular Gaussian, which has samples.
+    singular = {"cholesky": -1, "kronecker": -1, "inverse_low_rank": np.inf}.get(name)
     for fault in (-1, np.nan, np.inf):
-        for (value, gradient), expected in zip(run(spoil(p.cov, name, fault)), clean, strict=True):
+        found = run(spoil(p.cov, name, fault))
+        assert_close(*jax.tree.map(lambda x: x[0], (found, clean)))
+        if fault == singular:
+            assert np.isfinite(found.pop()[0][1])
+        for value, gradient in found:
             assert np.isnan(value[1])
             assert all(np.isnan(leaf[1]).any() for leaf in jax.tree.leaves(gradient))
-            assert_close(*jax.tree.map(lambda x: x[0], ((value, gradient), expected)))
 
 
 @pytest.mark.covering("cholesky")
