@@ -141,8 +141,10 @@ def constant_bytes(text):
 
 
 def assert_small_and_shallow(
-    work, *args, is_sparse=False, most_steps=MOST_STEPS, has_jaxs_casts=False
+    work, *args, is_sparse=False, is_job=False, most_steps=MOST_STEPS, has_jaxs_casts=False
 ):
+    """A job, such as a search, holds many factorisations, and may have twice the text."""
+
     def total(*args):
         return sum(jnp.sum(y.astype(float)) for y in jax.tree.leaves(work(*args)))
 
@@ -150,7 +152,7 @@ def assert_small_and_shallow(
     for text in (for_cuda, for_tpu):
         constants, size, steps = constant_bytes(text), len(text), longest_loop(text)
         assert constants < (2 * MOST_BYTES if is_sparse else SIZE)
-        assert size < MOST_BYTES * (6 if is_sparse else 1)
+        assert size < MOST_BYTES * (6 if is_sparse else 2 if is_job else 1)
         assert steps <= most_steps
         calls_back = "@lapack" in text or "callback" in text or "@tangents" in text
         assert not calls_back
@@ -167,6 +169,7 @@ def test_program_is_small_and_shallow(name, operation):
         shapes(name),
         VECTOR,
         is_sparse="sparse" in name,
+        is_job=operation == "searches",
         most_steps=SIZE if (name, operation) in FIND_A_RANK else MOST_STEPS,
         has_jaxs_casts=operation in ("sample", "steps"),
     )
@@ -199,7 +202,7 @@ JOBS = {
 @pytest.mark.parametrize("name", JOBS)
 def test_whole_job_is_small_and_shallow(name):
     has_gamma = name in ("student", "wishart") and jax.__version_info__ >= (0, 11)
-    assert_small_and_shallow(JOBS[name], VECTOR, has_jaxs_casts=has_gamma)
+    assert_small_and_shallow(JOBS[name], VECTOR, is_job=True, has_jaxs_casts=has_gamma)
 
 
 def test_the_bounds_can_fail():
