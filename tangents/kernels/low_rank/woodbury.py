@@ -140,7 +140,8 @@ _smallest_kernel = Kernel("places_of_smallest", "n->#k", _places_of_smallest)
 def _smallest(scores: Array, count: int) -> tuple[Array, Array]:
     """A mask that leaves out the `count` smallest scores, and their indices."""
     (indices,) = _smallest_kernel(lax.stop_gradient(scores), k=count)
-    places = jnp.arange(len(scores), dtype=jnp.int32)
+    # The zeros give the places the sharding of the scores.
+    places = jnp.arange(len(scores), dtype=jnp.int32) + jnp.zeros_like(scores, jnp.int32)
     return jnp.all(places[:, None] != indices[None], axis=1), indices
 
 
