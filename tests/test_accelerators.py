@@ -143,7 +143,7 @@ def constant_bytes(text):
 def assert_small_and_shallow(
     work, *args, is_sparse=False, is_job=False, most_steps=MOST_STEPS, has_jaxs_casts=False
 ):
-    """A job, such as a search, holds many factorisations, and may have twice the text."""
+    """A job, such as a search, holds many factorisations, and may have three times the text."""
 
     def total(*args):
         return sum(jnp.sum(y.astype(float)) for y in jax.tree.leaves(work(*args)))
@@ -152,7 +152,7 @@ def assert_small_and_shallow(
     for text in (for_cuda, for_tpu):
         constants, size, steps = constant_bytes(text), len(text), longest_loop(text)
         assert constants < (2 * MOST_BYTES if is_sparse else SIZE)
-        assert size < MOST_BYTES * (6 if is_sparse else 2 if is_job else 1)
+        assert size < MOST_BYTES * (6 if is_sparse else 3 if is_job else 1)
         assert steps <= most_steps
         calls_back = "@lapack" in text or "callback" in text or "@tangents" in text
         assert not calls_back

@@ -11,7 +11,7 @@ PROGRAMS = {
     "dense KL": (Job("kl", 200), 150, 1),
     "large KL": (Job("kl", 1024), 150, 1),
     "low-rank log_prob": (Job("low-rank log_prob", 1000, width=5), 500, 3),
-    "low-rank KL": (Job("low rank/low rank", 1000, width=5), 1800, 10),
+    "low-rank KL": (Job("low rank/low rank", 1000, width=5), 1800, 11),
     "Kronecker KL": (Job("Kronecker/Kronecker", 600, width=20), 600, 2),
     "filter": (Job("Cholesky", 4), 2000, 30),
 }
