@@ -137,6 +137,7 @@ class SparseSymmetric(AbstractSparse):
             whole = require_square(SparseMatrix.from_matrix(A), "SparseSymmetric.from_matrix")
             pattern, lower, upper = _both_triangles(whole)
             deviations = jnp.sqrt(jnp.abs(jax.lax.stop_gradient(whole.diagonal())))
+            # `on_both_sides` would compile a program that keeps copies of the pattern in memory.
             scales = take(deviations, pattern.rows) * take(deviations, pattern.columns)
             size = jnp.maximum(scales, jnp.abs(lower))
             faults = jnp.abs(lower - upper) > ASYMMETRY_TOLERANCE * size
