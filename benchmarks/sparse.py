@@ -7,7 +7,8 @@ import sys
 import numpy as np
 import scipy.sparse
 
-WORK = ("field", "field variances", "InstEval", "Poisson field", "restricted field", "ridged field")
+ON_GRIDS = ("Poisson field", "restricted field", "ridged field")
+WORK = ("field", "field variances", "InstEval", "REML", *ON_GRIDS)
 
 
 def field(n):
@@ -41,6 +42,22 @@ def _evidence(job):
     return jax.value_and_grad(evidence), [np.ones(2), y.astype(float)]
 
 
+def _reml(rows, groups=6):
+    """The restricted likelihood of an intercept and a few groups, with its gradient."""
+    import jax
+
+    import tangents as tg
+
+    design = np.column_stack([np.ones(rows), np.eye(groups)[np.arange(rows) % groups]])
+    H = tg.SparseMatrix.from_matrix(design)
+
+    def evidence(variances, y):
+        cov = tg.BlockDiagonal([tg.Flat(1), tg.ScaledIdentity(variances[0], groups)])
+        return tg.MvNormal(0, cov).update(H, y, tg.ScaledIdentity(variances[1], rows))[1]
+
+    return jax.value_and_grad(evidence), [np.ones(2), np.random.default_rng(0).normal(size=rows)]
+
+
 def _ours(job):
     import jax
 
@@ -58,7 +75,9 @@ def _ours(job):
             return [prior.update(Z, y, tg.ScaledIdentity(1, len(y)))[1]]
 
         args = [np.ones(Z.shape[1]), np.asarray(y - X @ np.linalg.lstsq(X, y)[0], float)]
-    elif job.work in WORK[3:]:
+    elif job.work == "REML":
+        run, args = _reml(job.n)
+    elif job.work in ON_GRIDS:
         run, args = _evidence(job)
     else:
         precision, x = field(job.n)

@@ -42,9 +42,18 @@ FIRST_CALLS = {
     "StateSpace.log_prob, 4 states, dense noise on 2": Job(
         "series, dense noise", STEPS, batch=(4, 2)
     ),
+    "REML with an intercept and six groups": Job("REML", 30),
     "log_prob of a 50 × 50 field": Job("field", 50**2),
     "its laplace with Poisson terms": Job("Poisson field", 50**2),
     "log_prob of a 316 × 316 field": Job("field", 316**2),
+    "variational of 1,000 binary outcomes under a Matérn process": Job(
+        "variational: binary outcomes under a Matérn process", 1000
+    ),
+}
+TRAINING = {
+    "128 of low rank, n = 32, rank 4": "low-rank step",
+    "a Kronecker product of two factors of size 64": "Kronecker step",
+    "32 posteriors of a chain of 100 blocks of size 8": "chain step",
 }
 STATE_SIZES = [(2, 1), (4, 1), (8, 4), (13, 1), (32, 16)]
 BANDS = [(10**6, 1), (10**6, 4), (10**5, 16), (10**4, 100), (90_000, 300)]
@@ -102,6 +111,17 @@ def eager():
         for work, mode in itertools.product(("kl", "log_prob"), ("eager value", "eager gradient")):
             ours, cells = compare(workers, Job(work, 5, mode=mode), ["NumPyro"])
             row(f"{work}, {mode}", duration(ours.seconds[0]), *cells)
+
+
+def training():
+    title = "A sample and the KL to the prior, with every gradient, in float32"
+    header(title, "q", "tangents", "first call", "ours over the same by hand")
+    for name, work in TRAINING.items():
+        with Workers() as workers:
+            job = Job(work, 0, "float32")
+            ours, theirs = workers.time(["tangents", "by hand"], job)
+        check_agreement(job, ours, theirs)
+        row(name, *_costs(ours)[:2], _times_as_long(ours, theirs))
 
 
 def scale():
@@ -273,6 +293,7 @@ def main():
         headline,
         first_calls,
         eager,
+        training,
         scale,
         grid,
         bands,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import growth, series, sparse, variational
+from benchmarks import growth, series, sparse, training, variational
 from benchmarks.workloads import function, inputs
 
 TIME_LIMIT = 180
@@ -96,6 +96,8 @@ def runner(library, job):
         return lambda: series.prepare(library, job)
     if job.work in variational.WORK:
         return lambda: variational.prepare(job)
+    if job.work in training.WORK:
+        return lambda: training.prepare(library, job)
     if library == "LAPACK":
         return lambda *arrays: lambda: [function(library, job.work)(*arrays)]
     return (torch_runner if library == "PyTorch" else jax_runner)(function(library, job.work), job)
@@ -132,7 +134,8 @@ def load(library, job, nearness):
     """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
         prepare = runner(library, job)
-        own_inputs = job.sizes or job.work in sparse.WORK + series.WORK + variational.WORK
+        sections = sparse, series, training, variational
+        own_inputs = job.sizes or any(job.work in section.WORK for section in sections)
         _runs[:] = [prepare() if own_inputs else prepare(*inputs(job, near)) for near in nearness]
         start = time.perf_counter()
         results = _runs[0]()
