@@ -4,13 +4,15 @@ This is the whole public surface, with the modules `processes`, `protocol`, `tes
 `interop`.
 """
 
-from tangents._moved import keep_old_paths as _keep_old_paths
+from tangents import protocol as _protocol
+from tangents._pickles import open_released_pickles as _open_released_pickles
 from tangents.core import registry as _registry
 from tangents.core.checks import check_tangent
 from tangents.core.conversions import project_tangent, pushforward, to_dense, to_natural
 from tangents.core.custom_jvp import custom_jvp
 from tangents.core.custom_vjp import custom_vjp, projected
 from tangents.core.errors import NotPositiveDefiniteError, TangentError, TangentMismatchError
+from tangents.core.exporting import publish as _publish
 from tangents.core.exporting import register_for_export as _register_for_export
 from tangents.core.kinds import Natural, NoTangent, NotImplementedTangent, Outer, Thunk, ZeroTangent
 from tangents.core.projection import accumulate, project
@@ -18,8 +20,6 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.resolve import zero_tangent
 from tangents.core.structural import Structural
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.conditioning.conditioned import Conditioned
-from tangents.distributions.conditioning.product import product
 from tangents.distributions.divergences.kl import (
     cross_entropy,
     explain_kl,
@@ -29,44 +29,42 @@ from tangents.distributions.divergences.kl import (
 from tangents.distributions.divergences.renyi import renyi_divergence
 from tangents.distributions.divergences.wasserstein import wasserstein2
 from tangents.distributions.free.parameters import constrained, log_jacobian, unconstrained
-from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.members import broadcast
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.series.state_space import SmoothedPath, StateSpace
-from tangents.distributions.series.stationary import stationary
+from tangents.distributions.product import product
+from tangents.distributions.state_space import SmoothedPath, StateSpace
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import InverseWishart, Wishart
+from tangents.inference.series.stationary import stationary
 from tangents.kernels.xla.native import has_native_kernels
-from tangents.matrices import (
-    AbstractMatrix,
-    AbstractPDMatrix,
-    BlockDiagonal,
-    BlockTridiagonal,
-    Cholesky,
-    Diagonal,
-    Flat,
-    Hermitian,
-    Intrinsic,
-    Inverse,
-    Kronecker,
-    LowRank,
-    LowRankPlusDiagonal,
-    PDMat,
-    Quasiseparable,
-    ScaledIdentity,
-    Semidefinite,
-    SparseMatrix,
-    SparsePattern,
-    SparseSymmetric,
-    Symmetric,
-    SymmetricBanded,
-    Triangular,
-    TriangularBanded,
-)
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.positive import AbstractPDMatrix
 from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.banded.block_tridiagonal import BlockTridiagonal
+from tangents.matrices.banded.symmetric import SymmetricBanded
+from tangents.matrices.banded.triangular import TriangularBanded
+from tangents.matrices.blocks.matrix import BlockDiagonal
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.dense.semidefinite import Semidefinite
+from tangents.matrices.dense.symmetric import Hermitian, Symmetric
+from tangents.matrices.dense.triangular import Triangular
+from tangents.matrices.diagonal.matrix import Diagonal, ScaledIdentity
 from tangents.matrices.dispatch.algebra import add, congruence, inv, matmul, scale, trace_product
 from tangents.matrices.dispatch.table import register_pair
+from tangents.matrices.implicit.conditioned import Conditioned
+from tangents.matrices.implicit.restricted import Restricted
+from tangents.matrices.improper.flat import Flat
+from tangents.matrices.improper.intrinsic import Intrinsic
+from tangents.matrices.inverse import Inverse
+from tangents.matrices.kronecker.matrix import Kronecker
+from tangents.matrices.low_rank.gram import LowRank
+from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
+from tangents.matrices.series.matrix import Quasiseparable
+from tangents.matrices.sparse.matrix import SparseMatrix
+from tangents.matrices.sparse.patterns import SparsePattern
+from tangents.matrices.sparse.symmetric import SparseSymmetric
 from tangents.rules.eigen import eig, eigh
 from tangents.rules.functions import expmh, funmh, logmh, powmh, sqrtmh
 from tangents.rules.inner import dot, vdot
@@ -84,10 +82,9 @@ from tangents.rules.linalg import (
 
 # isort: split
 # It is written on the names above, as a type of your own would be.
-from tangents.sum_of_kroneckers import SumOfKroneckers
+from tangents.sum_of_kroneckers.matrix import SumOfKroneckers
 
 _registry.seal()
-_keep_old_paths()
 
 __all__ = [  # noqa: RUF022 (grouped by topic)
     # Tangent kinds
@@ -200,4 +197,6 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "log_jacobian",
 ]
 
+_publish(globals())
+_open_released_pickles(vars(_protocol) | globals())
 _register_for_export("tangents", map(globals().get, __all__))

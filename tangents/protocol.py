@@ -5,7 +5,7 @@
 
 from tangents.core.batching import align_batches
 from tangents.core.errors import is_formable
-from tangents.distributions.conditioning.posterior import Posterior
+from tangents.core.exporting import publish as _publish
 from tangents.kernels.arrays import nan_unless
 from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices.abstract.base import Balanced
@@ -14,6 +14,7 @@ from tangents.matrices.abstract.definite import definite, marginal_of
 from tangents.matrices.abstract.linear import AbstractLinearMatrix
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.dispatch.coupling import plan_trace
+from tangents.matrices.dispatch.posterior import Posterior
 from tangents.matrices.dispatch.rescaled import plan_by_asking
 from tangents.matrices.dispatch.table import Plan
 from tangents.matrices.inverse import inverted
@@ -42,3 +43,6 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "plan_trace",
     "Posterior",
 ]
+
+
+_publish(globals())

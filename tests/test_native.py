@@ -12,7 +12,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 import tangents as tg
 from tangents.kernels.xla import native
-from tangents.matrices import patterns
+from tangents.matrices.sparse import patterns
 from tests.adversarial.platforms import forget_methods
 from tests.zoo import Maker, assert_close, graph
 

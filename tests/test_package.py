@@ -1,6 +1,7 @@
 """The package's layering, and the code in its documentation."""
 
 import ast
+import doctest
 import importlib
 import inspect
 import json
@@ -21,9 +22,11 @@ LAYERS = [
     "core",
     "matrices",
     "rules",
+    "inference",
     "distributions",
     "processes",
     "protocol",
+    "sum_of_kroneckers",
     "testing",
     "optim",
     "interop",
@@ -68,15 +71,15 @@ def dependencies(module):
 def test_modules_have_no_cycle():
     """A late lookup on a package counts as an import of it, and so of all that it imports."""
     graph = {module: set(dependencies(module)) for module in SOURCES}
-    # That file stands on the public names as a user's would, and is exported after them.
-    graph["tangents"].remove("tangents.sum_of_kroneckers")
+    # That type stands on the public names as a user's would, and is exported after them.
+    graph["tangents"].remove("tangents.sum_of_kroneckers.matrix")
     order = list(TopologicalSorter(graph).static_order())
     assert order.index("tangents.matrices.abstract.base") < order.index(
-        "tangents.matrices.diagonal"
+        "tangents.matrices.diagonal.matrix"
     )
     for module, path in SOURCES.items():
         hidden = re.search(r"importlib|__import__|__subclasses__|sys\.modules\[", path.read_text())
-        assert not hidden or module.endswith(("._extras", "._moved", ".xla.native")), path
+        assert not hidden or module.endswith(("._extras", "._pickles", ".xla.native")), path
 
 
 def test_private_members_of_matrices_stay_in_their_files():
@@ -112,6 +115,15 @@ def test_public_names_have_examples_and_precise_signatures(suffix):
         for function in filter(inspect.isroutine, members):
             for annotation in getattr(function, "__annotations__", {}).values():
                 assert not re.search(r"^typing.Any$|, typing.Any\]$", str(annotation)), function
+
+
+def test_examples_in_methods_run():
+    """A public class names its public module, so doctest does not look at its methods."""
+    runner, classes = doctest.DocTestRunner(), filter(inspect.isclass, vars(tg).values())
+    for cls, name in ((cls, name) for cls in classes for name in vars(cls) if name[0] != "_"):
+        text = getattr(getattr(cls, name, None), "__doc__", None) or ""
+        runner.run(doctest.DocTestParser().get_doctest(text, {}, name, None, None))
+    assert runner.tries and not runner.failures
 
 
 def test_import_changes_no_setting_and_needs_no_extra():

@@ -31,7 +31,7 @@ from tangents.core.terms import (
 )
 from tangents.core.trees import is_inexact, is_leaf, open_node, push_forward, split
 from tangents.kernels.arrays import cast, epsilon, matmul, plus
-from tangents.kernels.dense import general
+from tangents.kernels.linalg import general
 
 JACOBIAN_LIMIT = 2**26
 

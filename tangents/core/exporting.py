@@ -1,4 +1,4 @@
-"""Our pytrees in programs that `jax.export` serialises."""
+"""The names by which pickles and exported programs know our classes."""
 
 import pickle
 from collections.abc import Iterable
@@ -31,3 +31,12 @@ def _pickled(cls: type, static: Any) -> bytes:
     empty = [flatten(None)[1] for x in fields(cls) if not x.metadata.get("static")]
     build = type(flatten(None)[1]).from_node_data_and_children
     return pickle.dumps(build(jax.tree_util.default_registry, (cls, static), empty).unflatten([]))
+
+
+def publish(module: dict[str, Any]) -> None:
+    """Have pickles name each object of a public module's `__all__` by that module.
+
+    The file that defines it can then move freely.
+    """
+    for name in module["__all__"]:
+        module[name].__module__ = module["__name__"]

@@ -16,10 +16,10 @@ from tangents.core.errors import TangentError
 from tangents.core.registry import is_registered, register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_array, is_traced
-from tangents.distributions.arguments import as_covariance
 from tangents.distributions.members import members
-from tangents.distributions.validation import validated
 from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.covariance.arguments import as_covariance
+from tangents.matrices.covariance.validation import validated
 from tangents.matrices.reading.inputs import ArrayInput, as_array, common_dtype, with_precision
 from tangents.matrices.reading.labels import require_one_order
 

@@ -1,6 +1,7 @@
 """The multivariate normal distribution."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import log, pi
 from typing import Any, final
 
@@ -15,35 +16,38 @@ from tangents.core.errors import TangentError
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.distributions.affine import affine
-from tangents.distributions.arguments import as_covariance, as_linear_map
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.conditioning import coordinates, updating
-from tangents.distributions.conditioning.conditioned import Conditioned
-from tangents.distributions.conditioning.laplace import laplace
-from tangents.distributions.conditioning.masks import as_mask, masked_log_density, seen_entries
-from tangents.distributions.density import log_density
-from tangents.distributions.improper.anchoring import require_placed
-from tangents.distributions.improper.densities import (
+from tangents.distributions.improper import (
     improper_log_density,
     require_proper,
     restrict,
     restricted_entropy,
 )
-from tangents.distributions.improper.restricted import Restricted
-from tangents.distributions.singular import refuse_nan, with_density
-from tangents.distributions.validation import validated
-from tangents.distributions.validity import has_image, may_be_singular
-from tangents.distributions.variances import variances
-from tangents.distributions.variational.calls import expected, variational
+from tangents.inference.approximate.driver import approximate
+from tangents.inference.approximate.expected import expected, read_points
+from tangents.inference.approximate.laplace import at_mode
+from tangents.inference.approximate.variational import at_best_bound
+from tangents.inference.conditioning import coordinates, updating
+from tangents.inference.conditioning.masks import as_mask, masked_log_density, seen_entries
+from tangents.inference.variances import variances
 from tangents.kernels.arrays import nan_unless, plus
-from tangents.matrices import AbstractMatrix, Inverse
-from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, may_be_singular
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.derivatives import balanced_logdet
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.abstract.operators import innermost_parts
+from tangents.matrices.covariance.arguments import as_covariance, as_linear_map
+from tangents.matrices.covariance.density import log_density
+from tangents.matrices.covariance.equivalents import equivalent, without_factors
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.refusals import refuse_nan, with_density
+from tangents.matrices.covariance.validation import validated
+from tangents.matrices.covariance.validity import has_image
 from tangents.matrices.dispatch.algebra import inv
-from tangents.matrices.equivalents import equivalent, factorised, without_factors
-from tangents.matrices.inverse import held_precision, holds_inverse
-from tangents.matrices.lifted import with_roots
+from tangents.matrices.implicit.base import AbstractImplicit
+from tangents.matrices.implicit.restricted import Restricted
+from tangents.matrices.improper.intrinsic import require_placed
+from tangents.matrices.inverse import Inverse, held_precision, holds_inverse
 from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_array,
@@ -59,7 +63,7 @@ from tangents.matrices.reading.operands import (
     as_vectors,
     operation,
 )
-from tangents.rules.linalg import balanced_logdet, solve
+from tangents.rules.linalg import solve
 
 
 @final
@@ -133,7 +137,7 @@ class MvNormal(AbstractDistribution):
         information = _applied(self.cov, self.mean, True)
         with_density(information, "natural parameters", self.cov, points=self.mean)
         return information, inv(
-            without_factors(factorised(self.cov)) if may_be_singular(self.cov) else self.cov
+            without_factors(factorise(self.cov).matrix) if may_be_singular(self.cov) else self.cov
         )  # type: ignore[return-value]
 
     @property
@@ -283,7 +287,9 @@ class MvNormal(AbstractDistribution):
             TangentError: If the search for the mode does not converge, or ends at a saddle, or the
                 function is found not to be as above. Traced, the result is NaN.
         """
-        mean, cov, evidence = laplace(self.mean, self.cov, H, log_likelihood, width, start, dense)
+        mean, cov, evidence = approximate(
+            at_mode, self.mean, self.cov, H, log_likelihood, width, start, dense
+        )
         return MvNormal(mean, cov, validate=False), evidence
 
     def variational(
@@ -321,7 +327,10 @@ class MvNormal(AbstractDistribution):
             >>> round(float(q.mean[0]), 4), round(float(bound), 4)
             (0.6874, -0.7364)
         """
-        mean, cov, bound = variational(self.mean, self.cov, H, log_likelihood, points, start, dense)
+        method = partial(at_best_bound, read_points(points))
+        mean, cov, bound = approximate(
+            method, self.mean, self.cov, H, log_likelihood, 1, start, dense
+        )
         return MvNormal(mean, cov, validate=False), bound
 
     def expected(
@@ -370,23 +379,6 @@ class MvNormal(AbstractDistribution):
         return updating.reverse(self.mean, self.cov, A, b, noise)
 
 
-def _with_digits(found: Array, cov: Any, A: Any = None) -> Array:
-    if isinstance(cov, Conditioned):
-        message = (
-            "Rounding would decide these variances: the observations leave too small a share of "
-            "the prior's. Ask for a few at a time with `variance(A)`, which keeps twice the "
-            "digits, or use float64, or pass dense=True."
-        )
-        refuse_nan(found, (cov, A), message)
-    elif holds_improper(cov, Restricted):
-        message = (
-            "Rounding would decide these variances: the restrictions leave too small a share of a "
-            "vague prior's. Use float64, or a Flat prior in place of a large variance."
-        )
-        refuse_nan(found, (cov, A), message)
-    return found
-
-
 def as_sample_shape(shape: int | Sequence[int]) -> tuple[Any, ...]:
     """Each size is an integer, or a symbolic size from `jax.export`."""
     sizes = np.atleast_1d(np.asarray(shape, object))
@@ -399,7 +391,7 @@ def _log_prob(p: MvNormal, x: Array) -> Array:
     batch_shape([p, x[..., None]])
     if holds_improper(p.cov):
         return vectorize(improper_log_density, 1, 1, MATRIX)(x.astype(p.mean.dtype), p.mean, p.cov)
-    return vectorize(log_density, 1, MATRIX)(plus(x, -p.mean), factorised(p.cov))
+    return vectorize(log_density, 1, MATRIX)(plus(x, -p.mean), factorise(p.cov).matrix)
 
 
 @operation
@@ -414,25 +406,25 @@ def _masked_log_prob(p: MvNormal, x: Array, observed: Array) -> tuple[Array, Arr
 @operation
 def _applied(cov: Any, x: Array, inverse: bool) -> Array:
     """Σ x or Σ⁻¹ x, and NaN if Σ is not a valid covariance."""
-    A = factorised(cov)
+    A = factorise(cov).matrix
     image = (solve(A, x[..., None]) if inverse else A @ x[..., None])[..., 0]  # type: ignore[index]
     return nan_unless(jnp.isfinite(A.logdet())[..., None], image)
 
 
 @operation
 def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    cov = with_roots(as_matrix(p.cov))
-    root = cov.sampling_root()
+    cov = factorise(p.cov, "singular")
+    root = cov.matrix.sampling_root()
     noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
     draws = root.matmul_columns(noise)[..., 0]
-    return plus(p.mean, nan_unless(cov.semidefiniteness()[..., None], draws))
+    return plus(p.mean, nan_unless(cov.status.ok[..., None], draws))
 
 
 @operation
 def _entropy(p: MvNormal) -> Array:
     if holds_improper(p.cov, Restricted):
         return vectorize(restricted_entropy, 1, MATRIX)(p.mean, p.cov)
-    logdet = vectorize(balanced_logdet, MATRIX)(factorised(p.cov))
+    logdet = vectorize(balanced_logdet, MATRIX)(factorise(p.cov).matrix)
     entropy = (logdet + p.event_size * (1 + log(2 * pi))) / 2
     return jnp.broadcast_to(nan_unless(jnp.isfinite(logdet), entropy), p.batch_shape)
 
@@ -443,9 +435,18 @@ def _variance(p: MvNormal) -> Array:
     if (precision := held_precision(cov)) and cov.cost_of("diagonal") >= Cost.CHUNKED:
         cov = Inverse(as_result(precision))
     if holds_inverse(cov) and not may_be_singular(cov):
-        cov = with_roots(equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov)
+        cov = factorise(
+            equivalent(cov) if cov.cost_of("diagonal") is Cost.CHUNKED else cov, "singular"
+        ).matrix
     variances = cov.diagonal().astype(p.mean.dtype)
     # A filter's early states hold infinite variances, for the coordinates that are still flat.
     is_flat = jnp.any(jnp.isinf(variances), axis=-1) & may_be_singular(cov)
     valid = (jnp.all(variances >= 0, axis=-1) & (is_flat | has_image(cov)))[..., None]
     return jnp.broadcast_to(nan_unless(valid, variances), (*p.batch_shape, p.event_size))
+
+
+def _with_digits(found: Array, cov: Any, A: Any = None) -> Array:
+    for part in innermost_parts(cov):
+        if isinstance(part, AbstractImplicit):
+            refuse_nan(found, (cov, A), part.lost_digits)
+    return found

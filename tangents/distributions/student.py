@@ -12,23 +12,24 @@ from jaxtyping import Array, PRNGKeyArray
 
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.staging import eagerly_if_known
-from tangents.distributions.arguments import as_covariance
 from tangents.distributions.base import AbstractDistribution
-from tangents.distributions.conditioning import coordinates
-from tangents.distributions.density import unless_infinite
 from tangents.distributions.normal import MvNormal, as_sample_shape
-from tangents.distributions.singular import with_density
-from tangents.distributions.validity import may_be_singular, spoiled_unless
+from tangents.inference.conditioning import coordinates
 from tangents.kernels.arrays import align, epsilon, nan_unless, plus, times
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio
-from tangents.kernels.units import log_of_power, power_of_two, quotient, unit_of_deviation
-from tangents.matrices import AbstractMatrix
-from tangents.matrices.abstract.base import MatrixLike
-from tangents.matrices.equivalents import factorised
+from tangents.kernels.units import log_of_power, quotient, unit_of_deviation
+from tangents.kernels.xla.exponents import power_of_two
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, may_be_singular
+from tangents.matrices.abstract.derivatives import balanced_logdet
+from tangents.matrices.covariance.arguments import as_covariance
+from tangents.matrices.covariance.density import unless_infinite
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.refusals import with_density
+from tangents.matrices.covariance.validity import nan_unless_valid
+from tangents.matrices.forms import invquad_rule
 from tangents.matrices.reading.inputs import ArrayInput, as_array, as_indices, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, as_result, operation
-from tangents.rules.linalg import balanced_logdet, invquad_rule
 
 
 @final
@@ -157,7 +158,7 @@ def _log_density(df: Array, offset: Array, scale: AbstractMatrix) -> Array:
 def _log_prob(p: MvStudentT, x: Array) -> Array:
     p, x = in_common_precision(p, x)
     batch_shape([p, x[..., None]])
-    return vectorize(_log_density, 0, 1, MATRIX)(p.df, plus(x, -p.loc), factorised(p.scale))
+    return vectorize(_log_density, 0, 1, MATRIX)(p.df, plus(x, -p.loc), factorise(p.scale).matrix)
 
 
 @operation
@@ -201,8 +202,8 @@ def _widened(p: MvStudentT, indices: Any, values: Array, rest: MvNormal) -> tupl
         places = jnp.concatenate([fixed, as_indices(coordinates.other_indices(indices, n))])
         whole = vectorize(lambda *parts: jnp.concatenate(parts), 1, 1)(values, rest.mean)
         offset, scale = plus(whole[..., jnp.argsort(places)], -p.loc), p.scale
-    squares, unit = vectorize(_squares, 1, MATRIX)(offset, factorised(scale))
+    squares, unit = vectorize(_squares, 1, MATRIX)(offset, factorise(scale).matrix)
     df, squares = align(_finite(p.df), squares * power_of_two(2 * unit, p.df.dtype))
     factor = quotient(df + squares, df + len(fixed))
     widened = as_matrix(rest.cov).positive_multiple(factor, jnp.sqrt(factor))
-    return nan_unless(p.df > 0, p.df + len(fixed)), spoiled_unless(p.df > 0, as_result(widened))
+    return nan_unless(p.df > 0, p.df + len(fixed)), nan_unless_valid(p.df > 0, as_result(widened))

@@ -25,13 +25,9 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_traced
-from tangents.distributions.arguments import as_covariance
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.normal import as_sample_shape
-from tangents.distributions.singular import with_density
 from tangents.distributions.student import log_gamma_draws
-from tangents.distributions.validation import validated
-from tangents.distributions.validity import spoiled_unless
 from tangents.kernels.arrays import (
     at_least,
     diagonal_matrix,
@@ -42,17 +38,19 @@ from tangents.kernels.arrays import (
     times,
 )
 from tangents.kernels.gamma import digamma_over_log, log_gamma_ratio, remainder
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse
-from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.operators import innermost_parts
+from tangents.matrices.covariance.arguments import as_covariance
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.refusals import with_density
+from tangents.matrices.covariance.validation import validated
+from tangents.matrices.covariance.validity import nan_unless_valid
+from tangents.matrices.dense.cholesky import Cholesky
 from tangents.matrices.dispatch.table import KL
-from tangents.matrices.equivalents import factorised
-from tangents.matrices.inverse import inverted
-from tangents.matrices.lifted import with_roots
+from tangents.matrices.inverse import Inverse, inverted
 from tangents.matrices.reading.inputs import ArrayInput, in_common_precision
 from tangents.matrices.reading.operands import as_matrix, as_result, operation
-from tangents.rules.linalg import balanced_logdet
 
 
 class AbstractWishart(AbstractDistribution):
@@ -184,7 +182,7 @@ class InverseWishart(AbstractWishart):
 @operation
 def _multiple(A: Any, factor: Array) -> Any:
     multiple = as_result(as_matrix(A).positive_multiple(factor, jnp.sqrt(factor)))
-    return spoiled_unless(as_matrix(A).semidefiniteness(), multiple)
+    return nan_unless_valid(as_matrix(A).semidefiniteness(), multiple)
 
 
 @operation
@@ -192,7 +190,7 @@ def _variances(scale: Any, of_own: Array, of_diagonal: Array) -> Array:
     """`of_own` Sᵢⱼ² + `of_diagonal` Sᵢᵢ Sⱼⱼ, for the scale S."""
 
     def one(A: Any, of_own: Array, of_diagonal: Array) -> Array:
-        S = with_roots(as_matrix(A)).checked_dense()
+        S = factorise(A, "singular").matrix.checked_dense()
         crossed = (of_diagonal * jnp.diagonal(S))[:, None] * jnp.diagonal(S)[None]
         return nan_unless(as_matrix(A).semidefiniteness(), of_own * S * S + crossed)
 
@@ -238,7 +236,7 @@ def _spread(weight: Array, size: Array | float, P: Any, Q: Any) -> Array:
     """
     A, n, fixed = as_matrix(P), as_matrix(P).matrix_shape[0], lax.stop_gradient(weight)
     zero, factor = jnp.zeros(n, A.dtype), size / fixed
-    log_ratio = balanced_logdet(factorised(P)) - balanced_logdet(factorised(Q))
+    log_ratio = factorise(P).logdet() - factorise(Q).logdet()
     parts = map(as_matrix, innermost_parts(A))
     if A.cost_of("logdet") is Cost.DENSE or all(x.implements("positive_multiple") for x in parts):
         D = KL(as_result(A.positive_multiple(factor, jnp.sqrt(factor))), Q, zero, zero).run()
@@ -255,12 +253,12 @@ def _spread(weight: Array, size: Array | float, P: Any, Q: Any) -> Array:
 def _log_prob(p: AbstractWishart, x: Any) -> Array:
     pair = (x, p.scale) if isinstance(p, Wishart) else (p.scale, x)
     spread = _spread(p.df, 1.0, *pair)
-    return _constant(p) - spread - (p.n + 1) / 2 * balanced_logdet(factorised(x))
+    return _constant(p) - spread - (p.n + 1) / 2 * factorise(x).logdet()
 
 
 def _expected_logdet(p: AbstractWishart) -> Array:
     of_df = p.n * jnp.log(p.df) + _log_excess(p)
-    logdet = balanced_logdet(factorised(p.scale))
+    logdet = factorise(p.scale).logdet()
     return nan_unless(jnp.isfinite(logdet), logdet + (of_df if isinstance(p, Wishart) else -of_df))
 
 
@@ -278,7 +276,7 @@ def _kl_divergence(p: AbstractWishart, q: AbstractWishart) -> Array:
 def _bartlett(p: AbstractWishart, key: PRNGKeyArray, shape: tuple[int, ...]) -> Cholesky:
     """A draw of Wishart's W, which is X or X⁻¹. Its factor is the scale's times a random one."""
     require_formable((p.n, p.n), p.scale)
-    scale = factorised(p.scale)
+    scale = factorise(p.scale).matrix
     root = (scale if isinstance(p, Wishart) else inverted(scale)).cholesky().to_dense()
     for_normal, for_gamma = jax.random.split(key)
     below = jax.random.normal(for_normal, (*shape, *p.batch_shape, p.n, p.n), p.df.dtype)

@@ -20,7 +20,7 @@ from numpyro.primitives import plate
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.distributions.members import broadcast, members
-from tangents.matrices import AbstractMatrix
+from tangents.matrices.abstract.base import AbstractMatrix
 
 
 def _extends(cls: Any, applies: Callable[..., bool]) -> Callable[[Callable[..., Any]], None]:

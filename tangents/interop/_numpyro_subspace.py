@@ -8,14 +8,15 @@ from jaxtyping import Array
 from numpyro.distributions import constraints, transforms
 
 from tangents.core.batching import MATRIX, vectorize
-from tangents.distributions.improper.anchoring import anchored
-from tangents.distributions.improper.restricted import Restricted
-from tangents.distributions.improper.subspace import row_basis
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import diagonal, epsilon, matmul, plus
-from tangents.kernels.dense.triangular import solve_triangular
-from tangents.kernels.units import power_of_two, sum_of_logs, unit_of_deviation
+from tangents.kernels.linalg.triangular import solve_triangular
+from tangents.kernels.units import sum_of_logs, unit_of_deviation
+from tangents.kernels.xla.exponents import power_of_two
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.implicit.restricted import Restricted
+from tangents.matrices.improper.subspace import row_basis
 
 
 class OnSubspace(constraints.Constraint):
@@ -138,7 +139,11 @@ transforms.biject_to.register(OnSubspace, ToSubspace)
 def support_of(p: MvNormal) -> constraints.Constraint:
     if not holds_improper(p.cov, Restricted):
         return constraints.real_vector
-    rows = vectorize(lambda cov: anchored(cov, p.mean.dtype).rows, MATRIX)(p.cov)
+
+    def rows_of(cov: Any) -> Array:
+        return factorise(cov, "improper", p.mean.dtype).all_directions(p.mean.dtype).rows
+
+    rows = vectorize(rows_of, MATRIX)(p.cov)
     if not rows.shape[-2]:
         return constraints.real_vector
     return OnSubspace(rows, matmul(rows, p.mean[..., None])[..., 0])

@@ -18,8 +18,10 @@ from tangents.distributions.free.parameters import (
     log_jacobian,
     unconstrained,
 )
-from tangents.matrices import AbstractMatrix, Cholesky, Inverse, PDMat
-from tangents.matrices.inverse import inverted
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.inverse import Inverse, inverted
 
 
 def held_as(like: Any, A: AbstractMatrix) -> AbstractMatrix:

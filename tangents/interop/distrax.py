@@ -11,16 +11,21 @@ from tangents.core.errors import TangentError
 from tangents.distributions.divergences.kl import kl_divergence
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import matmul
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix, Cholesky, Diagonal, PDMat
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.inverse import inverted
+from tangents.matrices.low_rank.thin import Thin
 from tangents.matrices.reading.operands import as_matrix
-from tangents.matrices.thin import Thin
 
 require("distrax", extra="distrax")
 
 import distrax
 from tensorflow_probability.substrates.jax.distributions import RegisterKL
+
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.abstract.positive import AbstractPDMatrix
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.diagonal.matrix import Diagonal
 
 __all__ = ["from_distrax", "to_distrax"]
 

@@ -12,28 +12,26 @@ from tangents.core.errors import NotPositiveDefiniteError, TangentError
 from tangents.core.staging import compiled, eagerly_if_known
 from tangents.core.trees import is_traced
 from tangents.kernels.arrays import cast, promote
-from tangents.matrices import (
-    AbstractMatrix,
-    Diagonal,
-    LowRankPlusDiagonal,
-    PDMat,
-    ScaledIdentity,
-    Symmetric,
-    SymmetricBanded,
-    Triangular,
-)
 from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.linear import is_symmetric
 from tangents.matrices.abstract.operators import unchecked_add
+from tangents.matrices.dense.pdmat import hermitian_result
 from tangents.matrices.dispatch.algebra import add
-from tangents.matrices.pdmat import hermitian_result
+from tangents.matrices.low_rank.signed import SignedLowRank
 from tangents.matrices.reading.operands import as_matrix, as_operand, as_result
-from tangents.matrices.signed_low_rank import SignedLowRank
 from tangents.rules.linalg import diag, solve
 
 require("lineax", extra="lineax")
 
 import lineax as lx
+
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.banded.symmetric import SymmetricBanded
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.dense.symmetric import Symmetric
+from tangents.matrices.dense.triangular import Triangular
+from tangents.matrices.diagonal.matrix import Diagonal, ScaledIdentity
+from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 
 __all__ = ["StructuredSolver", "from_lineax", "to_lineax"]
 

@@ -14,22 +14,15 @@ from tangents.core.batching import MATRIX, align_batches, leaf_ranks
 from tangents.core.errors import TangentError
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.divergences.kl import kl_divergence
-from tangents.distributions.improper.restricted import Restricted
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.series.arguments import as_data, require_length
-from tangents.distributions.series.state_space import StateSpace
+from tangents.distributions.state_space import StateSpace
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import AbstractWishart, InverseWishart, Wishart
+from tangents.inference.series.arguments import as_data, require_length
 from tangents.interop._numpyro_subspace import support_of
 from tangents.kernels.arrays import nan_unless, times
-from tangents.matrices import (
-    AbstractMatrix,
-    Cholesky,
-    Diagonal,
-    LowRankPlusDiagonal,
-    PDMat,
-)
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.implicit.restricted import Restricted
 from tangents.matrices.reading.inputs import ArrayInput
 from tangents.matrices.reading.operands import as_matrix
 from tangents.rules.linalg import cholesky
@@ -42,6 +35,11 @@ from numpyro.distributions.kl import kl_divergence as numpyro_kl
 
 from tangents.interop import _numpyro_guides  # noqa: F401 (it extends NumPyro's guides)
 from tangents.interop._numpyro_support import Structured, held_as, structured
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.diagonal.matrix import Diagonal
+from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 
 __all__ = ["from_numpyro", "structured", "to_numpyro"]
 

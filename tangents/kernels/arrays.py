@@ -198,3 +198,15 @@ def while_loop(goes_on: Callable[[Any], Array], step: Callable[[Any], Any], stat
 def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
     """`jnp.stack`, which JAX 0.10 cannot map along a mesh's explicit axis if a part is constant."""
     return jnp.concatenate([jnp.expand_dims(x, axis) for x in arrays], axis)
+
+
+def halved_while(is_too_long: Callable[[Array], Array], length: Array) -> Array:
+    """The first of `length`, half of it, a quarter, … that is not too long, or has underflowed."""
+    tiny = jnp.finfo(length.dtype).tiny
+    return while_loop(lambda t: is_too_long(t) & (t > tiny), lambda t: t / 2, length)
+
+
+def without_derivatives(function: Callable[..., Any], *examples: Array) -> Callable[..., Any]:
+    """The same function with no derivative in what it closes over, so a loop on it needs none."""
+    closed, constants = jax.closure_convert(function, *examples)
+    return lambda *args: closed(*args, *lax.stop_gradient(constants))

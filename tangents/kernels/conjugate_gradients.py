@@ -1,18 +1,49 @@
 """Solving with a semidefinite matrix, by its products or as it stands. A failed solve is NaN."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import epsilon, matmul, nan_unless, symmetric_part, while_loop
-from tangents.kernels.dense.orthonormal import orthonormalise
+from tangents.kernels.arrays import (
+    cast,
+    epsilon,
+    matmul,
+    nan_unless,
+    squared_magnitude,
+    symmetric_part,
+    while_loop,
+)
+from tangents.kernels.linalg.orthonormal import orthonormalise
 from tangents.kernels.xla import lapack
 
 Product = Callable[[Array], Array]
 MOST_STEPS = 10_000
+
+
+class Iterate(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    squares: Array  # of the residual
+    is_positive: Array  # whether dᴴ A d > 0 for every direction d so far
+
+    @classmethod
+    def start(cls, b: Array) -> "Iterate":
+        return cls(0 * b, b, b, jnp.sum(squared_magnitude(b)), jnp.ones_like(b, bool, shape=()))
+
+    def advanced(self, apply: Product) -> "Iterate":
+        """After one step of conjugate gradients."""
+        image = apply(self.direction)
+        curvature = jnp.sum(self.direction.conj() * image).real
+        length = cast(self.squares / curvature, image.dtype)
+        residual = self.residual - length * image
+        squares = jnp.sum(squared_magnitude(residual))
+        direction = residual + cast(squares / self.squares, image.dtype) * self.direction
+        is_positive = self.is_positive & (curvature > 0)
+        return Iterate(self.x + length * self.direction, residual, direction, squares, is_positive)
 
 
 def _scales(diagonal: Array) -> Array:
@@ -30,23 +61,21 @@ def solve_iteratively(apply: Product, b: Array, diagonal: Array) -> Array:
     def solve(apply: Product, b: Array) -> Array:
         size = jnp.max(jnp.abs(scales * b), initial=0)
         b = scales * b / jnp.where(size == 0, 1, size)
-        start = jnp.sum(b * b)
+        first = Iterate.start(b)
+        start = first.squares
 
         def advance(state: Any) -> Any:
-            x, residual, direction, squares, best, least, steps = state
-            image = scales * apply(scales * direction)
-            length = squares / jnp.sum(direction * image)
-            x, residual = x + length * direction, residual - length * image
-            new = jnp.sum(residual * residual)
-            best, least = jnp.where(new < least, x, best), jnp.fmin(new, least)
-            return x, residual, residual + new / squares * direction, new, best, least, steps + 1
+            old, best, least, steps = state
+            new = old.advanced(lambda x: scales * apply(scales * x))
+            best = jnp.where(new.squares < least, new.x, best)
+            return new, best, jnp.fmin(new.squares, least), steps + 1
 
         def goes_on(state: Any) -> Array:
-            *_, squares, _, least, steps = state
+            squares, (least, steps) = state[0].squares, state[2:]
             has_run_away = ~(squares * u < least) | ((least < u * start) & (squares > 1e4 * least))
             return (least > (4 * u) ** 2 * start) & ~has_run_away & (steps < MOST_STEPS)
 
-        x = while_loop(goes_on, advance, (0 * b, b, b, start, 0 * b, start, 0))[4]
+        x = while_loop(goes_on, advance, (first, first.x, start, 0))[1]
         # The residual that the steps carry drifts away from the true one, so that is checked.
         error = jnp.linalg.norm(b - scales * apply(scales * x))
         return nan_unless(

@@ -4,16 +4,13 @@ Both tests work in units in which the given variances are 1, and start from fixe
 vectors. They can be fooled only by a matrix whose fault is orthogonal to those.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, DTypeLike
 
-from tangents.kernels.arrays import cast, epsilon, nan_unless, squared_magnitude, while_loop
-
-Product = Callable[[Array], Array]
+from tangents.kernels.arrays import cast, epsilon, squared_magnitude, while_loop
+from tangents.kernels.conjugate_gradients import Iterate, Product
 
 # Conjugate gradients ends within n steps in exact arithmetic. Rounding delays that.
 MOST_STEPS_PER_ROW = 100
@@ -43,22 +40,10 @@ def is_definite(multiply: Product, variances: Array, dtype: DTypeLike) -> Array:
     product, probes = _in_units(multiply, variances, dtype)
     start = product(probes[:, :1]) * 0 + probes[:, :1]  # NaN if any entry of A is not finite
 
-    def squared_norm(x: Array) -> Array:
-        return jnp.sum(squared_magnitude(x))
-
-    def step(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
-        residual, direction, count = state
-        image = product(direction)
-        curvature = jnp.sum(direction.conj() * image).real
-        length = nan_unless(curvature > 0, squared_norm(residual) / curvature)
-        new = residual - cast(length, dtype) * image
-        turn = cast(squared_norm(new) / squared_norm(residual), dtype)
-        return new, new + turn * direction, count + 1
-
     most = min(MOST_STEPS_PER_ROW * len(start), 2**30)
-    residual, _, _ = while_loop(
-        lambda state: (squared_norm(state[0]) > RESIDUAL**2) & (state[2] < most),
-        step,
-        (start, start, 0),
+    last, _ = while_loop(
+        lambda state: state[0].is_positive & (state[0].squares > RESIDUAL**2) & (state[1] < most),
+        lambda state: (state[0].advanced(product), state[1] + 1),
+        (Iterate.start(start), 0),
     )
-    return squared_norm(residual) <= RESIDUAL**2
+    return last.is_positive & (last.squares <= RESIDUAL**2)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.units import log_of_power, power_of_two, unit_of_variance
+from tangents.kernels.units import log_of_power, unit_of_variance
+from tangents.kernels.xla.exponents import power_of_two
 from tangents.kernels.xla.lasting import lasting_jvp
 
 

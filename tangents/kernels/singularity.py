@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from tangents.kernels.arrays import argmax, epsilon, squared_magnitude
+from tangents.kernels.arrays import argmax, cast, epsilon, squared_magnitude
 
 PROBES = 4
 
@@ -80,3 +80,28 @@ def is_clear_of_rounding(solve: Callable[[Array, bool], Array], n: int, dtype: A
 def least_share_with_digits(a: Array) -> float:
     """What is left of 1 by a subtraction keeps two digits only if it is at least this."""
     return 100 * epsilon(a)
+
+
+def generic_column(n: int, dtype: Any) -> Array:
+    """A fixed column to which no common structure makes an eigenvector orthogonal."""
+    return cast(jnp.sin(jnp.arange(1, n + 1, dtype=jnp.finfo(dtype).dtype) ** 1.5)[:, None], dtype)
+
+
+def largest_eigenvalue(
+    apply: Callable[[Array], Array], start: Array, unroll: bool = False
+) -> Array:
+    """A lower bound on it, from two steps of power iteration.
+
+    For the inverse of a nearly singular matrix it is close, since that eigenvalue dwarfs the rest.
+    Under `shard_map`, `start` must vary between devices wherever the matrix does.
+    """
+
+    def step(_: Any, x: Array) -> Array:
+        return apply(x / cast(jnp.linalg.norm(x), x.dtype))
+
+    return jnp.linalg.norm(lax.fori_loop(0, 2, step, start, unroll=unroll))
+
+
+def least_share_left(x: Array) -> float:
+    """A subtraction that leaves less of a variance than this keeps under a third of its digits."""
+    return epsilon(x) ** (2 / 3)

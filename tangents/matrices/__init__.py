@@ -1,54 +1,16 @@
-"""The matrix protocol, and one file for each type, with its fields, its methods and its rules."""
+"""The matrix protocol, and a folder for each family of types.
 
-# These hold no public type. They register adapters for `as_matrix`, and the table's last resorts.
-from tangents.matrices import jax_sparse, sparse_algebra, thin  # noqa: F401
-from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix
-from tangents.matrices.banded import SymmetricBanded, TriangularBanded
-from tangents.matrices.block_diagonal import BlockDiagonal
-from tangents.matrices.block_tridiagonal import BlockTridiagonal
-from tangents.matrices.cholesky import Cholesky
-from tangents.matrices.diagonal import Diagonal, ScaledIdentity
-from tangents.matrices.dispatch import coupling  # noqa: F401
-from tangents.matrices.flat import Flat
-from tangents.matrices.general import General
-from tangents.matrices.intrinsic import Intrinsic
-from tangents.matrices.inverse import Inverse
-from tangents.matrices.kronecker import Kronecker
-from tangents.matrices.low_rank import LowRank
-from tangents.matrices.low_rank_plus_diagonal import LowRankPlusDiagonal
-from tangents.matrices.patterns import SparsePattern
-from tangents.matrices.pdmat import PDMat
-from tangents.matrices.quasiseparable import Quasiseparable
-from tangents.matrices.semidefinite import Semidefinite
-from tangents.matrices.sparse_matrix import SparseMatrix
-from tangents.matrices.sparse_symmetric import SparseSymmetric
-from tangents.matrices.symmetric import Hermitian, Symmetric
-from tangents.matrices.triangular import Triangular
+Importing a family's files registers its adapters, and its rules for sums, traces, densities and KL.
+"""
 
-__all__ = [
-    "AbstractMatrix",
-    "AbstractPDMatrix",
-    "BlockDiagonal",
-    "BlockTridiagonal",
-    "Cholesky",
-    "Diagonal",
-    "Flat",
-    "General",
-    "Hermitian",
-    "Intrinsic",
-    "Inverse",
-    "Kronecker",
-    "LowRank",
-    "LowRankPlusDiagonal",
-    "PDMat",
-    "Quasiseparable",
-    "ScaledIdentity",
-    "Semidefinite",
-    "SparseMatrix",
-    "SparsePattern",
-    "SparseSymmetric",
-    "Symmetric",
-    "SymmetricBanded",
-    "Triangular",
-    "TriangularBanded",
-]
+import tangents.matrices.banded.gaussian
+import tangents.matrices.blocks.algebra
+import tangents.matrices.dense.gaussian
+import tangents.matrices.dense.general
+import tangents.matrices.diagonal.gaussian
+import tangents.matrices.dispatch.coupling
+import tangents.matrices.low_rank.gaussian
+import tangents.matrices.series.gaussian
+import tangents.matrices.sparse.algebra
+import tangents.matrices.sparse.gaussian
+import tangents.matrices.sparse.jax_sparse  # noqa: F401

@@ -15,20 +15,14 @@ from tangents.core.registry import Shortcuts, register
 from tangents.core.structural import Structural
 from tangents.kernels.arrays import cast, matmul
 from tangents.kernels.units import reciprocal
-from tangents.matrices.abstract.base import (
-    MIRRORED,
-    AbstractMatrix,
-    Balanced,
-    MatrixLike,
-    has_dense_logdet,
-)
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike, has_dense_logdet
 from tangents.matrices.abstract.composite import AbstractComposite
-from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.costs import MIRRORED, Cost
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.traits import Traits
-from tangents.matrices.diagonal import Diagonal
+from tangents.matrices.diagonal.matrix import Diagonal
 from tangents.matrices.dispatch.coupling import plan_trace
 from tangents.matrices.dispatch.pairs import congruent, structured_product
 from tangents.matrices.dispatch.table import BY_CLASS, LAST_RESORT, built_in
@@ -156,7 +150,7 @@ class Inverse(AbstractComposite):
         )
 
     def marginal_form(self, indices: range | Array) -> AbstractMatrix | None:
-        if (form := opened(self)) is not self:
+        if (form := unwrap_inverse(self)) is not self:
             return form.marginal_form(indices)
         precision = self._inner.marginal_precision(indices)
         return None if precision is None else Inverse(as_result(precision))
@@ -184,10 +178,10 @@ def inverted(A: AbstractMatrix) -> AbstractMatrix:
     return Inverse(A) if form is None else form
 
 
-def opened(A: AbstractMatrix) -> AbstractMatrix:
+def unwrap_inverse(A: AbstractMatrix) -> AbstractMatrix:
     """The same matrix, with an inverse moved inside its operand if that has an `inverse_form`."""
     form = A._inner.inverse_form() if isinstance(A, Inverse) else None
-    return A if form is None else opened(form)
+    return A if form is None else unwrap_inverse(form)
 
 
 def held_precision(A: Any) -> AbstractMatrix | None:
@@ -214,7 +208,7 @@ def holds_inverse(A: Any) -> bool:
 
 def _once_opened(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def rule(A: AbstractMatrix, B: AbstractMatrix) -> Any:
-        a, b = opened(A), opened(B)
+        a, b = unwrap_inverse(A), unwrap_inverse(B)
         result = None if a is A and b is B else operation(a, b)
         return NotImplemented if result is None else result
 
@@ -253,3 +247,7 @@ def _fit(x: Inverse, direction: Any) -> Any:
 
 
 register(Inverse, shortcuts=Shortcuts(project_tangent=_fit))
+
+
+def precision_of(cov: AbstractMatrix) -> AbstractMatrix:
+    return unwrap_inverse(inverted(cov))

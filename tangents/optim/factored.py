@@ -15,11 +15,12 @@ from jaxtyping import Array
 from tangents.core.batching import vectorize
 from tangents.core.trees import is_array
 from tangents.kernels.arrays import adjoint, hermitian_part, matmul
-from tangents.kernels.bands import banded
-from tangents.matrices import Cholesky, SymmetricBanded
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.linear import AbstractDenseMatrix, is_real
 from tangents.matrices.abstract.steps import step_entries
+from tangents.matrices.banded.kernels import banded
+from tangents.matrices.banded.symmetric import SymmetricBanded
+from tangents.matrices.dense.cholesky import Cholesky
 from tangents.matrices.reading.operands import as_matrix
 
 

@@ -34,18 +34,23 @@ from tangents.distributions.free.roles import (
     unwrapped,
 )
 from tangents.distributions.normal import MvNormal
-from tangents.kernels.arrays import cast, hermitian_part, matmul, times, while_loop
-from tangents.kernels.dense.triangular import cholesky, invert_triangular
-from tangents.matrices import (
-    AbstractMatrix,
-    BlockDiagonal,
-    Cholesky,
-    Inverse,
-    LowRankPlusDiagonal,
-    PDMat,
+from tangents.kernels.arrays import (
+    cast,
+    halved_while,
+    hermitian_part,
+    matmul,
+    times,
+    without_derivatives,
 )
-from tangents.matrices.diagonal import AbstractDiagonal
-from tangents.matrices.equivalents import factorised
+from tangents.kernels.linalg.triangular import cholesky, invert_triangular
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.blocks.matrix import BlockDiagonal
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.diagonal.matrix import AbstractDiagonal
+from tangents.matrices.inverse import Inverse
+from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 from tangents.matrices.reading.operands import as_matrix, as_result
 from tangents.optim.fisher_forms import solve_for_low_rank
 from tangents.optim.information import require_information, require_solved, solve_for_covariance
@@ -139,13 +144,9 @@ def _path_in_fields(A: Any, g: Any, rate: Array, inverted: bool) -> tuple[Path, 
         new = as_matrix(moved(f))
         return _spread(old, lambda v: new.matmul_columns(v) - old.matmul_columns(v)) > MOST_GROWTH
 
-    old = factorised(A)
+    old = factorise(A).matrix
     longest = jnp.minimum(1, 1 / jnp.abs(rate * _spread(old, first_order)))
-    test, constants = jax.closure_convert(is_too_long, longest)
-    constants = lax.stop_gradient(constants)
-    most = while_loop(
-        lambda f: test(f, *constants) & (f > 0), lambda f: f / 2, lax.stop_gradient(longest)
-    )
+    most = halved_while(without_derivatives(is_too_long, longest), lax.stop_gradient(longest))
     shrinking = _shrinking_rate(A, g, inverted)
     if shrinking is None:
         return moved, most
@@ -197,7 +198,7 @@ def _gaussian_update(q: MvNormal, gradient: Any, rate: Array) -> MvNormal:
     )
     rate = cast(rate, q.mean.dtype)
     cov, fractions = vectorize(lambda A, g: _step(A, g, rate), MATRIX, MATRIX)(q.cov, g_cov)
-    shift = factorised(cov).matmul_columns(times(-rate * fractions, g.mean)[..., None])[..., 0]
+    shift = factorise(cov).apply(times(-rate * fractions, g.mean)[..., None])[..., 0]
     update = difference(q.cov, reduce_shared(q.cov, cov, jnp.mean))
     return jax.tree.unflatten(jax.tree.structure(q), [shift, *jax.tree.leaves(update)])
 

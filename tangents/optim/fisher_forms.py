@@ -8,23 +8,21 @@ from jaxtyping import Array
 
 from tangents.core.trees import is_inexact, pull_back, split
 from tangents.kernels.arrays import epsilon, matmul, symmetric_part
-from tangents.kernels.bands import band_factor, banded
-from tangents.kernels.dense.triangular import cholesky, lower_half, solve_cholesky
-from tangents.kernels.low_rank import low_rank_fisher
-from tangents.kernels.units import power_of_two, unit_of_variance
-from tangents.matrices import (
-    BlockDiagonal,
-    BlockTridiagonal,
-    Cholesky,
-    Inverse,
-    Kronecker,
-    LowRankPlusDiagonal,
-    SymmetricBanded,
-)
+from tangents.kernels.linalg.triangular import cholesky, lower_half, solve_cholesky
+from tangents.kernels.units import unit_of_variance
+from tangents.kernels.xla.exponents import power_of_two
 from tangents.matrices.abstract.linear import AbstractDenseMatrix
-from tangents.matrices.block_tridiagonal import blocks_of
-from tangents.matrices.diagonal import AbstractDiagonal
-from tangents.matrices.equivalents import factorised
+from tangents.matrices.banded.block_tridiagonal import BlockTridiagonal, blocks_of
+from tangents.matrices.banded.kernels import band_factor, banded
+from tangents.matrices.banded.symmetric import SymmetricBanded
+from tangents.matrices.blocks.matrix import BlockDiagonal
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.diagonal.matrix import AbstractDiagonal
+from tangents.matrices.inverse import Inverse
+from tangents.matrices.kronecker.matrix import Kronecker
+from tangents.matrices.low_rank.kernels import low_rank_fisher
+from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 from tangents.matrices.reading.operands import as_matrix, as_result
 from tangents.optim.information import closed_form, solve_for_covariance
 from tangents.optim.shortening import map_floats
@@ -76,7 +74,7 @@ def _(cov: Kronecker, gradient: Any) -> Any:
     parts, (n_a, n_b) = cov.stored_parts, (A.matrix_shape[0] for A in cov.matrix_parts)
     if not all(split(A, is_inexact)[0] for A in parts):
         return NotImplemented
-    logs = [pull_back(lambda A: factorised(A).logdet(), A, 1) for A in parts]
+    logs = [pull_back(lambda A: factorise(A).matrix.logdet(), A, 1) for A in parts]
     logs = [
         jax.tree.map(lambda x, y: x if y is None else y, A, log)
         for A, log in zip(parts, logs, strict=True)

@@ -25,10 +25,10 @@ from tangents.core.trees import is_inexact, is_traced, split
 from tangents.distributions.divergences.kl import kl_divergence
 from tangents.distributions.free.roles import rewrapped, unwrapped
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.validity import spoiled_unless
 from tangents.kernels.conjugate_gradients import solve_iteratively, solve_least_norm
 from tangents.matrices.abstract.improper import holds_improper
-from tangents.matrices.equivalents import factorised
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.validity import nan_unless_valid
 from tangents.matrices.reading.operands import as_matrix
 from tangents.optim.shortening import map_floats
 
@@ -140,7 +140,7 @@ def require_information(q: MvNormal) -> None:
 
 def _of_gaussian(q: MvNormal, gradient: Any) -> MvNormal:
     require_information(q)
-    g, A = project(q, gradient), factorised(q.cov)
+    g, A = project(q, gradient), factorise(q.cov).matrix
     if q.mean.shape[:-1] == q.batch_shape:
         of_mean = A.matmul_columns(g.mean[..., None])[..., 0]
     else:  # the members' precisions add up
@@ -149,7 +149,7 @@ def _of_gaussian(q: MvNormal, gradient: Any) -> MvNormal:
     share = prod(batch_shape(q.cov)) / max(prod(q.batch_shape), 1)
     of_cov = map_floats(lambda x: share * x, solve_for_covariance(q.cov, g.cov))
     found = jax.tree.unflatten(jax.tree.structure(q), [of_mean, *jax.tree.leaves(of_cov)])
-    return spoiled_unless(jnp.isfinite(A.logdet()), found)
+    return nan_unless_valid(jnp.isfinite(A.logdet()), found)
 
 
 _fisher_gradient = compiled(_of_gaussian)

@@ -26,7 +26,7 @@ from tangents.distributions.free.roles import (
     rewrapped,
     unwrapped,
 )
-from tangents.matrices import AbstractMatrix
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.steps import step_entries
 from tangents.matrices.reading.operands import as_matrix, as_result
 from tangents.optim.shortening import as_applied, longest_valid, map_floats

@@ -9,12 +9,12 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.trees import is_inexact, split
-from tangents.kernels.arrays import while_loop
-from tangents.matrices.abstract.definite import definite
+from tangents.kernels.arrays import halved_while, without_derivatives
+from tangents.matrices.covariance.factor import factorise
 
 
 def is_valid(cov: Any) -> Array:
-    return jnp.all(jnp.isfinite(definite(cov).logdet()))
+    return jnp.all(factorise(cov).status.ok)
 
 
 def map_floats(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:
@@ -35,10 +35,6 @@ def longest_valid(start: Any, candidate: Callable[[Array], Any], margin: int = 1
     It is taken in full, so that the fault shows.
     """
     one = jnp.ones_like(split(start, is_inexact)[0][0].real, shape=())
-    tiny = jnp.finfo(one.dtype).tiny
-    test, constants = jax.closure_convert(lambda f: is_valid(candidate(margin * f)), one)
-    constants = lax.stop_gradient(constants)
-    hopeless = ~test(0 * one, *constants)
-    return while_loop(
-        lambda f: ~(test(f, *constants) | hopeless) & (f >= tiny), lambda f: f / 2, one
-    )
+    serves = without_derivatives(lambda f: is_valid(candidate(margin * f)), one)
+    hopeless = ~serves(0 * one)
+    return halved_while(lambda f: ~(serves(f) | hopeless), one)

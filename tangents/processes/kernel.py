@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, align_batches, vectorize
@@ -15,8 +16,7 @@ from tangents.core.exporting import register_for_export
 from tangents.core.staging import compiled, eagerly_if_known
 from tangents.core.trees import held_fixed, is_traced
 from tangents.distributions.base import AbstractModel
-from tangents.distributions.series.arguments import as_shocks
-from tangents.distributions.singular import refuse_nan
+from tangents.inference.series.arguments import as_shocks
 from tangents.kernels.arrays import (
     diagonal,
     epsilon,
@@ -28,10 +28,9 @@ from tangents.kernels.arrays import (
     stack,
     varying_like,
 )
-from tangents.kernels.series import square_root
-from tangents.kernels.series.kalman import Chain, Series
 from tangents.matrices.abstract.base import MatrixLike
-from tangents.matrices.quasiseparable import Quasiseparable, as_chain, side_by_side
+from tangents.matrices.covariance.refusals import refuse_nan
+from tangents.matrices.covariance.status import Fault
 from tangents.matrices.reading.inputs import (
     ArrayInput,
     as_field,
@@ -41,6 +40,9 @@ from tangents.matrices.reading.inputs import (
 )
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import as_matrix, as_real_vectors, operation
+from tangents.matrices.series.kernels import square_root
+from tangents.matrices.series.kernels.kalman import Chain, Series
+from tangents.matrices.series.matrix import Quasiseparable, as_chain
 from tangents.processes.times import Gaps, as_times, gaps_of, is_negligible, merged
 
 # The most by which the rounding of the times may change an entry of a transition.
@@ -129,11 +131,11 @@ class AbstractKernel(AbstractModel):
             )
         gaps, order = merged(times, new_times)
         found = _predict(self, _checked(self, gaps), order, y, noise)
-        message = (
+        fault = Fault(
             "Rounding would decide the prediction: the noise is zero or tiny at times that tie or "
             "nearly tie. Give the observations more noise, or use float64."
         )
-        refuse_nan(found, (self, y, noise), message)
+        refuse_nan(found, (self, y, noise), fault)
         return found
 
 
@@ -184,7 +186,7 @@ class Sum(_AbstractPair):
     """Two independent processes added, with their states side by side."""
 
     def stationary_covariance(self) -> Array:
-        return side_by_side(
+        return block_diag(
             *in_common_precision(
                 self.first.stationary_covariance(), self.second.stationary_covariance()
             )
@@ -194,7 +196,7 @@ class Sum(_AbstractPair):
         return jnp.concatenate(promote(self.first.readout(), self.second.readout()))
 
     def step(self, gap: Array) -> tuple[Array, Array]:
-        F, Q = map(side_by_side, *in_common_precision(self.first.step(gap), self.second.step(gap)))
+        F, Q = map(block_diag, *in_common_precision(self.first.step(gap), self.second.step(gap)))
         return F, Q
 
 

@@ -16,23 +16,22 @@ from tangents.kernels.arrays import (
     hermitian_part,
     nan_unless,
 )
-from tangents.kernels.dense import general
-from tangents.kernels.dense.spectral import (
+from tangents.kernels.linalg import general
+from tangents.kernels.linalg.spectral import (
     complex_matmul,
     fix_gauge,
     gauge_pullback,
     rounding_tolerance,
 )
 from tangents.kernels.xla import lapack
-from tangents.matrices import AbstractMatrix
-from tangents.matrices.abstract.base import MatrixLike
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike
+from tangents.matrices.dense.spectral import eigh_rule
 from tangents.matrices.reading.operands import (
     as_matrix,
     as_square_operand,
     operation,
     require_square,
 )
-from tangents.matrices.spectral import eigh_rule
 
 
 @rule

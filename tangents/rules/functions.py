@@ -13,15 +13,17 @@ from tangents.core.batching import MATRIX, vectorize
 from tangents.core.custom_vjp import rule
 from tangents.core.errors import TangentError
 from tangents.kernels.arrays import cast
-from tangents.kernels.dense.spectral import rounding_tolerance, solve_lyapunov
+from tangents.kernels.linalg.spectral import rounding_tolerance, solve_lyapunov
 from tangents.kernels.xla import lapack
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix, BlockDiagonal, Diagonal, General
-from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
-from tangents.matrices.diagonal import AbstractDiagonal
-from tangents.matrices.pdmat import hermitian_result
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, MatrixOrArray
+from tangents.matrices.abstract.positive import AbstractPDMatrix
+from tangents.matrices.blocks.matrix import BlockDiagonal
+from tangents.matrices.dense.general import General
+from tangents.matrices.dense.pdmat import hermitian_result
+from tangents.matrices.dense.spectral import Scalar, from_eigenpairs, function_rule
+from tangents.matrices.diagonal.matrix import AbstractDiagonal, Diagonal
 from tangents.matrices.reading.inputs import ArrayInput, as_array
 from tangents.matrices.reading.operands import as_matrix, as_result, as_square_operand, operation
-from tangents.matrices.spectral import Scalar, from_eigenpairs, function_rule
 from tangents.rules.eigen import hermitian_array
 
 

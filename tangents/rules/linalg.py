@@ -14,15 +14,18 @@ from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.custom_vjp import custom_vjp, rule
-from tangents.core.kinds import Natural, Outer, Thunk
+from tangents.core.kinds import Natural, Outer
 from tangents.core.registry import is_embedded
 from tangents.core.structural import Structural
-from tangents.kernels.arrays import cast, plus, times
-from tangents.matrices import AbstractMatrix, Inverse, PDMat, ScaledIdentity
-from tangents.matrices.abstract.base import MatrixLike, MatrixOrArray
+from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.definite import definite
-from tangents.matrices.dispatch.guards import solved
+from tangents.matrices.abstract.derivatives import balanced_logdet
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.diagonal.matrix import ScaledIdentity
+from tangents.matrices.dispatch.guards import require_solvable
 from tangents.matrices.dispatch.pairs import dense_operand, structured_solve
+from tangents.matrices.forms import invquad_rule, quad_rule
+from tangents.matrices.inverse import Inverse
 from tangents.matrices.reading.inputs import ArrayInput, as_array, in_common_dtype
 from tangents.matrices.reading.labels import both_axes, require_one_order
 from tangents.matrices.reading.operands import (
@@ -38,14 +41,6 @@ from tangents.matrices.reading.operands import (
     require_square,
     shape_of,
 )
-
-
-@rule
-def logdet_rule(A: AbstractMatrix) -> Array:
-    return A.logdet()
-
-
-logdet_rule.defvjp(lambda A: (logdet_rule(A), A), lambda A, ct: (ct * A.logdet_cotangent(),))
 
 
 @rule
@@ -90,54 +85,6 @@ solve_rule.defvjp(_solve_forward, _solve_pullback)
 
 
 @rule
-def quad_rule(A: AbstractMatrix, x: Array) -> Array:
-    return _as_common(A.quad_columns(x[:, None])[0], x)
-
-
-def _quad_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
-    A, x = residuals
-
-    def in_x() -> Array:
-        image, coimage = _images(A, x)
-        return plus(times(ct, coimage), times(ct, image).conj())
-
-    return ct * Outer(x.conj(), x), Thunk(in_x)
-
-
-quad_rule.defvjp(lambda A, x: (quad_rule(A, x), (A, x)), _quad_pullback)
-
-
-@rule
-def invquad_rule(A: AbstractMatrix, x: Array) -> Array:
-    return _as_common(A.invquad_columns(x[:, None])[0], x)
-
-
-def _invquad_pullback(residuals: Any, ct: Array) -> tuple[Any, Any]:
-    """d(A⁻¹) = −A⁻¹ dA A⁻¹, so A's cotangent has rank one."""
-    A, x = residuals
-    image, coimage = _images(Inverse(A), x)
-    in_x = plus(times(ct, coimage), times(ct, image).conj())
-    if isinstance(A, Inverse):
-        return Structural(operand=ct * Outer(x.conj(), x)), in_x
-    return -ct * Outer(coimage, image), in_x
-
-
-invquad_rule.defvjp(lambda A, x: (invquad_rule(A, x), (A, x)), _invquad_pullback)
-
-
-def _as_common(value: Array, x: Array) -> Array:
-    return value if jnp.iscomplexobj(value) else cast(value, x.dtype)
-
-
-def _images(M: AbstractMatrix, x: Array) -> tuple[Array, Array]:
-    """M x and Mᵀ x̄: the two halves of the derivative of xᴴ M x."""
-    image = M.matmul_columns(x[:, None])[:, 0]
-    if M.matrix_traits.hermitian:
-        return image, image.conj()
-    return image, M.transpose().matmul_columns(x.conj()[:, None])[:, 0]
-
-
-@rule
 def cholesky_rule(A: PDMat) -> Any:
     return A.cholesky()
 
@@ -156,12 +103,6 @@ def _matrix_and_vectors(A: Any, x: Any) -> tuple[Any, Array]:
     return as_operand(A, "A"), as_array(x, "x")
 
 
-def balanced_logdet(A: AbstractMatrix) -> Array:
-    """`logdet_rule`, with an error that does not depend on the units of the coordinates."""
-    balanced = A.balanced_form()
-    return logdet_rule(balanced.matrix) + balanced.logdet_of_units()
-
-
 @operation
 def _logdet(A: Any) -> Array:
     return vectorize(balanced_logdet, MATRIX)(*in_common_dtype(_square(A, "logdet")))
@@ -176,7 +117,7 @@ def logdet(A: MatrixLike) -> Array:
         1.0986
     """
     A = as_operand(A, "A")
-    return solved(_logdet(A), A)
+    return require_solvable(_logdet(A), A)
 
 
 @operation
@@ -237,7 +178,7 @@ def solve(A: MatrixLike, b: MatrixLike) -> MatrixOrArray:
     """
     require_one_order({"A's rows": (A, 0), "b's rows": (b, 0)})
     A = as_operand(A, "A")
-    return solved(_solve(A, as_array_or_operand(b, "b")), A)
+    return require_solvable(_solve(A, as_array_or_operand(b, "b")), A)
 
 
 @operation
@@ -268,7 +209,7 @@ def invquad(A: MatrixLike, x: ArrayInput) -> Array:
         1.5
     """
     A, x = _matrix_and_vectors(A, x)
-    return solved(_form(invquad_rule, A, x), A)
+    return require_solvable(_form(invquad_rule, A, x), A)
 
 
 @operation

@@ -11,8 +11,9 @@ import numpy as np
 from tangents.core.batching import batch_shape
 from tangents.core.conversions import to_dense
 from tangents.core.trees import is_array, is_inexact, split
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import PRICED, Cost, traced_cost
+from tangents.matrices.abstract.positive import AbstractPDMatrix
 from tangents.matrices.reading.operands import as_matrix
 
 _ROOTS = ("cholesky", "root", "smooth_root")

@@ -18,11 +18,12 @@ from tangents.core.trees import is_inexact, split
 from tangents.distributions.free.roles import has_hook
 from tangents.distributions.normal import MvNormal
 from tangents.kernels.arrays import adjoint, cast, matmul
-from tangents.matrices import AbstractMatrix, Inverse
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.definite import definite as as_covariance
 from tangents.matrices.abstract.linear import is_real
 from tangents.matrices.dispatch import algebra
 from tangents.matrices.dispatch.algebra import add, congruence, scale
+from tangents.matrices.inverse import Inverse
 from tangents.rules import linalg
 from tangents.testing.compare import assert_close, coarsest_epsilon, errors_as_failures, floats
 from tangents.testing.declarations import check_costs, check_traits

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from tangents.kernels.xla import native, primitives
-from tangents.matrices.sparse_symmetric import plan_of
+from tangents.matrices.sparse.analysis import plan_of
 
 
 def forget_methods():

@@ -6,7 +6,7 @@ import pytest
 import scipy.linalg
 
 import tangents as tg
-from tangents.kernels.bands import band_blocks
+from tangents.matrices.banded.kernels import band_blocks
 from tests.adversarial import (
     extremes,
     improper,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tangents as tg
-from tangents.kernels.dense import gaussian
+from tangents.matrices.dense.kernels import gaussian
 from tests.zoo import Maker, assert_close, dense_kl
 
 SHAPES = {"tiny": (2, (5,)), "lanes": (5, (3, 4)), "members": (41, (7,)), "tiles": (131, (2,))}

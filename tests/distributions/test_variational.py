@@ -163,7 +163,7 @@ def test_gradient_at_a_variance_of_zero_and_with_traced_integers():
 
 @pytest.mark.whole
 def test_no_step_lowers_the_bound(monkeypatch):
-    from tangents.distributions.variational import search
+    from tangents.inference.approximate import search
 
     bounds, step = [], search._step
 

@@ -13,9 +13,10 @@ from numpyro.infer.autoguide import AutoDelta
 from numpyro.infer.util import initialize_model, log_density
 
 import tangents as tg
+from tangents.interop._numpyro_support import structured
 from tangents.interop.distrax import to_distrax
 from tangents.interop.lineax import StructuredSolver, from_lineax, to_lineax
-from tangents.interop.numpyro import from_numpyro, structured, to_numpyro
+from tangents.interop.numpyro import from_numpyro, to_numpyro
 from tangents.testing import check_matrix
 from tests.zoo import Maker, S, assert_close, largest_array, twin
 

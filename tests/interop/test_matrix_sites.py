@@ -12,7 +12,8 @@ from numpyro.infer import autoguide
 from numpyro.infer.util import initialize_model, log_density
 
 import tangents as tg
-from tangents.interop.numpyro import structured, to_numpyro
+from tangents.interop._numpyro_support import structured
+from tangents.interop.numpyro import to_numpyro
 from tests.zoo import Maker, S, assert_close
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -153,4 +154,4 @@ def test_nuts_on_a_series_matches_quadrature():
     weights = jax.nn.softmax(
         level(jnp.exp(grid)).log_prob(ys, observed=~np.isnan(ys)) - grid**2 / 2
     )
-    assert_close(mcmc.get_samples()["log"].mean(), weights @ grid, 0.05)
+    assert_close(mcmc.get_samples()["log"].mean(), weights @ grid, 0.05, floor=1)

@@ -9,15 +9,15 @@ import jax
 import numpy as np
 import pytest
 
-from tangents.kernels.bands import band_factor, band_pivoting, banded
-from tangents.kernels.dense import gaussian
-from tangents.kernels.dense.orthonormal import orthonormalise
-from tangents.kernels.dense.triangular import cholesky, solve_triangular
-from tangents.kernels.low_rank import row_gradients
-from tangents.kernels.low_rank.woodbury import _smallest_kernel
-from tangents.kernels.sparse import factor as sparse
-from tangents.kernels.sparse import products
+from tangents.kernels.linalg.orthonormal import orthonormalise
+from tangents.kernels.linalg.triangular import cholesky, solve_triangular
 from tangents.kernels.xla import native
+from tangents.matrices.banded.kernels import band_factor, band_pivoting, banded
+from tangents.matrices.dense.kernels import gaussian
+from tangents.matrices.low_rank.kernels import row_gradients
+from tangents.matrices.low_rank.kernels.woodbury import _smallest_kernel
+from tangents.matrices.sparse.kernels import products
+from tangents.matrices.sparse.kernels import sparse_factor as sparse
 
 pytestmark = pytest.mark.clears_caches
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.linalg import block_diag
 
-from tangents.kernels.series import (
+from tangents.matrices.series.kernels import (
     kalman,
     likelihood,
     posterior_chain,

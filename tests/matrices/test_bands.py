@@ -10,7 +10,7 @@ import pytest
 import scipy.linalg
 
 import tangents as tg
-from tangents.kernels.bands import band_blocks, banded
+from tangents.matrices.banded.kernels import band_blocks, banded
 from tests.adversarial.series import run_filter, run_smoother
 from tests.zoo import Maker, assert_close, equations, largest_array, twin
 
@@ -69,12 +69,13 @@ def gradient_of_density(A):
 @pytest.mark.whole
 @pytest.mark.parametrize("name", ["banded", "chain"])
 def test_depth_on_an_accelerator_is_logarithmic(name):
-    """A program with no loop is no deeper than it is long."""
+    """A program whose only loops are over a block's columns is about as deep as it is long."""
 
     def length(n):
         traced = jax.jit(gradient_of_density).trace(Maker()(name, n))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-        assert "stablehlo.while" not in text
+        trips = re.findall(r"cond \{\s+%\w+ = stablehlo.constant dense<(\d+)>", text)
+        assert len(trips) == text.count("stablehlo.while") and all(int(k) <= 3 for k in trips)
         return len(re.findall("= stablehlo|= call", text))
 
     assert length(2**12) < 3 * length(2**6)

@@ -12,8 +12,9 @@ import pytest
 import scipy.sparse as sp
 
 import tangents as tg
-from tangents.kernels.sparse import ordering
-from tangents.matrices import patterns, sparse_symmetric
+from tangents.matrices.sparse import patterns
+from tangents.matrices.sparse import symmetric as sparse_symmetric
+from tangents.matrices.sparse.kernels import ordering
 from tests.zoo import assert_close, graph, twin
 
 

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 
 import tangents as tg
-from tangents.matrices.sparse_symmetric import analysis_of, plan_of
+from tangents.matrices.sparse.analysis import analysis_of, plan_of
 from tests.zoo import Maker, assert_close, graph, largest_array, twin
 
 WHOLE = np.array([[2.0, -1, 0, 0], [-1, 3, 0, 1], [0, 0, 1, 0], [0, 1, 0, 4]])

@@ -13,8 +13,9 @@ from jax.flatten_util import ravel_pytree
 from statsmodels.datasets import elnino
 
 import tangents as tg
-from tangents import protocol, sum_of_kroneckers
+from tangents import protocol
 from tangents.optim import retract
+from tangents.sum_of_kroneckers import matrix as sum_of_kroneckers
 from tests.zoo import Maker, assert_close, dense_kl, largest_array, twin
 
 N = tg.MvNormal

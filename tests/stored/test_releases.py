@@ -1,5 +1,6 @@
 """Files that each release wrote still open, whole."""
 
+import io
 import pickle
 import platform
 from importlib.util import find_spec
@@ -69,3 +70,16 @@ def test_free_sparse_leaves_of_version_3_open():
             found, eqx.tree_deserialise_leaves(FOLDER / "version_3_free_sparse.eqx", like)
         )
         assert_close(twin(tg.constrained(found)), twin(ring()))
+
+
+def test_new_pickles_name_public_classes_by_their_public_modules():
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps([*objects(3), *results_of_version_3()]))).load()
+    assert {("tangents", "MvNormal"), ("tangents.processes", "Matern")} <= named
+    assert all(module == "tangents" for module, name in named if name in tg.__all__)

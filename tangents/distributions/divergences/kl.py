@@ -11,11 +11,11 @@ from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.distributions.base import AbstractDistribution
 from tangents.distributions.divergences.kl_rules import method_and_cost
-from tangents.distributions.improper.densities import require_proper
+from tangents.distributions.improper import require_proper
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.singular import with_density
 from tangents.kernels.arrays import at_least, plus
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.covariance.refusals import with_density
 from tangents.matrices.dispatch.table import KL, register_pair
 from tangents.matrices.reading.inputs import in_common_precision
 from tangents.matrices.reading.operands import operation

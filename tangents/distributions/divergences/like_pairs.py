@@ -6,37 +6,24 @@ import jax.numpy as jnp
 
 from tangents.core.batching import vectorize
 from tangents.core.staging import traced_steps
-from tangents.kernels.dense.orthonormal import orthonormalise
-from tangents.matrices import (
-    AbstractMatrix,
-    BlockDiagonal,
-    Cholesky,
-    Inverse,
-    Kronecker,
-    LowRankPlusDiagonal,
-    PDMat,
-)
-from tangents.matrices.abstract.base import has_dense_logdet
+from tangents.kernels.linalg.orthonormal import orthonormalise
+from tangents.matrices.abstract.base import AbstractMatrix, has_dense_logdet
 from tangents.matrices.abstract.composite import AbstractComposite
 from tangents.matrices.abstract.costs import trace_member
 from tangents.matrices.abstract.definite import definite
-from tangents.matrices.banded import BandedCholesky, FactorisedBand
-from tangents.matrices.block_diagonal import same_blocks
-from tangents.matrices.inverse import held_precision, opened
-from tangents.matrices.kronecker import same_grid
+from tangents.matrices.banded.symmetric import BandedCholesky
+from tangents.matrices.blocks.matrix import BlockDiagonal, same_blocks
+from tangents.matrices.dense.cholesky import Cholesky
+from tangents.matrices.dense.gaussian import is_dense
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.dispatch.closed_forms import CLOSED_FORMS
+from tangents.matrices.inverse import Inverse, held_precision, unwrap_inverse
+from tangents.matrices.kronecker.matrix import Kronecker, same_grid
 from tangents.matrices.reading.operands import as_matrix
-from tangents.matrices.sparse_symmetric import FactorisedSparse
 
 # Up to this size, two matrices of other types are formed even if their types could avoid it.
 FORMED_UP_TO = 32
 
-DENSE = (PDMat, Cholesky)
-_FAMILIES = {
-    "dense": DENSE,
-    "banded": (FactorisedBand, BandedCholesky),
-    "low-rank": (LowRankPlusDiagonal,),
-    "sparse": (FactorisedSparse,),
-}
 
 Pair = tuple[Any, Any]
 
@@ -44,22 +31,15 @@ Pair = tuple[Any, Any]
 def alike(P: AbstractMatrix, Q: AbstractMatrix) -> Pair | None:
     """Two definite matrices as built-in types of one structure, at every depth, if they can be."""
     if not (held_precision(P) and held_precision(Q)):
-        P, Q = _as_built_in(opened(P), opened(Q))
+        P, Q = _as_built_in(unwrap_inverse(P), unwrap_inverse(Q))
     if pair := _precisions(P, Q) or same_blocks(P, Q) or same_grid(P, Q):
         return _by_parts(*pair)
-    return (P, Q) if family(P) and family(P) == family(Q) else None
-
-
-def family(A: AbstractMatrix) -> str | None:
-    """The name of the closed form that serves two matrices like this one."""
-    if A.matrix_traits.diagonal:
-        return "diagonal"
-    return next((name for name, classes in _FAMILIES.items() if isinstance(A, classes)), None)
+    return (P, Q) if CLOSED_FORMS(P, Q) else None
 
 
 def _is_foreign(A: AbstractMatrix) -> bool:
     """Whether no closed form reads this type as it is stored."""
-    return not (family(A) or isinstance(A, Inverse | Kronecker | BlockDiagonal))
+    return not (CLOSED_FORMS(A, A) or isinstance(A, Inverse | Kronecker | BlockDiagonal))
 
 
 def _precisions(P: AbstractMatrix, Q: AbstractMatrix) -> Pair | None:
@@ -80,14 +60,14 @@ def _by_parts(P: AbstractComposite, Q: AbstractComposite) -> Pair | None:
 def _as_built_in(P: AbstractMatrix, Q: AbstractMatrix) -> Pair:
     """Each foreign type through its factor, or as a dense matrix where that costs no more."""
     p, q = (_through_factor(A) if _is_foreign(A) else A for A in (P, Q))
-    can_be_dense = all(isinstance(A, DENSE) or _is_foreign(A) for A in (P, Q))
+    can_be_dense = all(is_dense(A) or _is_foreign(A) for A in (P, Q))
     one_is_dense = any(has_dense_logdet(A) and not isinstance(A, Inverse) for A in (p, q))
     both_small = _is_foreign(p) and _is_foreign(q) and P.matrix_shape[0] <= FORMED_UP_TO
     return (_formed(p), _formed(q)) if can_be_dense and (one_is_dense or both_small) else (p, q)
 
 
 def _formed(A: AbstractMatrix) -> AbstractMatrix:
-    if isinstance(A, DENSE):
+    if is_dense(A):
         return A
     return (
         PDMat(A.checked_dense())

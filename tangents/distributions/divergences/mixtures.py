@@ -4,8 +4,8 @@ t may be negative, and M need not then be definite. It is smooth in t through ze
 that a type stores cannot simply be multiplied by √t.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,41 +14,19 @@ from jaxtyping import Array
 
 from tangents.core.trees import is_inexact
 from tangents.kernels.arrays import matmul, nan_unless, times
-from tangents.kernels.dense import general
-from tangents.kernels.dense.triangular import cholesky
-from tangents.kernels.units import log_of_power
-from tangents.matrices import (
-    AbstractMatrix,
-    BlockDiagonal,
-    Kronecker,
-    LowRankPlusDiagonal,
-    PDMat,
-    Quasiseparable,
-    Symmetric,
-)
+from tangents.kernels.linalg import general
+from tangents.kernels.linalg.triangular import cholesky
+from tangents.matrices.abstract.base import AbstractMatrix
+from tangents.matrices.blocks.matrix import BlockDiagonal
+from tangents.matrices.covariance.factor import Factor, LogDet, factorise
+from tangents.matrices.dense.pdmat import PDMat
+from tangents.matrices.dense.symmetric import Symmetric
 from tangents.matrices.dispatch.pairs import structured_sum
 from tangents.matrices.dispatch.table import ADD_NOISE
-from tangents.matrices.equivalents import factorised
-from tangents.matrices.low_rank_plus_diagonal import thin_parts
+from tangents.matrices.kronecker.matrix import Kronecker
+from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal, thin_parts
 from tangents.matrices.reading.operands import formed
-from tangents.rules.linalg import logdet_rule
-
-
-class Solved(NamedTuple):
-    """A covariance whose log-determinant is held in two parts, so that ratios do not cancel."""
-
-    in_units: Array  # NaN unless it is definite
-    exponent: Array  # of the power of two that its units add
-    solve: Callable[[Array], Array]
-
-    @classmethod
-    def of(cls, A: AbstractMatrix) -> "Solved":
-        balanced = (A := factorised(A)).balanced_form()
-        return cls(logdet_rule(balanced.matrix), 2 * balanced.total, A.solve_columns)
-
-    def log_ratio(self, other: "Solved") -> Array:
-        of_units = log_of_power(self.exponent - other.exponent, self.in_units.dtype)
-        return (self.in_units - other.in_units) + of_units
+from tangents.matrices.series.matrix import Quasiseparable
 
 
 def _multiple(A: AbstractMatrix, t: Array, is_positive: bool) -> Any:
@@ -68,7 +46,25 @@ def _multiple(A: AbstractMatrix, t: Array, is_positive: bool) -> Any:
     return None
 
 
-def _of_low_rank(of_p: tuple[Array, Array], of_q: tuple[Array, Array], t: Array) -> Solved:
+@dataclass(frozen=True, kw_only=True)
+class _UpdatedFactor(Factor):
+    """That of B + V S Vᵀ, from B's own, by Woodbury's identity. It has solves and a determinant."""
+
+    weights: Array  # the diagonal of S
+    solved: Array  # B⁻¹ V
+    inner: Array  # I + S Vᵀ B⁻¹ V
+    valid: Array
+
+    def logdet_in_parts(self) -> LogDet:
+        in_units, exponent = super().logdet_in_parts()
+        return LogDet(nan_unless(self.valid, in_units + general.logdet(self.inner)), exponent)
+
+    def solve(self, x: Array) -> Array:
+        pull = general.solve(self.inner, self.weights[:, None] * matmul(self.solved.T, x))
+        return super().solve(x) - matmul(self.solved, pull)
+
+
+def _of_low_rank(of_p: tuple[Array, Array], of_q: tuple[Array, Array], t: Array) -> Factor:
     """M = B + V S Vᵀ, for a valid low-rank B, a thin V and a diagonal S with the sign of t.
 
     If M is definite, no more entries of its diagonal part are negative than Q's factor has columns.
@@ -79,24 +75,18 @@ def _of_low_rank(of_p: tuple[Array, Array], of_q: tuple[Array, Array], t: Array)
     is_chosen = jnp.arange(len(d), dtype=chosen.dtype)[:, None] == chosen[None]
     is_moved = jnp.any(is_chosen, axis=1) & (t < 0)
     B = LowRankPlusDiagonal(jnp.sqrt(1 - t) * factor, (1 - t) * e + jnp.where(is_moved, 0, t * d))
-    base, variances = Solved.of(B), fixed(jnp.sum(factor * factor, axis=1) + e)
+    base, variances = factorise(B), fixed(jnp.sum(factor * factor, axis=1) + e)
     V = jnp.hstack([U, jnp.where(is_chosen, jnp.sqrt(variances)[:, None], 0)])
     S = t * jnp.append(jnp.ones_like(U[0]), jnp.where(is_moved, d / variances, 0)[chosen])
     solved, identity = base.solve(V), jnp.eye(len(S), dtype=S.dtype)
     gram, roots = matmul(V.T, solved), jnp.sqrt(jnp.maximum(-fixed(S), 0))
-    inner = identity + S[:, None] * gram
     with jax.debug_nans(False):
         valid = jnp.isfinite(cholesky(identity - roots[:, None] * fixed(gram) * roots[None])[0, 0])
-
-    def solve(x: Array) -> Array:
-        return base.solve(x) - matmul(
-            solved, general.solve(inner, S[:, None] * matmul(solved.T, x))
-        )
-
-    return Solved(nan_unless(valid, base.in_units + general.logdet(inner)), base.exponent, solve)
+    inner = identity + S[:, None] * gram
+    return _UpdatedFactor(B, base.matrix, True, weights=S, solved=solved, inner=inner, valid=valid)
 
 
-def structured_mixture(P: Any, Q: Any, t: Array, is_positive: bool) -> Solved | None:
+def structured_mixture(P: Any, Q: Any, t: Array, is_positive: bool) -> Factor | None:
     """`is_positive` says that t is known to be. It is `None` if the sum has no structure."""
     if P.matrix_traits.stores_dense or Q.matrix_traits.stores_dense:
         return None
@@ -107,12 +97,12 @@ def structured_mixture(P: Any, Q: Any, t: Array, is_positive: bool) -> Solved | 
     if p is None or q is None:
         return None
     total = structured_sum(p, q) or (ADD_NOISE(p, q) or ADD_NOISE(q, p) or [None])[0]
-    return None if total is None else Solved.of(total)
+    return None if total is None else factorise(total)
 
 
 def as_dense_pair(P: AbstractMatrix, Q: AbstractMatrix) -> list[PDMat]:
     return list(map(PDMat, formed(P, Q)))
 
 
-def dense_mixture(P: PDMat, Q: PDMat, t: Array) -> Solved:
-    return Solved.of(PDMat((1 - t) * Q.matrix + t * P.matrix))
+def dense_mixture(P: PDMat, Q: PDMat, t: Array) -> Factor:
+    return factorise(PDMat((1 - t) * Q.matrix + t * P.matrix))

@@ -23,23 +23,23 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, batch_shape, vectorize
 from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
-from tangents.distributions.density import unless_infinite
 from tangents.distributions.divergences.kl import check_pair, kl_divergence
 from tangents.distributions.divergences.mixtures import (
-    Solved,
     as_dense_pair,
     dense_mixture,
     structured_mixture,
 )
-from tangents.distributions.improper.densities import densely_on_subspace, require_proper
-from tangents.distributions.improper.restricted import Restricted
+from tangents.distributions.improper import densely_on_subspace, require_proper
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.singular import with_density
 from tangents.kernels.arrays import at_least, epsilon, in_any_member, nan_unless
 from tangents.matrices.abstract.improper import holds_improper
-from tangents.matrices.block_diagonal import same_blocks
-from tangents.matrices.equivalents import equivalent, factorised
-from tangents.matrices.inverse import inverted, opened
+from tangents.matrices.blocks.matrix import same_blocks
+from tangents.matrices.covariance.density import unless_infinite
+from tangents.matrices.covariance.equivalents import equivalent
+from tangents.matrices.covariance.factor import Factor, factorise
+from tangents.matrices.covariance.refusals import with_density
+from tangents.matrices.implicit.restricted import Restricted
+from tangents.matrices.inverse import inverted, unwrap_inverse
 from tangents.matrices.reading.inputs import ArrayInput, as_array, in_common_precision
 from tangents.matrices.reading.operands import as_matrix, operation
 
@@ -48,14 +48,14 @@ NEAR = 1 / 8
 NODES = 8
 
 
-def _mean_slope(mixed: Callable[[Array], Solved], t: Array, n: int) -> tuple[Array, Array]:
+def _mean_slope(mixed: Callable[[Array], Factor], t: Array, n: int) -> tuple[Array, Array]:
     """The mean of L′ from 0 to t, and whether the quadrature has found it."""
     nodes, weights = np.polynomial.legendre.leggauss(NODES)
     last = weights * np.polynomial.legendre.Legendre.basis(NODES - 1)(nodes)
     nodes, weights, last = (x.astype(t.dtype) for x in ((nodes + 1) / 2, weights / 2, last))
 
     def slope(s: Array) -> Array:
-        return jax.jvp(lambda s: mixed(s).in_units, (s,), (jnp.ones_like(s),))[1]
+        return jax.jvp(lambda s: mixed(s).logdet_in_parts().in_units, (s,), (jnp.ones_like(s),))[1]
 
     slopes = lax.map(jax.checkpoint(slope), t * nodes)
     # t L′ changes by about Σ (t λ)², over the eigenvalues λ of Q⁻¹ (P − Q). Many small ones can add
@@ -65,7 +65,7 @@ def _mean_slope(mixed: Callable[[Array], Solved], t: Array, n: int) -> tuple[Arr
     return jnp.sum(weights * slopes), is_steady | is_resolved
 
 
-def _quotient(mixed: Callable[[Array], Solved], t: Array, log_ratio: Array, n: int) -> Array:
+def _quotient(mixed: Callable[[Array], Factor], t: Array, log_ratio: Array, n: int) -> Array:
     """L(t) / t, for a t that may be near zero."""
     is_near = jnp.abs(t) < NEAR
     slope, serves = lax.cond(
@@ -79,7 +79,7 @@ def _quotient(mixed: Callable[[Array], Solved], t: Array, log_ratio: Array, n: i
 def _with_parts(P: Any, Q: Any, offset: Array, alpha: Array, known: tuple[bool, bool]) -> Array:
     """It is NaN if M is not definite."""
     (is_positive, is_far), t, x = known, 1 - alpha, offset[:, None]
-    P, Q = (opened(equivalent(as_matrix(A))) for A in (P, Q))
+    P, Q = (unwrap_inverse(equivalent(as_matrix(A))) for A in (P, Q))
     if pair := same_blocks(P, Q):
         of_block = partial(_with_parts, alpha=alpha, known=known)
         return pair[0].sum_over_blocks(of_block, pair[1].blocks, pair[0].split_by_block(offset))
@@ -87,18 +87,21 @@ def _with_parts(P: Any, Q: Any, offset: Array, alpha: Array, known: tuple[bool, 
     mix: Any = partial(structured_mixture, is_positive=is_positive)
     first, second, left, right = P, Q, x, x
     if (M := mix(P, Q, t)) is None:
-        first, second = opened(inverted(Q)), opened(inverted(P))
+        first, second = unwrap_inverse(inverted(Q)), unwrap_inverse(inverted(P))
         if (M := mix(first, second, t)) is not None:
-            left, right = (factorised(A).solve_columns(x) for A in (P, Q))
+            left, right = (factorise(A).solve(x) for A in (P, Q))
         else:
-            (first, second), mix = as_dense_pair(factorised(P), factorised(Q)), dense_mixture
+            (first, second), mix = (
+                as_dense_pair(factorise(P).matrix, factorise(Q).matrix),
+                dense_mixture,
+            )
             M = mix(first, second, t)
 
-    at_zero = Solved.of(second)
-    rise = M.log_ratio(at_zero)
+    at_zero = factorise(second).logdet_in_parts()
+    rise = M.logdet_in_parts().minus(at_zero)
     quotient = rise / t if is_far else _quotient(partial(mix, first, second), t, rise, len(x))
     value = alpha * jnp.sum(left * M.solve(right)) + (
-        quotient - Solved.of(first).log_ratio(at_zero)
+        quotient - factorise(first).logdet_in_parts().minus(at_zero)
     )
     return nan_unless(jnp.isfinite(rise), value / 2)
 
@@ -107,7 +110,7 @@ def _one_pair(known: tuple[bool, bool], p: MvNormal, q: MvNormal, alpha: Array) 
     P, Q, offset, is_apart = p.cov, q.cov, p.mean - q.mean, jnp.array(False)
     if holds_improper(P, Restricted) and holds_improper(Q, Restricted):
         P, Q, is_apart = densely_on_subspace(P, Q, p.mean, q.mean)
-    valid = jnp.isfinite(factorised(P).logdet() + factorised(Q).logdet()) & (alpha > 0)
+    valid = (factorise(P).status + factorise(Q).status).ok & (alpha > 0)
     valid &= jnp.isfinite(alpha) & ~jnp.any(jnp.isnan(offset))
     value = _with_parts(P, Q, offset, alpha, known)
     diverges = is_apart | (jnp.isnan(value) & (alpha > 1))

@@ -10,17 +10,18 @@ from tangents.core.batching import MATRIX, vectorize
 from tangents.core.custom_vjp import rule
 from tangents.core.errors import require_formable
 from tangents.distributions.divergences.kl import check_pair
-from tangents.distributions.improper.densities import require_proper
+from tangents.distributions.improper import require_proper
 from tangents.distributions.normal import MvNormal
-from tangents.distributions.singular import with_density
-from tangents.distributions.validity import is_covariance, may_be_singular
 from tangents.kernels.arrays import matmul, nan_unless
-from tangents.kernels.dense.spectral import rounding_tolerance, solve_lyapunov
+from tangents.kernels.linalg.spectral import rounding_tolerance, solve_lyapunov
 from tangents.kernels.units import root_or_zero
 from tangents.kernels.xla import lapack
-from tangents.matrices import AbstractMatrix, Semidefinite
-from tangents.matrices.abstract.definite import definite
-from tangents.matrices.block_diagonal import same_blocks
+from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.blocks.matrix import same_blocks
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.refusals import with_density
+from tangents.matrices.covariance.validity import is_covariance
+from tangents.matrices.dense.semidefinite import Semidefinite
 from tangents.matrices.reading.inputs import in_common_precision
 from tangents.matrices.reading.operands import operation
 
@@ -84,7 +85,7 @@ def _bures(P: AbstractMatrix, Q: AbstractMatrix) -> Array:
 
 
 def _one_pair(p: MvNormal, q: MvNormal) -> Array:
-    P, Q = (A if may_be_singular(A) else definite(A) for A in (p.cov, q.cov))
+    P, Q = (A if may_be_singular(A) else factorise(A).matrix for A in (p.cov, q.cov))
     value = jnp.sum((p.mean - q.mean) ** 2) + _bures(P, Q)
     return nan_unless(is_covariance(P) & is_covariance(Q), value)
 

@@ -29,13 +29,15 @@ from tangents.distributions.free.roles import (
     unwrapped,
 )
 from tangents.kernels.arrays import nan_unless, promote, stack
-from tangents.kernels.dense import general
-from tangents.matrices import AbstractMatrix, PDMat, patterns
+from tangents.kernels.linalg import general
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.composite import AbstractComposite
-from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.linear import AbstractDenseMatrix
+from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.dense.pdmat import PDMat
 from tangents.matrices.reading.operands import as_matrix
-from tangents.matrices.sparse_symmetric import SparseSymmetric, with_pinned_order
+from tangents.matrices.sparse import patterns
+from tangents.matrices.sparse.symmetric import SparseSymmetric, with_pinned_order
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ def _to_free(A: Any, covariance: Any) -> PyTree:
     free = vectorize(lambda A: A.to_free(), MATRIX)(A)
     if covariance is None:
         return free
-    valid = jnp.isfinite(definite(covariance).logdet())
+    valid = factorise(covariance).status.ok
     return jax.tree.map(
         lambda y: nan_unless(valid[(..., *[None] * (y.ndim - valid.ndim))], y), free
     )
@@ -280,7 +282,7 @@ _value = compiled(lambda part: part.value())
 _log_jacobian = compiled(lambda part: part.log_jacobian())
 
 
-_is_definite = compiled(lambda A: jnp.all(jnp.isfinite(definite(A).logdet())))
+_is_definite = compiled(lambda A: jnp.all(factorise(A).status.ok))
 
 
 def _checked_value(part: FreeNumber | FreeMatrix) -> PyTree:

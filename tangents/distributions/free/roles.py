@@ -10,8 +10,9 @@ from jaxtyping import PyTree
 from tangents.core.registry import is_registered
 from tangents.core.trees import is_array, is_leaf, open_node
 from tangents.distributions.base import AbstractModel
-from tangents.matrices import AbstractMatrix, AbstractPDMatrix
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.positive import AbstractPDMatrix
 
 
 class Role(NamedTuple):

@@ -109,7 +109,7 @@ def with_derivatives_of(
     return known(lax.stop_gradient(value), args, stationary_in)
 
 
-def valued(value: Array, x: Array) -> Array:
+def with_known_value(value: Array, x: Array) -> Array:
     """`value`, with the derivatives of `x`, which is the same array found in a worse way.
 
     Unlike `with_value`, it never reads `x`, even a NaN. XLA removes the work of finding it.

@@ -22,20 +22,24 @@ from tangents.core.structural import Structural
 from tangents.core.terms import embedded_type
 from tangents.core.trees import pull_back
 from tangents.kernels.arrays import (
-    adjoint,
     diagonal,
     hermitian_part,
     matmul,
-    nan_unless,
-    squared_magnitude,
     times,
 )
 from tangents.kernels.chunks import entries_by_products
-from tangents.kernels.dense import general
-from tangents.kernels.dense.triangular import has_clear_pivots, is_semidefinite
-from tangents.kernels.units import log_of_power, power_of_two
+from tangents.kernels.linalg import general
+from tangents.kernels.linalg.triangular import is_semidefinite
+from tangents.kernels.units import log_of_power
+from tangents.kernels.xla.exponents import power_of_two
 from tangents.kernels.xla.internals import JAXSparse
-from tangents.matrices.abstract.costs import PRICED, Cost, trace_member, traced_cost
+from tangents.matrices.abstract.costs import (
+    DELEGATES,
+    MIRRORED,
+    PRICED,
+    Cost,
+    traced_cost,
+)
 from tangents.matrices.abstract.operators import Operators
 from tangents.matrices.abstract.overrides import (
     differentiable_solve,
@@ -46,29 +50,6 @@ from tangents.matrices.abstract.overrides import (
 from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.reading.inputs import ArrayInput, common_dtype
 from tangents.matrices.reading.operands import as_matrix, as_result, formed
-
-# The method to which each default hands its work.
-_DELEGATES = {
-    "quad_columns": "matmul_columns",
-    "invquad_columns": "solve_columns",
-    "trace": "diagonal",
-    "diagonal": "lower_bands",
-    "lower_bands": "entries",
-    "inverse_diagonal": "inverse_bands",
-    "inverse_bands": "inverse_entries",
-    "smooth_root": "root",
-    "root": "cholesky",
-}
-
-# Each method, and the one that does its work for the inverse.
-MIRRORED = {
-    "matmul_columns": "solve_columns",
-    "quad_columns": "invquad_columns",
-    "diagonal": "inverse_diagonal",
-    "lower_bands": "inverse_bands",
-    "entries": "inverse_entries",
-}
-MIRRORED |= {theirs: ours for ours, theirs in MIRRORED.items()}
 
 
 class Balanced(NamedTuple):
@@ -152,6 +133,7 @@ class AbstractMatrix(Operators):
     has_direct_solve: ClassVar[bool] = False
     positive_fields: ClassVar[tuple[str, ...] | None] = None
     covariance_fields: ClassVar[tuple[str, ...]] = ()
+    _holds_defaults: ClassVar[bool] = True  # `implements` reads it from each class by itself
     ndim = _NumberOfAxes()
 
     def __init_subclass__(cls, **kwargs: Any):
@@ -200,7 +182,7 @@ class AbstractMatrix(Operators):
 
         One that is running does not count, so an override may itself call any default.
         """
-        own = [vars(c) for c in type(self).__mro__ if c not in (AbstractMatrix, AbstractPDMatrix)]
+        own = [vars(c) for c in type(self).__mro__ if "_holds_defaults" not in vars(c)]
         return any(any(m in names for names in own) and not is_running(self, m) for m in methods)
 
     def cost_of(self, method: str) -> Cost:
@@ -227,7 +209,10 @@ class AbstractMatrix(Operators):
         if method in ("entries", "inverse_entries"):
             product = "matmul_columns" if method == "entries" else "solve_columns"
             return max(Cost.CHUNKED, self.cost_of(product))
-        return self.cost_of(_DELEGATES[method]) if method in _DELEGATES else Cost.DENSE
+        return self.cost_of(DELEGATES[method]) if method in DELEGATES else Cost.DENSE
+
+    def _has_own_logdet(self) -> bool:
+        return self.implements("logdet")
 
     # Numbers
 
@@ -468,83 +453,6 @@ class AbstractMatrix(Operators):
         return None
 
 
-class AbstractPDMatrix(AbstractMatrix):
-    """The base of positive definite types.
-
-    Solves and determinants go through `root`, and are NaN if the matrix has none.
-
-    Examples:
-        >>> import jax, jax.numpy as jnp, tangents as tg
-        >>> class Correlation(tg.AbstractPDMatrix):
-        ...     rho: jax.Array
-        ...     def to_dense(self):
-        ...         return jnp.array([[1, self.rho], [self.rho, 1]])
-        >>> float(tg.logdet(Correlation(jnp.array(2.0))))
-        nan
-    """
-
-    @property
-    def matrix_traits(self) -> Traits:
-        return Traits(definite=True)
-
-    def _cost_of_default(self, method: str) -> Cost:
-        by_inverse = method == "solve_columns" and self.implements("inverse_form")
-        by_root = method in ("matmul_columns", "solve_columns", "logdet") and not by_inverse
-        if not (by_root and self.implements("root", "cholesky")):
-            return super()._cost_of_default(method)
-        found = []
-
-        def ask_root(A: AbstractMatrix) -> None:
-            root = A.root()
-            # A root of the same class would hand the work to its own root, without end.
-            found.append(Cost.DENSE if type(root) is type(A) else root.cost_of(method))
-
-        trace_member(ask_root, self)
-        return max(self.cost_of("root"), *found)
-
-    def _has_structured_root(self) -> bool:
-        own = self.implements("root", "cholesky")
-        return own and self._cost_of_default("matmul_columns") is not Cost.DENSE
-
-    @per_matrix(2)
-    def matmul_columns(self, x: Array) -> Array:
-        if not self._has_structured_root():
-            return super().matmul_columns(x)
-        root = self.root()
-        return root.matmul_columns(root.conjugate_form().transpose().matmul_columns(x))
-
-    @per_matrix(2)
-    def solve_columns(self, x: Array) -> Array:
-        inverse = self.inverse_form() if self.implements("inverse_form") else None
-        if inverse is not None:
-            return inverse.matmul_columns(x)
-        root = self.root()
-        return root.conjugate_form().transpose().solve_columns(root.solve_columns(x))
-
-    def invquad_columns(self, x: Array) -> Array:
-        if self.implements("solve_columns", "inverse_form"):
-            return super().invquad_columns(x)
-        return jnp.sum(squared_magnitude(self.root().solve_columns(x)), axis=0)
-
-    def logdet(self) -> Array:
-        root = self.root()
-        if self.implements("root", "cholesky"):
-            return 2 * root.logdet()
-        return nan_unless(has_clear_pivots(root.to_dense()), 2 * root.logdet())
-
-    def inverse_diagonal(self) -> Array:
-        own = self.implements("inverse_bands", "inverse_entries", "inverse_form", "solve_columns")
-        if own or self.cost_of("solve_columns") is not Cost.DENSE:
-            return super().inverse_diagonal()
-        return jnp.sum(squared_magnitude(self.root().inverse_dense()), axis=0).astype(self.dtype)
-
-    def inverse_dense(self) -> Array:
-        if self.implements("solve_columns", "inverse_form"):
-            return super().inverse_dense()
-        inverse_root = self.root().inverse_dense()
-        return matmul(adjoint(inverse_root), inverse_root)
-
-
 # What an operation takes for a matrix, and what it gives. `eqx.Module` stands for any class that
 # is registered with an embedding.
 MatrixLike: TypeAlias = AbstractMatrix | ArrayInput | JAXSparse | sparray | spmatrix | eqx.Module
@@ -553,8 +461,7 @@ MatrixOrArray: TypeAlias = AbstractMatrix | Array
 
 def has_dense_logdet(A: AbstractMatrix) -> bool:
     """Whether the log-determinant comes from the dense matrix, for want of a better way."""
-    by_root = isinstance(A, AbstractPDMatrix) and A.implements("root", "cholesky")
-    return A.matrix_traits.stores_dense or not (by_root or A.implements("logdet"))
+    return A.matrix_traits.stores_dense or not A._has_own_logdet()
 
 
 def _bands_of(entries: Callable[[Array, Array], Array], width: int, n: int) -> Array:
@@ -564,3 +471,7 @@ def _bands_of(entries: Callable[[Array, Array], Array], width: int, n: int) -> A
 
 
 as_matrix.register(AbstractMatrix, lambda matrix: matrix)
+
+
+def may_be_singular(cov: Any) -> bool:
+    return isinstance(cov, AbstractMatrix) and cov.matrix_traits.may_be_singular

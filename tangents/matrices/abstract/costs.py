@@ -100,3 +100,30 @@ def traced_cost(A: Any, function: Callable[[Any], Any]) -> Cost:
             if holds_vectors and 1 < runs <= max(shape) and runs * prod(axes) >= prod(shape):
                 cost = Cost.CHUNKED
     return cost
+
+
+# The method to which each default hands its work.
+DELEGATES = {
+    "quad_columns": "matmul_columns",
+    "invquad_columns": "solve_columns",
+    "trace": "diagonal",
+    "diagonal": "lower_bands",
+    "lower_bands": "entries",
+    "inverse_diagonal": "inverse_bands",
+    "inverse_bands": "inverse_entries",
+    "smooth_root": "root",
+    "root": "cholesky",
+}
+
+
+# Each method, and the one that does its work for the inverse.
+MIRRORED = {
+    "matmul_columns": "solve_columns",
+    "quad_columns": "invquad_columns",
+    "diagonal": "inverse_diagonal",
+    "lower_bands": "inverse_bands",
+    "entries": "inverse_entries",
+}
+
+
+MIRRORED |= {theirs: ours for ours, theirs in MIRRORED.items()}

@@ -10,11 +10,12 @@ from tangents.core.errors import require_formable
 from tangents.core.trees import held_fixed
 from tangents.kernels import definiteness
 from tangents.kernels.arrays import nan_unless
-from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import PRICED, Cost
 from tangents.matrices.abstract.factorised import AbstractChecked
 from tangents.matrices.abstract.overrides import whole_batch
-from tangents.matrices.pdmat import PDMat
+from tangents.matrices.abstract.positive import AbstractPDMatrix
+from tangents.matrices.dense.pdmat import PDMat
 from tangents.matrices.reading.inputs import as_indices
 from tangents.matrices.reading.operands import as_matrix
 

@@ -16,10 +16,12 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.kernels.arrays import nan_unless, varying_like
-from tangents.kernels.units import power_of_two, unit_of_variance
-from tangents.matrices.abstract.base import AbstractMatrix, AbstractPDMatrix, Balanced
+from tangents.kernels.units import unit_of_variance
+from tangents.kernels.xla.exponents import power_of_two
+from tangents.matrices.abstract.base import AbstractMatrix, Balanced
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.overrides import whole_batch
+from tangents.matrices.abstract.positive import AbstractPDMatrix
 from tangents.matrices.abstract.traits import Traits
 
 

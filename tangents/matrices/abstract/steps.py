@@ -9,8 +9,8 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from tangents.kernels.arrays import adjoint, cast, hermitian_part, matmul
-from tangents.kernels.dense.triangular import cholesky, solve_triangular
-from tangents.matrices.spectral import function_rule
+from tangents.kernels.linalg.triangular import cholesky, solve_triangular
+from tangents.matrices.dense.spectral import function_rule
 
 
 def _bounded(s: Array) -> Array:

@@ -12,7 +12,7 @@ from tangents.core.trees import is_traced
 from tangents.kernels.arrays import nan_unless
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.operators import matrix_product, unchecked_add
-from tangents.matrices.dispatch.guards import judged, require_invertible_map
+from tangents.matrices.dispatch.guards import require_holdable, require_invertible_map
 from tangents.matrices.dispatch.pairs import congruent, trace_of_product
 from tangents.matrices.inverse import Inverse, inverted
 from tangents.matrices.reading.inputs import ArrayInput, as_field, common_dtype, with_precision
@@ -46,7 +46,7 @@ def add(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
     for axis, name in enumerate(("rows", "columns")):
         require_one_order({f"A's {name}": (A, -axis), f"B's {name}": (B, -axis)})
     A, B = as_operand(A, "A"), as_operand(B, "B")
-    return judged(unchecked_add(A, B), {"A": A, "B": B})
+    return require_holdable(unchecked_add(A, B), {"A": A, "B": B})
 
 
 def matmul(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
@@ -136,7 +136,7 @@ def congruence(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
     A, B = as_operand(A, "A"), as_operand(B, "B")
     result = unchecked_congruence(A, B)
     require_invertible_map(A, B, result)
-    return judged(result, {"A": A})
+    return require_holdable(result, {"A": A})
 
 
 def inv(A: MatrixLike) -> MatrixOrArray:

@@ -35,7 +35,7 @@ def _has_negative_term(A: Any) -> bool:
     )
 
 
-def judged(result: Any, terms: dict[str, Any]) -> Any:
+def require_holdable(result: Any, terms: dict[str, Any]) -> Any:
     """The result, unless a negative term has left it in a definite class that cannot hold it."""
     if is_traced(result):
         return result
@@ -50,7 +50,7 @@ def judged(result: Any, terms: dict[str, Any]) -> Any:
     return result
 
 
-def solved(result: Any, A: Any) -> Any:
+def require_solvable(result: Any, A: Any) -> Any:
     """The result of a solve or a determinant, unless a part that must be definite is not."""
     parts = [] if is_traced(result) else _parts_with_traits(A)
     for part in (x for x, traits in parts if traits.solved_as_definite):

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import times
-from tangents.kernels.bands import banded
-from tangents.kernels.units import power_of_two
+from tangents.kernels.xla.exponents import power_of_two
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.banded.kernels import banded
 from tangents.matrices.dispatch.table import Plan
 
 

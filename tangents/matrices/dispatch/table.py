@@ -114,8 +114,8 @@ class Rules:
         registry.invalidate()
 
     def reading(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        def read(*args: Any, **request: Any) -> Any:
-            result = rule(*args, **request)
+        def read(*args: Any) -> Any:
+            result = rule(*args)
             return result if result is NotImplemented else self.read(result, rule)
 
         return read
@@ -136,21 +136,16 @@ class Rules:
             if self.commutes and _matches(B, first) and _matches(A, second):
                 yield _Match(priority, (second, first), True, rule)
 
-    def __call__(
-        self, A: Any, B: Any, *extra: Any, structured: bool = False, **request: Any
-    ) -> Any:
+    def __call__(self, A: Any, B: Any, *extra: Any, structured: bool = False) -> Any:
         """The result of the best rule that does not decline, or `None` if all do.
 
-        With `structured`, the rules that form a dense result are left out. Only the library's own
-        rules are given the `request`.
+        With `structured`, the rules that form a dense result are left out.
         """
         waiting = [m for m in self._matching(A, B) if not structured or m.priority > BY_FORMING]
         while waiting:
             best = [m for m in waiting if not any(other.outranks(m) for other in waiting)]
             best = [m for m in best if not m.swapped] or best
-            results = [
-                (m, m.rule(*((B, A) if m.swapped else (A, B)), *extra, **request)) for m in best
-            ]
+            results = [(m, m.rule(*((B, A) if m.swapped else (A, B)), *extra)) for m in best]
             accepted = [(m, result) for m, result in results if result is not NotImplemented]
             if len(accepted) > 1:
                 tied = " and ".join(f"({', '.join(map(_name, m.patterns))})" for m, _ in accepted)
@@ -257,7 +252,7 @@ def register_pair(
         rules = _TABLE[operation]
         single = rules.reading(rule)
         mapped = single if batched else vectorize(single, MATRIX, MATRIX, *rules.extra_ranks)
-        rules.add(first, second, priority, lambda *args, **_: mapped(*args))
+        rules.add(first, second, priority, mapped)
         return rule
 
     return decorate
@@ -266,5 +261,5 @@ def register_pair(
 def built_in(
     operation: PairOperation, first: Pattern, second: Pattern, priority: float = BUILT_IN
 ) -> Callable[[F], F]:
-    """`register_pair` for the library's own rules, which see the whole batch and the request."""
+    """`register_pair` for the library's own rules, which see the whole batch."""
     return _TABLE[operation].built_in(first, second, priority)

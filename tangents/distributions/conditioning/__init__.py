@@ -1,1 +1,0 @@
-"""Bayes' rule for Gaussians: linear observations, missing entries and other likelihoods."""

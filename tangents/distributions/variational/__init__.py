@@ -1,1 +1,0 @@
-"""Expectations by quadrature, and the Gaussian that maximises the evidence lower bound."""

@@ -1,0 +1,1 @@
+"""From a prior and data to a posterior. It works on means and matrices, not distributions."""

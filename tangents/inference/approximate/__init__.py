@@ -1,0 +1,1 @@
+"""Gaussian approximations to posteriors whose likelihood is not Gaussian."""

@@ -1,0 +1,1 @@
+"""The likelihood, filter and smoother of a whole time series."""

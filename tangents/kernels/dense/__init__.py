@@ -1,1 +1,0 @@
-"""Factorisations, solves and Gaussians for dense arrays."""

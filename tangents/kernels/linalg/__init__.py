@@ -1,0 +1,1 @@
+"""Dense factorisations and solves that every family of matrices builds on."""

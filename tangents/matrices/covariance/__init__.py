@@ -1,0 +1,1 @@
+"""Any matrix as a covariance: its factor, its checks and its density."""

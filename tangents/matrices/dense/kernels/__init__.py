@@ -1,0 +1,1 @@
+"""The numerics of dense Gaussians, on plain arrays."""

@@ -1,0 +1,1 @@
+"""Diagonal matrices, and multiples of the identity."""

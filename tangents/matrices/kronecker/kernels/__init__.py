@@ -1,0 +1,1 @@
+"""The numerics of Kronecker products, on plain arrays."""

@@ -1,0 +1,1 @@
+"""Matrices of low rank, with or without a diagonal."""

@@ -1,0 +1,1 @@
+"""The covariances of series that are read from a small state."""
