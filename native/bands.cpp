@@ -1,7 +1,8 @@
 // The recurrences of a band. `band_factor.py` says what each one solves.
 //
 // A narrow band is taken entry by entry, where it lies. A wide one is copied into dense panels, a
-// few columns at a time, and takes the steps of `panels.h`.
+// few columns at a time, and takes the steps of `panels.h`. A batch of fairly narrow ones is taken
+// entry by entry too, with a member in each lane of a vector.
 
 #include "kernel.h"
 #include "panels.h"
@@ -22,7 +23,7 @@ struct Band {
   Index first_column(Index i) const { return std::max<Index>(i - width, 0); }
   Index last_row(Index j) const { return std::min(j + width, n - 1); }
 
-  bool is_narrow() const { return width < 12; }
+  bool is_narrow() const { return width < 12 || !is_scalar<T>; }
   Index panel_width() const { return width < 48 ? 16 : 32; }
 
   // Room for the panel that starts at column j.
@@ -65,6 +66,16 @@ double work_of(const Call& call) {
   return double(call.size('n')) * double(call.size('p') + 10) * double(call.size('p') + 20);
 }
 
+// Calls `kernel(worker, bands...)` for each member, or for several at a time in `Lanes`.
+template <class F, class... T>
+void for_bands(const Call& call, const F& kernel, const Batch<T>&... arrays) {
+  if (call.size('p') > 24) {
+    for_members(call, work_of(call), kernel, arrays...);
+  } else {
+    for_members_in_lanes<1 << 16>(call, work_of(call), kernel, arrays...);
+  }
+}
+
 // Takes each panel of `given` in turn, less what the earlier ones took, and stores it in `found`
 // once `step(j, panel, loss)` has worked on it.
 template <class T, class F>
@@ -92,7 +103,9 @@ void eliminate(Worker& worker, const Band<T>& given, const Band<T>& found, const
 template <class T>
 void substitute(Worker& worker, const Band<T>& factor, const Matrix<T>& x, bool is_lower) {
   const Index n = factor.n, side = factor.panel_width(), panels = (n + side - 1) / side;
-  for (Index step = 0; step < n && factor.is_narrow(); ++step) {
+  // A few columns do not repay the copying of panels until the band is wider than usual.
+  const bool is_narrow = factor.is_narrow() || (x.columns <= 4 && factor.width < 32);
+  for (Index step = 0; step < n && is_narrow; ++step) {
     const Index i = is_lower ? step : n - 1 - step;
     const Index terms = std::min(step, factor.width), away = is_lower ? -1 : 1;
     const auto entry = [&](Index k) { return factor.bands.row(k)[is_lower ? i - k : i]; };
@@ -108,7 +121,7 @@ void substitute(Worker& worker, const Band<T>& factor, const Matrix<T>& x, bool 
     for (; c + lanes <= x.columns; c += lanes) solve_columns(c, Vector<T, lanes>{});
     for (; c < x.columns; ++c) solve_columns(c, T{});
   }
-  for (Index step = 0; step < panels && !factor.is_narrow(); ++step) {
+  for (Index step = 0; step < panels && !is_narrow; ++step) {
     const Worker::Scope scope(worker);
     const Index j = (is_lower ? step : panels - 1 - step) * side;
     const Matrix<T> panel = factor.panel(worker, j), below = below_of(panel);
@@ -124,62 +137,98 @@ void substitute(Worker& worker, const Band<T>& factor, const Matrix<T>& x, bool 
   }
 }
 
+template <class T>
+void factorise(Worker& worker, const Matrix<T>& bands, const Matrix<T>& factor) {
+  const Band<T> a(bands), l(factor);
+  l.clear_padding();
+  for (Index j = 0; j < a.n && a.is_narrow(); ++j) {
+    T pivot{};
+    for (Index i = j; i <= a.last_row(j); ++i) {
+      T rest = a(i, j);
+      for (Index k = a.first_column(i); k < j; ++k) rest -= l(i, k) * l(j, k);
+      l(i, j) = i == j ? pivot = square_root(rest) : rest / pivot;
+    }
+  }
+  if constexpr (is_scalar<T>) {
+    if (a.is_narrow()) return;
+    eliminate(worker, a, l, [&](Index, const Matrix<T>& panel, const Matrix<T>& loss) {
+      factorise_panel(worker, panel, loss);
+    });
+  }
+}
+
 // The factor, whether its pivots are positive, and whether they are also clear of rounding.
 template <class T>
 void band_cholesky(Call& call) {
   const auto matrices = operand<T>(call, "pn");
   const auto factors = result<T>(call, "pn");
   const auto exist = result<bool>(call, ""), are_definite = result<bool>(call, "");
-  const auto member = [](Worker& worker, const Matrix<T>& bands, const Matrix<T>& wanted,
-                         const Matrix<bool>& exists, const Matrix<bool>& is_definite) {
-    const Band<T> a(bands), l(wanted ? wanted : worker.matrix<T>(bands.rows, bands.columns));
-    l.clear_padding();
-    for (Index j = 0; j < a.n && a.is_narrow(); ++j) {
-      T pivot = 1;
-      for (Index i = j; i <= a.last_row(j); ++i) {
-        T rest = a(i, j);
-        for (Index k = a.first_column(i); k < j; ++k) rest -= l(i, k) * l(j, k);
-        l(i, j) = i == j ? pivot = std::sqrt(rest) : rest / pivot;
-      }
-    }
-    if (!a.is_narrow()) {
-      eliminate(worker, a, l, [&](Index, const Matrix<T>& panel, const Matrix<T>& loss) {
-        factorise_panel(worker, panel, loss);
-      });
-    }
+  if (factors.data) {
+    const auto member = [](Worker& worker, const auto&... bands) { factorise(worker, bands...); };
+    for_bands(call, member, matrices, factors);
+  }
+  const auto check = [](Worker& worker, const Matrix<T>& bands, const Matrix<T>& factor,
+                        const Matrix<bool>& exists, const Matrix<bool>& is_definite) {
+    const Band<T> l(factor ? factor : worker.matrix<T>(bands.rows, bands.columns));
+    if (!factor) factorise(worker, bands, l.bands);
     const bool is_factor = has_pivots(Matrix<T>{l.bands.data, l.n, l.n, 0, 1});
     if (exists) exists[0] = is_factor;
     if (!is_definite) return;
     const auto solve = [&](const Matrix<T>& x, bool transposed) {
       substitute(worker, l, x, !transposed);
     };
-    is_definite[0] = is_factor && is_clear_of_rounding<T>(worker, a.n, solve);
+    is_definite[0] = is_factor && is_clear_of_rounding<T>(worker, l.n, solve);
   };
-  for_members(call, work_of(call), member, matrices, factors, exist, are_definite);
+  for_members(call, work_of(call), check, matrices, factors, exist, are_definite);
+}
+
+template <class T>
+void factor_change(Worker& worker, const Matrix<T>& of_p, const Matrix<T>& of_q,
+                   const Matrix<T>& difference, const Matrix<T>& change) {
+  const Band<T> p(of_p), q(of_q), d(difference), x(change);
+  if (!change) return;
+  x.clear_padding();
+  for (Index j = 0; j < d.n && d.is_narrow(); ++j) {
+    for (Index i = j; i <= d.last_row(j); ++i) {
+      T rest = d(i, j);
+      for (Index k = d.first_column(i); k < j; ++k) rest -= x(i, k) * p(j, k) + q(i, k) * x(j, k);
+      x(i, j) = i == j ? rest / (p(j, j) + q(j, j)) : (rest - q(i, j) * x(j, j)) / p(j, j);
+    }
+  }
+  if constexpr (is_scalar<T>) {
+    if (d.is_narrow()) return;
+    eliminate(worker, d, x, [&](Index j, const Matrix<T>& panel, const Matrix<T>& loss) {
+      change_panel(worker, p.panel(worker, j), q.panel(worker, j), panel, loss);
+    });
+  }
 }
 
 template <class T>
 void band_change(Call& call) {
   const auto ps = operand<T>(call, "pn"), qs = operand<T>(call, "pn");
   const auto differences = operand<T>(call, "pn"), changes = result<T>(call, "pn");
-  const auto member = [](Worker& worker, const Matrix<T>& of_p, const Matrix<T>& of_q,
-                         const Matrix<T>& difference, const Matrix<T>& change) {
-    const Band<T> p(of_p), q(of_q), d(difference), x(change);
-    if (!change) return;
-    x.clear_padding();
-    for (Index j = 0; j < d.n && d.is_narrow(); ++j) {
-      for (Index i = j; i <= d.last_row(j); ++i) {
-        T rest = d(i, j);
-        for (Index k = d.first_column(i); k < j; ++k) rest -= x(i, k) * p(j, k) + q(i, k) * x(j, k);
-        x(i, j) = i == j ? rest / (p(j, j) + q(j, j)) : (rest - q(i, j) * x(j, j)) / p(j, j);
-      }
+  const auto member = [](Worker& worker, const auto&... bands) { factor_change(worker, bands...); };
+  for_bands(call, member, ps, qs, differences, changes);
+}
+
+template <class T>
+void takahashi_by_panels(Worker& worker, const Band<T>& l, const Band<T>& r, const Band<T>& z) {
+  const Index side = l.panel_width(), most = side + l.width;
+  Matrix<T> here = worker.matrix<T>(most, most), after = worker.matrix<T>(most, most);
+  for (Index j = (l.n - 1) / side * side; j >= 0; j -= side) {
+    const Worker::Scope scope(worker);
+    const Matrix<T> panel = l.panel(worker, j);
+    const Front<T> front(here.block(0, 0, panel.rows, panel.rows), panel.columns);
+    assign(front.boundary, after);
+    const Takahashi<T> step(worker, panel);
+    if (r.bands) {
+      step.complete_solution(front, r.panel(worker, j));
+    } else {
+      step.complete_inverse(front);
     }
-    if (d.is_narrow()) return;
-    eliminate(worker, d, x, [&](Index j, const Matrix<T>& panel, const Matrix<T>& loss) {
-      change_panel(worker, p.panel(worker, j), q.panel(worker, j), panel, loss);
-    });
-  };
-  for_members(call, work_of(call), member, ps, qs, differences, changes);
+    z.set_panel(j, here.block(0, 0, panel.rows, panel.columns));
+    std::swap(here, after);
+  }
 }
 
 // The symmetric Z for which Z L equals `right` within the band. With none, Z is the inverse.
@@ -193,41 +242,31 @@ void takahashi(Worker& worker, const Matrix<T>& factor, const Matrix<T>& right,
     const Index last = l.last_row(j);
     const T reciprocal = 1 / l(j, j);
     for (Index i = last; i >= j; --i) {
-      T rest = right ? r(i, j) : i == j ? reciprocal : 0;
+      T rest = right ? r(i, j) : i == j ? reciprocal : T{};
       for (Index k = last; k > j; --k) rest -= (k < i ? z(i, k) : z(k, i)) * l(k, j);
       z(i, j) = rest / l(j, j);
     }
   }
-  if (l.is_narrow()) return;
-  const Index side = l.panel_width(), most = side + l.width;
-  Matrix<T> here = worker.matrix<T>(most, most), after = worker.matrix<T>(most, most);
-  for (Index j = (l.n - 1) / side * side; j >= 0; j -= side) {
-    const Worker::Scope scope(worker);
-    const Matrix<T> panel = l.panel(worker, j);
-    const Front<T> front(here.block(0, 0, panel.rows, panel.rows), panel.columns);
-    assign(front.boundary, after);
-    const Takahashi<T> step(worker, panel);
-    if (right) {
-      step.complete_solution(front, r.panel(worker, j));
-    } else {
-      step.complete_inverse(front);
-    }
-    z.set_panel(j, here.block(0, 0, panel.rows, panel.columns));
-    std::swap(here, after);
+  if constexpr (is_scalar<T>) {
+    if (!l.is_narrow()) takahashi_by_panels(worker, l, r, z);
   }
 }
+
+constexpr auto takahashi_of_member = [](Worker& worker, const auto&... bands) {
+  takahashi(worker, bands...);
+};
 
 template <class T>
 void band_takahashi(Call& call) {
   const auto factors = operand<T>(call, "pn"), sides = operand<T>(call, "pn");
   const auto solutions = result<T>(call, "pn");
-  for_members(call, work_of(call), takahashi<T>, factors, sides, solutions);
+  for_bands(call, takahashi_of_member, factors, sides, solutions);
 }
 
 template <class T>
 void band_inverse(Call& call) {
   const auto factors = operand<T>(call, "pn"), inverses = result<T>(call, "pn");
-  for_members(call, work_of(call), takahashi<T>, factors, Batch<T>{}, inverses);
+  for_bands(call, takahashi_of_member, factors, Batch<T>{}, inverses);
 }
 
 template <class T>
@@ -294,6 +333,60 @@ void band_product_gradient(Call& call) {
     });
   };
   for_members(call, work_of(call), member, lefts, rights, gradients);
+}
+
+// Clears `found`, and calls `visit(k, j, first, stop)` for each k + j within the band, on stretches
+// of columns that stay in the cache. A stretch may end beyond the matrix.
+template <class T, class F>
+void for_pairs_of_bands(Worker& worker, const Band<T>& found, const F& visit) {
+  constexpr Index length = 256;
+  const double work = 2.0 * double(found.n) * double(found.width + 1) * double(found.width + 1);
+  fill(found.bands, T{});
+  worker.threads.for_each((found.n + length - 1) / length, work, [&](Index stretch) {
+    for (Index k = 0; k <= found.width; ++k) {
+      for (Index j = 0; k + j <= found.width; ++j) {
+        visit(k, j, stretch * length, (stretch + 1) * length);
+      }
+    }
+  });
+}
+
+// The bands of X Yᵀ + Y Xᵀ, for lower bands X and Y.
+template <class T>
+void band_paired(Call& call) {
+  const auto xs = operand<T>(call, "pn"), ys = operand<T>(call, "pn"), sums = result<T>(call, "pn");
+  const auto member = [](Worker& worker, const Matrix<T>& x, const Matrix<T>& y,
+                         const Matrix<T>& sum) {
+    for_pairs_of_bands(worker, Band<T>(sum), [&](Index k, Index j, Index first, Index stop) {
+      T* __restrict to = sum.row(k);
+      const T *x_near = x.row(j), *x_far = x.row(k + j), *y_near = y.row(j), *y_far = y.row(k + j);
+      const Index end = std::min(stop, sum.columns - k);
+      for (Index i = std::max(first, j); i < end; ++i) {
+        to[i] += x_far[i - j] * y_near[i - j] + y_far[i - j] * x_near[i - j];
+      }
+    });
+  };
+  for_members(call, work_of(call), member, xs, ys, sums);
+}
+
+// The lower bands of (C + Cᵀ) Y. That is the gradient in X of Σ C ∘ (X Yᵀ + Y Xᵀ).
+template <class T>
+void band_paired_gradient(Call& call) {
+  const auto cs = operand<T>(call, "pn"), ys = operand<T>(call, "pn");
+  const auto gradients = result<T>(call, "pn");
+  const auto member = [](Worker& worker, const Matrix<T>& c, const Matrix<T>& y,
+                         const Matrix<T>& found) {
+    for_pairs_of_bands(worker, Band<T>(found), [&](Index k, Index j, Index first, Index stop) {
+      const Index end = std::min(stop, found.columns - k - j);
+      const auto add = [&](T* __restrict to, const T* from) {
+        const T* weights = c.row(k) + j;
+        for (Index i = first; i < end; ++i) to[i] += weights[i] * from[i];
+      };
+      add(found.row(k + j), y.row(j));
+      add(found.row(j), y.row(k + j));
+    });
+  };
+  for_members(call, work_of(call), member, cs, ys, gradients);
 }
 
 // The bands of diag(rows) A diag(columns).
@@ -417,7 +510,8 @@ bool run_bands(std::string_view name, Call& call) {
                     TANGENTS_KERNEL(band_takahashi), TANGENTS_KERNEL(band_inverse),
                     TANGENTS_KERNEL(band_substitute), TANGENTS_KERNEL(band_pivoted_solve),
                     TANGENTS_KERNEL(band_pivoted_logdet), TANGENTS_KERNEL(band_scaled),
-                    TANGENTS_KERNEL(band_product), TANGENTS_KERNEL(band_product_gradient)});
+                    TANGENTS_KERNEL(band_product), TANGENTS_KERNEL(band_product_gradient),
+                    TANGENTS_KERNEL(band_paired), TANGENTS_KERNEL(band_paired_gradient)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -82,13 +82,13 @@ void scatter(const Matrix<Lanes<T>>& lanes, const Batch<T>& batch, Index first, 
 
 // The same as `for_members`, for a kernel that also takes matrices of `Lanes`. A small matrix does
 // not fill the processor's vectors, so a batch of them is vectorised across its members instead.
-template <class F, class T, class... Others>
+template <Index MostEntries = 1024, class F, class T, class... Others>
 void for_members_in_lanes(const Call& call, double work, const F& kernel, const Batch<T>& array,
                           const Others&... others) {
-  constexpr Index most_entries = 1024, width = lane_count<T>;
+  constexpr Index width = lane_count<T>;
   const Index members = call.members();
   const Index entries = std::max({array.rows * array.columns, others.rows * others.columns...});
-  if (entries > most_entries || members < std::max<Index>(2, width / 4)) {
+  if (entries > MostEntries || members < std::max<Index>(2, width / 4)) {
     for_members(call, work, kernel, array, others...);
     return;
   }

@@ -119,10 +119,11 @@ def test_public_names_have_examples_and_precise_signatures(suffix):
 
 def test_examples_in_methods_run():
     """A public class names its public module, so doctest does not look at its methods."""
-    runner, classes = doctest.DocTestRunner(), filter(inspect.isclass, vars(tg).values())
-    for cls, name in ((cls, name) for cls in classes for name in vars(cls) if name[0] != "_"):
-        text = getattr(getattr(cls, name, None), "__doc__", None) or ""
-        runner.run(doctest.DocTestParser().get_doctest(text, {}, name, None, None))
+    runner = doctest.DocTestRunner()
+    for cls in filter(inspect.isclass, vars(tg).values()):
+        for name in (name for name in vars(cls) if name[0] != "_"):
+            text = getattr(getattr(cls, name, None), "__doc__", None) or ""
+            runner.run(doctest.DocTestParser().get_doctest(text, {}, name, None, None))
     assert runner.tries and not runner.failures
 
 

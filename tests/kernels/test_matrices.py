@@ -189,6 +189,33 @@ def test_bands():
             close(slope, bands_of(np.linalg.inv(R) * (2 - np.eye(n)), count))
 
 
+def test_batch_of_bands_shares_the_lanes_of_vectors():
+    def run(P, Q):
+        (factor, valid), (q, _) = map(band_factor.checked_factor, (P, Q))
+        change = band_factor.factor_difference(P - Q, factor, q)
+        z = band_factor._takahashi(factor, q)
+        return valid, factor, change + 1, band_factor._inverse(factor), z
+
+    for rng, dtype, n in draws((1, 1), (2, 20), (30, 90)):
+        count = min(n, 16)
+        P, Q = rng.uniform(-1, 1, (2, 19, count, n)).astype(dtype) / (4 * count)
+        P[:, 0], Q[:, 0], P[3, 0, 0] = 1, 1, -1
+        valid, *found = jax.jit(jax.vmap(run))(P, Q)
+        assert valid.tolist() == [i != 3 for i in range(19)]
+        for i in (0, 2, 4, 18):
+            for x, alone in zip(found, jax.jit(run)(P[i], Q[i])[1:], strict=True):
+                close(x[i], alone)
+
+
+def test_products_of_two_bands():
+    for rng, dtype, n in draws((1, 1), (2, 20), (520, 600)):
+        count = int(rng.integers(min(n, 30))) + 1
+        given = rng.normal(size=(3, count, n)).astype(dtype)
+        X, Y, C = (sum(np.diag(x[: n - k], -k) for k, x in enumerate(A)) for A in wide(*given))
+        close(banded.paired_product(*given[:2]), bands_of(X @ Y.T + Y @ X.T, count))
+        close(banded.paired_gradient(given[2], given[1]), bands_of((C + C.T) @ Y, count))
+
+
 def test_products_with_bands():
     for rng, dtype, n in draws((1, 1), (2, 20), (1100, 1200)):
         count, k = int(rng.integers(min(n, 20))) + 1, rng.integers(7)

@@ -99,6 +99,8 @@ class BlockTridiagonal(AbstractLinearMatrix):
         return self.entries(*jnp.indices(self.matrix_shape))
 
     def matmul_columns(self, x: Array) -> Array:
+        if is_real(self):
+            return banded.symmetric_product(self._bands(), x)
         return banded.multiply(self._bands(), self._bands().conj(), x)
 
     def diagonal(self) -> Array:

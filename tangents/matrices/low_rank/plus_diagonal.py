@@ -3,6 +3,7 @@
 from typing import Any, final
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.core.batching import align_batches, vectorize
@@ -13,7 +14,10 @@ from tangents.core.structural import Structural
 from tangents.kernels.arrays import (
     adjoint,
     align,
+    at_least,
     cast,
+    diagonal_matrix,
+    epsilon,
     matmul,
     nan_unless,
     plus,
@@ -21,7 +25,7 @@ from tangents.kernels.arrays import (
     times,
 )
 from tangents.kernels.linalg.orthonormal import orthonormalise
-from tangents.kernels.units import unit_of_variance
+from tangents.kernels.units import root_or_zero, unit_of_variance
 from tangents.kernels.xla.exponents import power_of_two
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced
 from tangents.matrices.abstract.costs import Cost
@@ -51,7 +55,7 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
 
     It is valid whenever `diag` ≥ 0 and the sum is positive definite.
 
-    The root for whitening and sampling is D^(1/2) (I + W (I + M)⁻¹ Wᴴ), where D is the
+    A sample is U z + D^(1/2) ε. The root for whitening is D^(1/2) (I + W (I + M)⁻¹ Wᴴ). D is the
     diagonal, W = D^(-1/2) U, and M is the Cholesky factor of I + Wᴴ W. Where an entry of `diag` is
     zero, the root is a limit of that, and has no derivative in that entry.
 
@@ -133,10 +137,16 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
         return Triangular(nan_unless(jnp.isfinite(self.logdet()), factor))
 
     def root(self) -> AbstractMatrix:
-        return _root_as_matrix(low_rank_root.sampling_root(self.factor, self.diag))
+        return _root_as_matrix(low_rank_root.whitening_root(self.factor, self.diag))
 
     def smooth_root(self) -> AbstractMatrix:
         return _root_as_matrix(low_rank_root.smooth_root(self.factor, self.diag))
+
+    def sampling_root(self) -> AbstractMatrix:
+        # A floor far below rounding keeps the derivatives in the other fields finite at d = 0.
+        floor = epsilon(self.diag) ** 3 * lax.stop_gradient(self.diagonal().real)
+        deviations = root_or_zero(at_least(floor, self.diag.real))
+        return _WideRoot(self.factor, cast(deviations, self.dtype))
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -188,6 +198,29 @@ class LowRankPlusDiagonal(AbstractPDMatrix):
         # Zero is a valid variance here, and from it a step can only lead up.
         step = jnp.where((self.diag == 0) & (tangent.diag.real < 0), 0, tangent.diag)
         return LowRankPlusDiagonal(self.factor + tangent.factor, step_entries(self.diag, step))
+
+
+@final
+class _WideRoot(AbstractMatrix):
+    """[diag(deviations), U], which needs no factorisation."""
+
+    factor: Array
+    deviations: Array
+
+    leaf_ranks = {"factor": 2, "deviations": 1}
+    conjugates_by_field = True
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        n, rank = self.factor.shape[-2:]
+        return n, n + rank
+
+    def to_dense(self) -> Array:
+        return jnp.hstack([diagonal_matrix(self.deviations), self.factor])
+
+    def matmul_columns(self, x: Array) -> Array:
+        own, shared = jnp.split(x, [len(self.factor)])
+        return self.deviations[:, None] * own + matmul(self.factor, shared)
 
 
 def thin_parts(A: AbstractMatrix) -> tuple[Array, Array] | None:

@@ -96,7 +96,7 @@ def _solve_for_change(factor: Array, right: Array, transposed: bool) -> Array:
 
     def apply(x: Array) -> Array:
         # Storage outside the matrix is mapped to itself, so that the system has one solution.
-        product = banded.paired_product(banded.masked(x), factor)
+        product = banded.paired_product(x, factor)
         return jnp.where(banded.inside(x.shape), product, x)
 
     def forward(_: Any, b: Array) -> Array:
@@ -134,8 +134,7 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Within the band, dZ L = d diag(1 / L) − Z dL."""
     (factor,), change = primals, banded.masked(*tangents)
     inverse = inverse_in_units(factor)
-    pull = jax.linear_transpose(lambda x: banded.paired_product(banded.masked(x), change), factor)
-    right = -pull(_counts(factor) * inverse)[0]
+    right = -banded.paired_gradient(_counts(factor) * inverse, change)
     right += banded.widened(-2 * change[:1] / (factor[:1] * factor[:1]), len(factor) - 1)
     return inverse, _solve_for_change(factor, right, transposed=True) / _counts(factor)
 

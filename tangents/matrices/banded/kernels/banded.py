@@ -187,8 +187,8 @@ def scaled_on_both_sides(bands: Array, d: Array) -> Array:
     return _scaled(*promote(d, d, bands))[0]
 
 
-def paired_product(left: Array, right: Array) -> Array:
-    """The lower bands of X Yᵀ + Y Xᵀ, from the masked bands of lower triangular X and Y."""
+def _portable_paired(left: Array, right: Array) -> Array:
+    left, right = masked(left), masked(right)
 
     if len(left) <= UNROLLED_BANDS:
         # Band j of Y meets band j + k of X in band k of the product, j columns further on.
@@ -199,6 +199,34 @@ def paired_product(left: Array, right: Array) -> Array:
     below = matmul(x_below, y.mT) + matmul(y_below, x.mT)
     pieces = jax.vmap(partial(blocks_as_piece, count=len(left)))(half + half.mT, below)
     return joined(pieces, left.shape[1])
+
+
+def _portable_paired_gradient(ct: Array, right: Array) -> list[Array]:
+    return list(jax.linear_transpose(lambda left: _portable_paired(left, right), right)(masked(ct)))
+
+
+def paired_product(left: Array, right: Array) -> Array:
+    """The lower bands of X Yᵀ + Y Xᵀ, from the bands of lower triangular X and Y."""
+    return _paired(*promote(left, right))[0]
+
+
+def paired_gradient(ct: Array, right: Array) -> Array:
+    """The gradient of Σ `ct` ∘ `paired_product(X, right)` in X."""
+    return _paired_gradient(*promote(ct, right))[0]
+
+
+_paired: Kernel = Kernel(
+    "band_paired",
+    "pn,pn->pn",
+    lambda left, right: [_portable_paired(left, right)],
+    transposes={0: paired_gradient, 1: lambda left, ct: paired_gradient(ct, left)},
+)
+_paired_gradient: Kernel = Kernel(
+    "band_paired_gradient",
+    "pn,pn->pn",
+    _portable_paired_gradient,
+    transposes={0: paired_product, 1: paired_gradient},
+)
 
 
 def gram(factor: Array) -> Array:

@@ -1,12 +1,12 @@
 """Square roots of Σ = U Uᴴ + diag(d), with their inverses, computed without dividing by √d.
 
-With W = U / √d and M the Cholesky factor of I + WᴴW, the root for sampling is
+With W = U / √d and M the Cholesky factor of I + WᴴW, the root for whitening is
 R = √d + U (I + M)⁻¹ Wᴴ. W and M are infinite where d is zero, but K = M⁻ᴴ and B = W K are not:
 stacked, their columns are orthonormal. In those terms, with the mixer B (I + K)⁻¹,
 
     R = √d + U mixerᴴ        R⁻¹ = √d Σ⁻¹ + mixer Uᴴ Σ⁻¹
 
-`low_rank.split` gives K and B for the rows that it keeps. The others are taken in one at a time.
+`woodbury.split` gives K and B for the rows that it keeps. The others are taken in one at a time.
 """
 
 from collections.abc import Callable
@@ -106,11 +106,11 @@ def _weighted_inverse(parts: Split, of_basis: Array, of_added: Array) -> Terms:
 
 
 @jax.jit  # so that it is traced once for each shape
-def sampling_root(factor: Array, diag: Array) -> Root:
+def whitening_root(factor: Array, diag: Array) -> Root:
     parts = split(factor, diag)
     basis, latent_root, deviations = _with_every_row(parts, _take_in)
     mixer = _mixer(basis, latent_root)
-    # In the letters of `low_rank.py`, Σ⁻¹ U = (B + Z Yᴴ) Kᴴ.
+    # In the letters of `woodbury.py`, Σ⁻¹ U = (B + Z Yᴴ) Kᴴ.
     through = matmul(mixer, parts.latent_root)
     of_added = matmul(through, parts.aside_basis) + deviations[:, None] * parts.added_factor()
     return Root(
@@ -122,7 +122,7 @@ def sampling_root(factor: Array, diag: Array) -> Root:
 
 @jax.jit
 def smooth_root(factor: Array, diag: Array) -> Root:
-    """A root that has derivatives where d is zero, which the one for sampling lacks.
+    """A root that has derivatives where d is zero, which the one for whitening lacks.
 
     It serves where the result is the same for every root, as in conditioning.
 
