@@ -95,7 +95,9 @@ def _by_repeated_cholesky(a: Array, diag: Array) -> Orthonormal:
     )
 
 
-_kernel = Kernel("dense_orthonormal", "nk,k->nk,kk,kk", _by_repeated_cholesky)
+_kernel = Kernel(
+    "dense_orthonormal", "nk,k->nk,kk,kk", _by_repeated_cholesky, finds_every_result=True
+)
 
 
 @lasting_jvp

@@ -42,6 +42,8 @@ class Kernel:
         transposes: For each operand in which a step with one result is linear, by its place: the
             function of the operands and keywords that gives its cotangent. The cotangent of the
             result stands in for that operand.
+        finds_every_result: The compiled method saves nothing by skipping one. It is then asked for
+            all of them, so that XLA can merge calls whose callers read different ones.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Kernel:
     portable: Callable[..., Sequence[Array]]
     columns: str | None = None
     transposes: dict[int, Callable[..., Array]] = field(default_factory=dict)
+    finds_every_result: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -211,6 +214,8 @@ def _without_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     step = rest[-1]  # newer versions of JAX pass more before it
     if not any(used):
         return [False] * len(step.invars), None
+    if step.params["kernel"].finds_every_result:
+        return [True] * len(step.invars), step
     wanted, results = (
         [x for x, is_used in zip(xs, used, strict=True) if is_used]
         for xs in (step.params["wanted"], step.outvars)

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from tangents.kernels.arrays import diagonal, matmul, nan_unless, symmetric_part
-from tangents.kernels.linalg import general
 from tangents.kernels.linalg.rank import any_root
 from tangents.kernels.linalg.triangular import cholesky, solve_triangular
 from tangents.kernels.singularity import faint_share
 from tangents.kernels.xla.kernel import Kernel
-from tangents.kernels.xla.lasting import with_derivatives_of
+from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices.series.kernels.kalman import predict
 from tangents.matrices.series.kernels.loops import backwards, in_rounds, prepended
 from tangents.matrices.series.kernels.recurrences import (
@@ -53,21 +52,29 @@ _states = Kernel("series_riccati", "dd,Gdd,Gdd,Gdd->tdd", _portable_states)
 _INFORMATION = Riccati(lambda P, maps: _states(P, *maps, t=len(maps.F) + 1)[0], _linearised)
 
 
-def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array, Array]:
-    """M F, M Q and log det M. For Q = C Cᵀ, M Q is taken as the square C (I + Cᵀ J C)⁻¹ Cᵀ."""
-    transition, noise = jnp.split(solve_shifted(Q, J, jnp.hstack([F, Q])), 2, axis=1)
+@lasting_jvp
+def _conditioned(F: Array, Q: Array, J: Array) -> tuple[Array, Array, Array, Array]:
+    """M F, M Q, log det M and M. For Q = C Cᵀ, M Q is taken as the square C (I + Cᵀ J C)⁻¹ Cᵀ."""
     root, identity = any_root(Q), jnp.eye(len(Q), dtype=Q.dtype)
-    factor = cholesky(identity + matmul(root.T, matmul(jax.lax.stop_gradient(J), root)))
-    half, logdet = (
-        solve_triangular(factor, root.T),
-        -2 * jnp.sum(jnp.log(diagonal(factor))),
+    transition, M = jnp.split(solve_shifted(Q, J, jnp.hstack([F, identity])), 2, axis=1)
+    factor = cholesky(identity + matmul(root.T, matmul(J, root)))
+    half = solve_triangular(factor, root.T)
+    return transition, matmul(half.T, half), -2 * jnp.sum(jnp.log(diagonal(factor))), M
+
+
+@_conditioned.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    """M moves by −M (dQ J + Q dJ) M. A singular Q has no root that could be differentiated."""
+    (_, _, J), (dF, dQ, dJ) = primals, tangents
+    transition, noise, _, M = found = _conditioned(*primals)
+    of_noise, of_data = matmul(M, dQ), matmul(noise, dJ)
+    shrinking = matmul(of_noise, J) + of_data
+    return found, (
+        matmul(M, dF) - matmul(shrinking, transition),
+        symmetric_part(matmul(of_noise, M.T) - matmul(of_data, noise)),
+        -jnp.sum(diagonal(shrinking)),
+        -matmul(shrinking, M),
     )
-
-    def moving(noise: Array, Q: Array, J: Array) -> tuple[Array, Array]:
-        return symmetric_part(noise), -general.logdet(jnp.eye(len(Q), dtype=Q.dtype) + matmul(Q, J))
-
-    noise, logdet = with_derivatives_of(moving, (matmul(half.T, half), logdet), noise, Q, J)
-    return transition, noise, logdet
 
 
 @jax.jit  # so that it is traced once for each shape
@@ -81,7 +88,7 @@ def conditioned(start: Array, F: Array, Q: Array, readout: Array, weights: Array
     W = weights[:, None, None] * readout[:, :, None] * readout[:, None]
     J = riccati(_INFORMATION, W[-1], backwards(RiccatiMap(F.mT, Q, W[:-1])))[::-1] if len(F) else W
     Q = prepended(start, Q)
-    F, noise, logdets = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
+    F, noise, logdets, _ = jax.vmap(_conditioned)(prepended(jnp.zeros_like(start), F), Q, J)
     # Rounding the entries of J moves each result by about u Σ |M Q| |J| of itself.
     noise = nan_unless(
         jnp.max(jnp.sum(jnp.abs(noise * J), axis=(1, 2))) * faint_share(start) < 1, noise
