@@ -16,7 +16,8 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.protocol import lasting_jvp, nan_unless
-from tangents.sum_of_kroneckers.eigenbasis import (
+
+from .eigenbasis import (
     Core,
     Factors,
     Spectrum,

@@ -26,12 +26,13 @@ from tangents.protocol import (
     plan_trace,
     whole_batch,
 )
-from tangents.sum_of_kroneckers.derivatives import (
+
+from .derivatives import (
     inverse_diagonal_of_core,
     inverse_root_of_core,
     logdet_of_core,
 )
-from tangents.sum_of_kroneckers.eigenbasis import (
+from .eigenbasis import (
     Core,
     Factors,
     adjoints,

@@ -1,9 +1,10 @@
 """A Kronecker product plus noise, at the repeated and zero eigenvalues that kernels have."""
 
 import ast
-import inspect
+import importlib
 import re
-import runpy
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,9 @@ from statsmodels.datasets import elnino
 import tangents as tg
 from tangents import protocol
 from tangents.optim import retract
-from tangents.sum_of_kroneckers import matrix as sum_of_kroneckers
 from tests.zoo import Maker, assert_close, dense_kl, largest_array, twin
 
+FOLDER = Path(tg.__file__).parent / "sum_of_kroneckers"
 N = tg.MvNormal
 x = Maker().normal(6)
 
@@ -115,13 +116,12 @@ def test_pair_above_the_size_that_is_formed(build):
 
 @pytest.mark.whole
 @pytest.mark.parametrize("copied", [False, True], ids=["ours", "a user's copy"])
-def test_million_points_need_no_large_array(copied):
-    m = 1000
-    kind = (
-        runpy.run_path(sum_of_kroneckers.__file__)["SumOfKroneckers"]
-        if copied
-        else tg.SumOfKroneckers
-    )
+def test_million_points_need_no_large_array(copied, tmp_path, monkeypatch):
+    m, kind = 1000, tg.SumOfKroneckers
+    if copied:
+        shutil.copytree(FOLDER, tmp_path / "users_grid")
+        monkeypatch.syspath_prepend(tmp_path)
+        kind = importlib.import_module("users_grid.matrix").SumOfKroneckers
 
     def everything(a, noise, v):
         p, grid = N(v, noisy(a, a, noise, kind)), tg.Kronecker(a, a)
@@ -138,8 +138,8 @@ def test_million_points_need_no_large_array(copied):
     assert largest_array(jax.value_and_grad(everything), *shapes) <= 8 * m * m
 
 
-def test_file_uses_public_names_alone():
-    source = inspect.getsource(sum_of_kroneckers)
+def test_folder_uses_public_names_alone():
+    source = "".join(path.read_text() for path in FOLDER.glob("*.py"))
     assert set(re.findall(r"\btg\.(\w+)", source)) <= set(tg.__all__)
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("tangents"):

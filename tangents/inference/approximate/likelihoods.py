@@ -1,4 +1,4 @@
-"""Reading a function of H x whose terms stand apart, and refusing one that is found faulty."""
+"""A user's function of H x, and the check that each of its terms depends on its own entry."""
 
 from collections.abc import Callable
 from typing import Any

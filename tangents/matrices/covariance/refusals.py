@@ -58,7 +58,7 @@ _is_definite = compiled(lambda cov: factorise(cov).status.ok)
 
 
 def with_density(result: Any, what: str, *covariances: Any, points: Any = None) -> Any:
-    """The result of an operation that needs a density, unless a singular covariance spoiled it."""
+    """The result of an operation that needs a density, unless a singular covariance left it NaN."""
     if is_traced((result, covariances, points)) or not holds_nan(result):
         return result
     for cov in covariances:

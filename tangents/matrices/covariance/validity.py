@@ -24,7 +24,7 @@ from tangents.matrices.reading.operands import (
 def nan_unless_valid(valid: Array, x: Any, rank: int = MATRIX) -> Any:
     """`x`, with NaN in the members of its batch that are not `valid`, and its shapes unchanged.
 
-    A leaf that several members share is spoiled only if none of them is valid.
+    A leaf that several members share becomes NaN only if none of them is valid.
     """
     leaves, structure = flatten(x)
 
