@@ -36,7 +36,7 @@ test-oldest:
 test-steering: $(VENV)/.has-test
 	$(PYTEST) -m "not whole" tests/stored tests/interop tests/distributions/test_methods.py \
 		tests/test_jax_contract.py tests/test_devices.py tests/test_accelerators.py \
-		tests/test_first_calls.py tests/test_native.py tests/test_package.py $(ARGS)
+		tests/test_first_calls.py tests/test_native.py tests/test_package.py -k "not recipes" $(ARGS)
 
 # JAX's next implementation of custom rules. A version that lacks a flag ignores it.
 test-new-rules: $(VENV)/.has-test

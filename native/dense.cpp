@@ -137,12 +137,51 @@ void dense_orthonormal(Call& call) {
   for_members(call, work, member, matrices, diags, bases, factors, inverses);
 }
 
+// Many small positive definite systems, with one in each column. The rows of a matrix are its lower
+// triangle, row after row. So each entry of several systems already lies in one vector.
+template <class T>
+void packed_solve(Call& call) {
+  const auto matrices = operand<T>(call, "tc"), sides = operand<T>(call, "wc");
+  const auto solutions = result<T>(call, "wc");
+  const Index w = call.size('w'), c = call.size('c');
+  require(call.size('t') == w * (w + 1) / 2, "a triangle has the wrong number of entries");
+  constexpr Index width = lane_count<T>;
+  const Index groups = (c + width - 1) / width;
+  const auto group = [&](Worker& worker, Index item) {
+    const Index member = item / groups, left = item % groups * width;
+    const Index count = std::min(width, c - left);
+    const auto lanes = [&](const Matrix<T>& from, Index row) {
+      if (count == width) return load<Lanes<T>>(from.row(row) + left);
+      Lanes<T> found{};
+      for (Index lane = 0; lane < count; ++lane) found[lane] = from(row, left + lane);
+      return found;
+    };
+    const Matrix<T> triangles = matrices[member], given = sides[member], found = solutions[member];
+    const auto a = worker.matrix<Lanes<T>>(w, w), x = worker.matrix<Lanes<T>>(w, 1);
+    for_lower(w, [&](Index i, Index j) { a(i, j) = lanes(triangles, i * (i + 1) / 2 + j); });
+    cholesky(a);
+    Lanes<T> valid = constant<Lanes<T>>(1);
+    for (Index i = 0; i < w; ++i) {
+      const Lanes<T> least = least_nonzero_eigenvalue<T> * lanes(triangles, i * (i + 3) / 2);
+      valid *= one_or_nan<Lanes<T>>(a(i, i) * a(i, i) > least);
+      x(i, 0) = lanes(given, i);
+    }
+    solve(a.lower(), x);
+    solve(a.lower().transposed(), x);
+    for (Index i = 0; i < w && found; ++i) {
+      const Lanes<T> entries = valid * x(i, 0);
+      std::memcpy(found.row(i) + left, &entries, count * sizeof(T));
+    }
+  };
+  for_items(call.threads(), call.members() * groups, double(width * w * w * (w + 60)), group);
+}
+
 }  // namespace
 
 bool run_dense(std::string_view name, Call& call) {
   return run_among(name, call,
                    {TANGENTS_KERNEL(dense_cholesky), TANGENTS_KERNEL(dense_solve),
-                    TANGENTS_KERNEL(dense_orthonormal)});
+                    TANGENTS_KERNEL(dense_orthonormal), TANGENTS_KERNEL(packed_solve)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -142,6 +142,7 @@ bool run_gaussian(std::string_view name, Call& call);
 bool run_low_rank(std::string_view name, Call& call);
 bool run_sparse(std::string_view name, Call& call);
 bool run_bands(std::string_view name, Call& call);
+bool run_toeplitz(std::string_view name, Call& call);
 bool run_recurrences(std::string_view name, Call& call);
 bool run_likelihood(std::string_view name, Call& call);
 bool run_smoother(std::string_view name, Call& call);

@@ -335,8 +335,9 @@ class Terms {
   }
 
   template <class F>
-  void for_each(const F& visit) const {
-    for (Index e = 0; e < terms_.columns; ++e) {
+  void for_each(const F& visit, bool backwards = false) const {
+    for (Index step = 0; step < terms_.columns; ++step) {
+      const Index e = backwards ? terms_.columns - 1 - step : step;
       visit(terms_.row(side_)[e], terms_.row(1 - side_)[e], terms_.row(2)[e]);
     }
   }
@@ -400,13 +401,42 @@ void sparse_product_gradient(Call& call) {
   for_members(call, terms.work(call), member, lefts, rights, gradients);
 }
 
+// A solve with a matrix that is triangular in some order. The terms come row by row in that order,
+// and each row ends with one on the diagonal, which stands for its pivot.
+template <class T>
+void sparse_substitute(Call& call) {
+  const auto all_values = operand<T>(call, "v"), all_pivots = operand<T>(call, "m");
+  const auto sides = operand<T>(call, "nk");
+  const auto solutions = result<T>(call, "nk");
+  require(call.size('m') == call.size('n'), "the matrix is not square");
+  const Terms terms(call);
+  const bool backwards = call.flag("transposed");
+  const auto member = [&](Worker& worker, const Matrix<T>& values, const Matrix<T>& pivots,
+                          const Matrix<T>& b, const Matrix<T>& found) {
+    accumulate(worker, found, [&](const Matrix<double>& x) {
+      assign(x, b);
+      with_width(x.columns, [&](auto k) {
+        const auto step = [&](Index i, Index j, Index place) {
+          double *row = x.data + i * k, *other = x.data + j * k;
+          for (Index c = 0; c < k; ++c) {
+            row[c] = i == j ? row[c] / pivots[i] : row[c] - values[place] * other[c];
+          }
+        };
+        terms.for_each(step, backwards);
+      });
+    });
+  };
+  for_members(call, terms.work(call), member, all_values, all_pivots, sides, solutions);
+}
+
 }  // namespace
 
 bool run_sparse(std::string_view name, Call& call) {
   return run_among(name, call,
                    {TANGENTS_KERNEL(sparse_factorise), TANGENTS_KERNEL(sparse_apply),
                     TANGENTS_KERNEL(sparse_inverse), TANGENTS_KERNEL(sparse_curvature),
-                    TANGENTS_KERNEL(sparse_product), TANGENTS_KERNEL(sparse_product_gradient)});
+                    TANGENTS_KERNEL(sparse_product), TANGENTS_KERNEL(sparse_product_gradient),
+                    TANGENTS_KERNEL(sparse_substitute)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -35,6 +35,8 @@ from tangents.distributions.product import product
 from tangents.distributions.state_space import SmoothedPath, StateSpace
 from tangents.distributions.student import MvStudentT
 from tangents.distributions.wishart import InverseWishart, Wishart
+from tangents.fitting.failures import FitError
+from tangents.fitting.fit import Fit, fit
 from tangents.inference.series.stationary import stationary
 from tangents.kernels.xla.native import has_native_kernels
 from tangents.matrices.abstract.base import AbstractMatrix
@@ -53,7 +55,9 @@ from tangents.matrices.dense.triangular import Triangular
 from tangents.matrices.diagonal.matrix import Diagonal, ScaledIdentity
 from tangents.matrices.dispatch.algebra import add, congruence, inv, matmul, scale, trace_product
 from tangents.matrices.dispatch.table import register_pair
+from tangents.matrices.estimated.matrix import Estimated
 from tangents.matrices.implicit.conditioned import Conditioned
+from tangents.matrices.implicit.effects import WithEffects
 from tangents.matrices.implicit.restricted import Restricted
 from tangents.matrices.improper.flat import Flat
 from tangents.matrices.improper.intrinsic import Intrinsic
@@ -62,9 +66,12 @@ from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.low_rank.gram import LowRank
 from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 from tangents.matrices.series.matrix import Quasiseparable
+from tangents.matrices.sparse.cholesky import SparseCholesky
 from tangents.matrices.sparse.matrix import SparseMatrix
 from tangents.matrices.sparse.patterns import SparsePattern
 from tangents.matrices.sparse.symmetric import SparseSymmetric
+from tangents.matrices.sums.matrix import Sum
+from tangents.matrices.toeplitz.matrix import Toeplitz
 from tangents.rules.eigen import eig, eigh
 from tangents.rules.functions import expmh, funmh, logmh, powmh, sqrtmh
 from tangents.rules.inner import dot, vdot
@@ -132,7 +139,11 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "Semidefinite",
     "Kronecker",
     "SumOfKroneckers",
+    "Toeplitz",
+    "Sum",
+    "Estimated",
     "Conditioned",
+    "WithEffects",
     "BlockDiagonal",
     "SymmetricBanded",
     "TriangularBanded",
@@ -144,6 +155,7 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "SparsePattern",
     "SparseMatrix",
     "SparseSymmetric",
+    "SparseCholesky",
     # Operations
     "to_dense",
     "matmul",
@@ -191,6 +203,10 @@ __all__ = [  # noqa: RUF022 (grouped by topic)
     "Wishart",
     "InverseWishart",
     "AbstractDistribution",
+    # Whole fits
+    "fit",
+    "Fit",
+    "FitError",
     # Free parameters
     "unconstrained",
     "constrained",

@@ -5,6 +5,7 @@ import doctest
 import importlib
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,6 +26,7 @@ LAYERS = [
     "inference",
     "distributions",
     "processes",
+    "fitting",
     "protocol",
     "sum_of_kroneckers",
     "testing",
@@ -149,7 +151,10 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page):
     """Each page in a new process with JAX's defaults, as a reader would run it."""
-    subprocess.run([sys.executable, "-"], input=code_of(page), text=True, check=True)
+    without_windows = os.environ | {"MPLBACKEND": "agg"}
+    subprocess.run(
+        [sys.executable, "-"], input=code_of(page), text=True, check=True, env=without_windows
+    )
 
 
 def test_notebook_builds_the_manuals_first_class_type():

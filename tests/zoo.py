@@ -156,6 +156,30 @@ class Maker:
         column[..., 0] += 1
         return (BatchedToeplitz if self.batch else Toeplitz)(jnp.asarray(column))
 
+    def stationary(self, n):
+        return tg.Toeplitz(self.toeplitz(n).column)
+
+    def sparse_factor(self, n, density=0.5):
+        """Triangular in an order that every maker shares, and with pivots of any sign."""
+        order = np.random.default_rng(n).permutation(n)
+        kept = np.tril(self.rng.random((n, n)) < density) | np.eye(n, dtype=bool)
+        rows, columns = order[self.rng.permutation(np.argwhere(kept)).T]
+        values = self.normal(len(rows)).real / np.array(2 * n**0.5, self.positive().dtype)
+        values[..., rows == columns] = self.positive(n) * np.resize([1, -1, 1], n)
+        return tg.SparseCholesky(values, tg.SparsePattern(rows, columns, (n, n)))
+
+    def thin_sum(self, n):
+        return tg.Sum(self.banded(n, 1), tg.LowRank(self.normal(n, 2).real))
+
+    def plain_sum(self, n):
+        return tg.Sum(self.stationary(n), self.diagonal(n))
+
+    def estimated(self, n):
+        return tg.Estimated(self.plain_sum(n), error=1)
+
+    def with_effects(self, n):
+        return tg.WithEffects(self.spd(2), self.normal(n - 2, 2) / 2, self.banded(n - 2, 1), 1)
+
     def __call__(self, name, n):
         if name.startswith("inverse_"):
             return tg.Inverse(self(name.removeprefix("inverse_"), n))
@@ -262,8 +286,20 @@ def twin(A):
             return stored if isinstance(A, tg.SparseMatrix) else stored + jnp.tril(stored, -1).T
         case Factored():
             return jnp.tril(A.lower) @ jnp.tril(A.lower).T
-        case Toeplitz():
-            return jax.scipy.linalg.toeplitz(A.column)
+        case Toeplitz() | tg.Toeplitz():
+            return jax.scipy.linalg.toeplitz(A.column, A.column)
+        case tg.SparseCholesky():
+            factor = twin(tg.SparseMatrix(A.values, A.pattern))
+            return factor @ factor.T
+        case tg.Sum():
+            return sum(_alike(*map(twin, A.terms)))
+        case tg.Estimated():
+            return twin(A.operand)
+        case tg.WithEffects():
+            (n, k), dtype = A.gain.shape, A.gain.dtype
+            mixing = jnp.eye(n + k, dtype=dtype).at[k:, :k].set(A.gain)
+            mixing = mixing[np.r_[: A.start, k : k + n, A.start : k]]
+            return mixing @ jax.scipy.linalg.block_diag(twin(A.effects), twin(A.rest)) @ mixing.T
     return jnp.asarray(A)
 
 

@@ -13,6 +13,7 @@ from tangents.inference.residuals import as_step
 from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.kernels.linalg.rank import mapped_root, pivoted_root
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.covariance.arguments import as_linear_map, as_noise, as_offset
 from tangents.matrices.covariance.factor import factorise
 from tangents.matrices.covariance.refusals import TOO_VAGUE_FOR_ENTRIES, refuse_nan
@@ -165,7 +166,8 @@ def _as_sum(cov: AbstractMatrix, A: AbstractMatrix, noise: AbstractMatrix) -> Ab
         mapped = LowRank(A.matmul_columns(factorise(cov, "singular").root().checked_dense()))
     if (total := structured_sum(mapped, noise)) is not None:
         return total
-    if may_be_singular(noise) or may_be_singular(cov):
+    has_root = cov.matrix_traits.stores_dense or cov.cost_of("smooth_root") is not Cost.DENSE
+    if may_be_singular(noise) or (may_be_singular(cov) and has_root):
         dense = _image_as_array(cov, A, noise)
         return Semidefinite(dense) if may_be_singular(noise) else PDMat(dense)
     require_formable((m, m), cov, A)

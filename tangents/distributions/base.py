@@ -13,6 +13,7 @@ from jaxtyping import Array
 from tangents.core.batching import align_batches, batch_shape
 from tangents.core.custom_vjp import projected
 from tangents.core.errors import TangentError
+from tangents.core.printing import formatted
 from tangents.core.registry import is_registered, register
 from tangents.core.staging import eagerly_if_known
 from tangents.core.trees import is_array, is_traced
@@ -32,6 +33,9 @@ class AbstractModel(eqx.Module):
     covariance_fields: ClassVar[tuple[str, ...]] = ()
     positive_fields: ClassVar[tuple[str, ...]] = ()
     leaf_ranks: ClassVar[Any] = None
+
+    def __repr__(self) -> str:
+        return formatted(self)
 
     def lower_bound(self, field: str) -> float:
         """What a positive field must exceed. It may depend on static fields alone."""

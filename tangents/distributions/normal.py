@@ -28,19 +28,32 @@ from tangents.inference.approximate.expected import expected, read_points
 from tangents.inference.approximate.laplace import at_mode
 from tangents.inference.approximate.variational import at_best_bound
 from tangents.inference.conditioning import coordinates, updating
-from tangents.inference.conditioning.masks import as_mask, masked_log_density, seen_entries
+from tangents.inference.conditioning.masks import (
+    as_mask,
+    masked_covariance,
+    masked_log_density,
+    seen_entries,
+)
+from tangents.inference.left_out import leave_one_out
 from tangents.inference.variances import variances
 from tangents.kernels.arrays import nan_unless, plus
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, may_be_singular
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.derivatives import balanced_logdet
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.abstract.operators import innermost_parts
 from tangents.matrices.covariance.arguments import as_covariance, as_linear_map
 from tangents.matrices.covariance.density import log_density
 from tangents.matrices.covariance.equivalents import equivalent, without_factors
-from tangents.matrices.covariance.factor import factorise
-from tangents.matrices.covariance.refusals import refuse_nan, with_density
+from tangents.matrices.covariance.factor import Factor, factorise
+from tangents.matrices.covariance.refusals import (
+    holds_nan,
+    refuse_nan,
+    refuse_own_faults,
+    refuse_unsolved,
+    with_density,
+)
 from tangents.matrices.covariance.validation import validated
 from tangents.matrices.covariance.validity import has_image
 from tangents.matrices.dispatch.algebra import inv
@@ -158,17 +171,30 @@ class MvNormal(AbstractDistribution):
             return with_density(_log_prob(self, x), "density", self.cov, points=(self.mean, x))
         observed = as_mask(observed, self.event_size, "x")
         value, offset = _masked_log_prob(self, x, observed)
+        if iterative_parts(self.cov) and not is_traced(value) and holds_nan(value):
+            masked = vectorize(masked_covariance, MATRIX, 1)(self.cov, observed)
+            refuse_own_faults(value, masked, offset)
         return with_density(value, "density", self.cov, points=offset)
 
     def sample(self, key: PRNGKeyArray, shape: int | Sequence[int] = ()) -> Array:
         """Reparameterised draws, of shape `shape + batch_shape + (n,)`."""
         require_proper(self.cov, "samples")
         draws = _sample(self, key, as_sample_shape(shape))
+        refuse_unsolved(draws, self)
         if not may_be_singular(self.cov):
             with_density(
                 draws, "root in this class, such as a Semidefinite has", self.cov, points=self.mean
             )
         return draws
+
+    def sample_and_log_prob(
+        self, key: PRNGKeyArray, shape: int | Sequence[int] = ()
+    ) -> tuple[Array, Array]:
+        """`sample`'s draws and their log-densities, from one factorisation."""
+        if may_be_singular(self.cov) or holds_improper(self.cov) or iterative_parts(self.cov):
+            return (draws := self.sample(key, shape)), self.log_prob(draws)
+        found = _sample_and_log_prob(self, key, as_sample_shape(shape))
+        return with_density(found, "density", self.cov, points=self.mean)
 
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
@@ -187,6 +213,10 @@ class MvNormal(AbstractDistribution):
         found = _with_digits(variances(self.cov, A), self.cov, A)
         batch = batch_shape([self, found[..., None]])
         return jnp.broadcast_to(found, (*batch, found.shape[-1]))
+
+    def stddev(self, A: MatrixLike | None = None) -> Array:
+        """The square root of `variance`."""
+        return jnp.sqrt(self.variance(A))
 
     def affine(
         self, A: MatrixLike, b: ArrayInput | None = None, *, noise: MatrixLike | None = None
@@ -260,12 +290,32 @@ class MvNormal(AbstractDistribution):
         )
         return MvNormal(mean, cov, validate=False), evidence
 
+    def leave_one_out(
+        self, H: MatrixLike | None, y: ArrayInput, noise: MatrixLike
+    ) -> tuple[Array, Array]:
+        """`(mean, variance)` of each entry of y = H x + ε, given all the others.
+
+        The noise must be diagonal. It costs what the posterior's variances do.
+
+        Raises:
+            TangentError: If the others say too little about an entry for this precision, as when it
+                alone fixes a flat effect. Traced, that entry is NaN.
+
+        Examples:
+            >>> import tangents as tg
+            >>> level, noise = tg.MvNormal(0, tg.Flat(1)), tg.ScaledIdentity(1, 3)
+            >>> [x.round(4).tolist() for x in level.leave_one_out([[1]] * 3, [1, 2, 6], noise)]
+            [[4.0, 3.5, 1.5], [1.5, 1.5, 1.5]]
+        """
+        return leave_one_out(self.mean, self.cov, H, y, noise)
+
     def laplace(
         self,
         H: MatrixLike | None,
         log_likelihood: Callable[[Array], Array],
         *,
         width: int = 1,
+        observed: ArrayInput | None = None,
         start: ArrayInput | None = None,
         dense: bool = True,
     ) -> tuple["MvNormal", Array]:
@@ -280,6 +330,8 @@ class MvNormal(AbstractDistribution):
                 must be smooth, and depend on its own entry alone. It need not be concave.
             width: Above 1, consecutive rows of H x form groups of this size. The function then
                 takes `(m, width)`, and gives one term for each group.
+            observed: A boolean mask `(..., m)` of the terms that count. It may be traced. The data
+                of the others, and their rows of H, may hold NaN.
             start: Where the search begins, `(..., n)`. By default that is this Gaussian's mean.
             dense: As for `condition`.
 
@@ -288,7 +340,7 @@ class MvNormal(AbstractDistribution):
                 function is found not to be as above. Traced, the result is NaN.
         """
         mean, cov, evidence = approximate(
-            at_mode, self.mean, self.cov, H, log_likelihood, width, start, dense
+            at_mode, self.mean, self.cov, H, log_likelihood, width, observed, start, dense
         )
         return MvNormal(mean, cov, validate=False), evidence
 
@@ -298,6 +350,7 @@ class MvNormal(AbstractDistribution):
         log_likelihood: Callable[[Array], Array],
         *,
         points: int | None = None,
+        observed: ArrayInput | None = None,
         start: ArrayInput | None = None,
         dense: bool = True,
     ) -> tuple["MvNormal", Array]:
@@ -313,6 +366,7 @@ class MvNormal(AbstractDistribution):
                 must be smooth, finite everywhere, and depend on its own entry alone.
             points: The size of a fixed Gauss–Hermite rule. By default the rule is refined until a
                 finer one changes the m terms by under 0.001 √m in all.
+            observed: As for `laplace`.
             start: As for `laplace`. If a term is not concave, a second search begins from a wide
                 Gaussian, and the better bound is kept.
             dense: As for `condition`.
@@ -329,12 +383,18 @@ class MvNormal(AbstractDistribution):
         """
         method = partial(at_best_bound, read_points(points))
         mean, cov, bound = approximate(
-            method, self.mean, self.cov, H, log_likelihood, 1, start, dense
+            method, self.mean, self.cov, H, log_likelihood, 1, observed, start, dense
         )
         return MvNormal(mean, cov, validate=False), bound
 
     def expected(
-        self, H: MatrixLike | None, f: Callable[[Array], Array], *, points: int | None = None
+        self,
+        H: MatrixLike | None,
+        f: Callable[[Array], Array],
+        *,
+        width: int = 1,
+        points: int | None = None,
+        key: PRNGKeyArray | None = None,
     ) -> Array:
         """The expectation of each term of `f(H x)`, of shape `batch_shape + (m,)`.
 
@@ -345,15 +405,18 @@ class MvNormal(AbstractDistribution):
         Args:
             H: An array or matrix `(..., m, n)`. `None` is the identity.
             f: From H x, of shape `(m,)`, to m terms, each of which depends on its own entry alone.
-            points: The size of a fixed Gauss–Hermite rule, which is then taken as it is. It is
-                exact for polynomials of degree below twice that.
+            width: As for `laplace`: `f` then takes `(m, width)`. Above 3 it needs a `key`.
+            points: The size of a fixed Gauss–Hermite rule along each predictor, which is then taken
+                as it is. It is exact for polynomials of degree below twice that.
+            key: With one, each term is the average over `points` draws of its own, 100 by default.
+                Nothing is then judged, and derivatives need `f` to be continuous.
 
         Raises:
             TangentError: If a term is found to depend on another entry, or no rule settles it.
                 Traced, the result is NaN.
         """
         require_proper(self.cov, "expectations")
-        found, spread = expected(self.mean, self.cov, H, f, points)
+        found, spread = expected(self.mean, self.cov, H, f, points, width, key)
         _with_digits(spread, self.cov)
         if holds_improper(self.cov) and not is_traced(spread) and not jnp.isfinite(spread).all():
             raise TangentError(
@@ -411,13 +474,31 @@ def _applied(cov: Any, x: Array, inverse: bool) -> Array:
     return nan_unless(jnp.isfinite(A.logdet())[..., None], image)
 
 
-@operation
-def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    cov = factorise(p.cov, "singular")
+def _offsets(
+    p: MvNormal, cov: Factor, key: PRNGKeyArray, shape: tuple[int, ...]
+) -> tuple[Array, Array]:
+    """Draws less the mean, and the standard ones that they were made from."""
     root = cov.matrix.sampling_root()
     noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
-    draws = root.matmul_columns(noise)[..., 0]
-    return plus(p.mean, nan_unless(cov.status.ok[..., None], draws))
+    return nan_unless(cov.status.ok[..., None], root.matmul_columns(noise)[..., 0]), noise[..., 0]
+
+
+@operation
+def _sample(p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    return plus(p.mean, _offsets(p, factorise(p.cov, "singular"), key, shape)[0])
+
+
+@operation
+def _sample_and_log_prob(
+    p: MvNormal, key: PRNGKeyArray, shape: tuple[int, ...]
+) -> tuple[Array, Array]:
+    offsets, noise = _offsets(p, cov := factorise(p.cov, "singular"), key, shape)
+    cov = cov.as_definite()
+    if noise.shape[-1] != p.event_size:  # a wide root, whose noise is not the whitened draw
+        return plus(p.mean, offsets), vectorize(log_density, 1, MATRIX)(offsets, cov.matrix)
+    logdet = vectorize(balanced_logdet, MATRIX)(cov.matrix)
+    squares = jnp.sum(noise * noise, axis=-1) + p.event_size * log(2 * pi)
+    return plus(p.mean, offsets), -plus(nan_unless(cov.status.ok, logdet), squares) / 2
 
 
 @operation
@@ -446,6 +527,7 @@ def _variance(p: MvNormal) -> Array:
 
 
 def _with_digits(found: Array, cov: Any, A: Any = None) -> Array:
+    refuse_unsolved(found, (cov, A))
     for part in innermost_parts(cov):
         if isinstance(part, AbstractImplicit):
             refuse_nan(found, (cov, A), part.lost_digits)

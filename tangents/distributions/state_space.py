@@ -16,7 +16,7 @@ from tangents.core.errors import TangentError
 from tangents.core.trees import is_traced
 from tangents.distributions.base import AbstractDistribution, AbstractModel
 from tangents.distributions.normal import MvNormal, as_sample_shape
-from tangents.inference.series import passes
+from tangents.inference.series import passes, predictions
 from tangents.inference.series.arguments import (
     RANKS,
     as_data,
@@ -184,6 +184,23 @@ class StateSpace(AbstractDistribution):
         """
         means, covs, evidence = _checked(passes.filtered, self, *_read(self, ys, observed))
         return MvNormal(means, Semidefinite(covs), validate=False), evidence
+
+    def one_step(
+        self, ys: ArrayInput, *, observed: ArrayInput | None = None
+    ) -> tuple[Array, Array]:
+        """`(mean, variance)` of each entry of yₜ, given the data before t. Each is `(..., T, m)`.
+
+        (y − mean) / √variance are the standardised residuals, and hidden steps at the end get
+        forecasts. An entry that still depends on a flat state has an infinite variance, and a mean
+        that says nothing: leave it out of the residuals.
+
+        Examples:
+            >>> import tangents as tg
+            >>> level = tg.StateSpace(tg.MvNormal(0, tg.Flat(1)), [[1]], [[1]], [[1]], [[2]])
+            >>> level.one_step([3, 4])[1][:, 0].round(4).tolist()
+            [inf, 5.0]
+        """
+        return _checked(predictions.one_step, self, *_read(self, ys, observed))
 
     def smooth(self, ys: ArrayInput, *, observed: ArrayInput | None = None) -> "SmoothedPath":
         """The states given all of `ys`. To forecast, append steps that `observed` hides."""

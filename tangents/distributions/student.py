@@ -87,6 +87,12 @@ class MvStudentT(AbstractDistribution):
         """Draws of shape `shape + batch_shape + (n,)`, reparameterised in every field."""
         return _sample(self, key, as_sample_shape(shape))
 
+    def sample_and_log_prob(
+        self, key: PRNGKeyArray, shape: int | Sequence[int] = ()
+    ) -> tuple[Array, Array]:
+        """`sample`'s draws, and their log-densities."""
+        return (draws := self.sample(key, shape)), self.log_prob(draws)
+
     def entropy(self) -> Array:
         """The differential entropy, in nats."""
         return plus(self._gaussian().entropy(), _entropy_of_tails(self.df, self.event_size))
@@ -96,6 +102,10 @@ class MvStudentT(AbstractDistribution):
         df = 2 * _half(self.df)[..., None]
         factor = jnp.where(df > 2, df / jnp.where(df > 2, df - 2, 1), jnp.inf)
         return times(nan_unless(df > 1, factor), self._gaussian().variance(A))
+
+    def stddev(self, A: MatrixLike | None = None) -> Array:
+        """The square root of `variance`."""
+        return jnp.sqrt(self.variance(A))
 
     def affine(self, A: MatrixLike, b: ArrayInput | None = None) -> "MvStudentT":
         """The distribution of A x + b. Its scale has the class that `MvNormal.affine` gives."""

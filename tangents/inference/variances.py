@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from tangents.core.batching import MATRIX, vectorize
@@ -13,12 +14,15 @@ from tangents.kernels.indexing import add_at, sum_into, take
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.banded.kernels import banded
 from tangents.matrices.blocks.matrix import BlockDiagonal
 from tangents.matrices.covariance.factor import factorise
 from tangents.matrices.covariance.validity import has_image
-from tangents.matrices.diagonal.matrix import Diagonal
-from tangents.matrices.dispatch.pairs import structured_congruence
+from tangents.matrices.diagonal.matrix import Diagonal, ScaledIdentity
+from tangents.matrices.dispatch.pairs import product_of, structured_congruence
+from tangents.matrices.implicit.base import AbstractImplicit
+from tangents.matrices.implicit.effects import WithEffects
 from tangents.matrices.implicit.restricted import Restricted
 from tangents.matrices.improper.constrained import on_subspace
 from tangents.matrices.inverse import holds_inverse, unwrap_inverse
@@ -31,6 +35,7 @@ from tangents.matrices.sparse import patterns
 from tangents.matrices.sparse.algebra import entries_on, holds_sparse
 from tangents.matrices.sparse.matrix import SparseMatrix, sparse_or_full
 from tangents.matrices.sparse.patterns import SparsePattern
+from tangents.matrices.sparse.selection import split_design
 
 
 @operation
@@ -64,6 +69,8 @@ def unchecked_variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
         bands = cov.lower_bands(2 * width)
         blocks = banded.entries(bands, bands, *jnp.broadcast_arrays(near[..., None], near[:, None]))
         return jnp.sum(weights[..., None] * blocks * weights[:, None], axis=(1, 2))
+    if (found := _by_selection(cov, A)) is not None:
+        return found
     if holds_sparse(A) and not A.stored_parts:
         return _by_pairs(cov, sparse_or_full(A))
     if (mapped := structured_congruence(cov, A)) is not None:
@@ -71,6 +78,27 @@ def unchecked_variances(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
     if isinstance(A, BlockDiagonal) and A.cost_of("entries") is Cost.LINEAR:  # small, dense blocks
         return _by_pairs(cov, sparse_or_full(A))
     return _by_chunks(cov, A)
+
+
+def _by_selection(cov: AbstractMatrix, A: AbstractMatrix) -> Array | None:
+    """If each row reads one coordinate, beside any dense effects, Σ's diagonal is enough."""
+    (m, n), has_effects = A.matrix_shape, isinstance(cov, WithEffects)
+    block, rest = (cov.block, cov.parts()[1]) if isinstance(cov, WithEffects) else (range(n), cov)
+    if (design := split_design(A, block)) is None:
+        return None
+    X, Z = design
+    # An implicit covariance may need a solve for each entry of its diagonal, so few rows go alone.
+    is_dear = isinstance(rest, AbstractImplicit) and m * (1 if iterative_parts(rest) else 8) < n
+    if is_dear or (not has_effects and rest.cost_of("diagonal") >= Cost.CHUNKED):
+        return None
+    found = (
+        Z.weights
+        * Z.picked(unchecked_variances(rest, ScaledIdentity(jnp.ones((), A.dtype), Z.n)))
+        * Z.weights
+    )
+    if isinstance(cov, WithEffects):
+        found += cov.parts()[0].quad_columns((X + Z.times(cov.gain)).T)
+    return found
 
 
 def _by_pairs(cov: AbstractMatrix, A: SparseMatrix) -> Array:
@@ -101,3 +129,28 @@ def _by_chunks(cov: AbstractMatrix, A: AbstractMatrix) -> Array:
         return matmul(identity, cov.quad_columns(A.transpose().matmul_columns(identity))[:, None])
 
     return sum_over_columns(chunk, A.matrix_shape[0], cov.dtype)[:, 0]
+
+
+@operation
+def group_covariances(cov: Any, A: Any, width: int) -> Array:
+    """The blocks `(m, width, width)` on the diagonal of A Σ Aᵀ, from the variances of sums of rows.
+
+    Each row is first scaled to a variance of 1, so that a small one is not lost beside a large one.
+    """
+
+    def one(cov: AbstractMatrix, A: AbstractMatrix, own: Array) -> Array:
+        (first, second), starts = np.triu_indices(width, 1), np.arange(0, len(own), width)
+        units = lax.stop_gradient(jnp.sqrt(jnp.where(own > 0, own, 1)))
+        pairs = (starts[:, None, None] + np.stack([first, second], axis=1)).reshape(-1, 2)
+        pattern = SparsePattern(np.arange(pairs.size) // 2, pairs.ravel(), (len(pairs), len(own)))
+        sums = product_of(SparseMatrix(1 / units[pairs.ravel()], pattern), A)
+        crossed = unchecked_variances(cov, sums) - jnp.sum((own / units / units)[pairs], axis=1)
+        crossed = (crossed / 2 * jnp.prod(units[pairs], axis=1)).reshape(len(starts), -1)
+        places = np.diag(np.arange(width))
+        places[first, second] = places[second, first] = width + np.arange(len(first))
+        return jnp.hstack([own.reshape(-1, width), crossed])[:, places]
+
+    cov, A = map(as_matrix, in_common_precision(cov, A))
+    if width == 1:
+        return variances(cov, A)[..., None, None]
+    return vectorize(one, MATRIX, MATRIX, 1)(cov, A, variances(cov, A))

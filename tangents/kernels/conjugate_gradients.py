@@ -8,12 +8,12 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.kernels.arrays import (
-    cast,
     epsilon,
     matmul,
     nan_unless,
     squared_magnitude,
     symmetric_part,
+    times,
     while_loop,
 )
 from tangents.kernels.linalg.orthonormal import orthonormalise
@@ -24,26 +24,39 @@ MOST_STEPS = 10_000
 
 
 class Iterate(NamedTuple):
+    """Conjugate gradients for a vector, or for each column of a matrix by itself."""
+
     x: Array
     residual: Array
     direction: Array
     squares: Array  # of the residual
     is_positive: Array  # whether dᴴ A d > 0 for every direction d so far
+    length: Array  # α, of the last step
+    ratio: Array  # β, by which that step multiplied `squares`
 
     @classmethod
     def start(cls, b: Array) -> "Iterate":
-        return cls(0 * b, b, b, jnp.sum(squared_magnitude(b)), jnp.ones_like(b, bool, shape=()))
+        squares = jnp.sum(squared_magnitude(b), axis=0)
+        zero = jnp.zeros_like(squares)
+        return cls(0 * b, b, b, squares, jnp.ones_like(squares, bool), zero, zero)
 
-    def advanced(self, apply: Product) -> "Iterate":
-        """After one step of conjugate gradients."""
+    def advanced(self, apply: Product, is_active: Array | bool = True) -> "Iterate":
+        """After one step. A column that is not active stays where it is."""
         image = apply(self.direction)
-        curvature = jnp.sum(self.direction.conj() * image).real
-        length = cast(self.squares / curvature, image.dtype)
-        residual = self.residual - length * image
-        squares = jnp.sum(squared_magnitude(residual))
-        direction = residual + cast(squares / self.squares, image.dtype) * self.direction
-        is_positive = self.is_positive & (curvature > 0)
-        return Iterate(self.x + length * self.direction, residual, direction, squares, is_positive)
+        curvature = jnp.sum(self.direction.conj() * image, axis=0).real
+        length = jnp.where(is_active, self.squares / curvature, 0)
+        residual = self.residual - times(length, image)
+        squares = jnp.sum(squared_magnitude(residual), axis=0)
+        ratio = jnp.where(is_active, squares / self.squares, 0)
+        return Iterate(
+            self.x + times(length, self.direction),
+            residual,
+            residual + times(ratio, self.direction),
+            squares,
+            self.is_positive & jnp.where(is_active, curvature > 0, True),
+            length,
+            ratio,
+        )
 
 
 def _scales(diagonal: Array) -> Array:

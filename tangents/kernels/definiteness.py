@@ -43,7 +43,7 @@ def is_definite(multiply: Product, variances: Array, dtype: DTypeLike) -> Array:
     most = min(MOST_STEPS_PER_ROW * len(start), 2**30)
     last, _ = while_loop(
         lambda state: state[0].is_positive & (state[0].squares > RESIDUAL**2) & (state[1] < most),
-        lambda state: (state[0].advanced(product), state[1] + 1),
-        (Iterate.start(start), 0),
+        lambda state: (state[0].advanced(lambda x: product(x[:, None])[:, 0]), state[1] + 1),
+        (Iterate.start(start[:, 0]), 0),
     )
     return last.is_positive & (last.squares <= RESIDUAL**2)

@@ -97,3 +97,8 @@ def search_rows(starts: np.ndarray, stored: np.ndarray, rows: Array, columns: Ar
         further = low + 2**bit
         low = jnp.where((further < stop) & (take(listed, further) <= columns), further, low)
     return jnp.where((low < stop) & (take(listed, low) == columns), low, absent)
+
+
+def identity_columns(n: int, indices: Array, dtype: Any) -> Array:
+    """The columns of the n × n identity at these `indices`."""
+    return (jnp.arange(n, dtype=indices.dtype)[:, None] == indices[None]).astype(dtype)

@@ -10,6 +10,7 @@ wherever the two agree to within the rounding of the first.
 """
 
 from collections.abc import Callable
+from functools import reduce
 from math import pi
 from typing import Any
 
@@ -70,14 +71,20 @@ def density(z: Array) -> Array:
     return jnp.exp(-z * z / 2) / (2 * pi) ** 0.5
 
 
+def hermite_rule(side: int, k: int, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The points `(k, count)` of Gauss–Hermite's product rule, and their weights."""
+    nodes, weights = roots_hermitenorm(side)
+    weights = reduce(np.multiply.outer, [weights / weights.sum()] * k).ravel()
+    points = np.reshape(np.meshgrid(*[nodes] * k, indexing="ij"), (k, -1))
+    counts = weights > np.finfo(dtype).tiny  # the others could only give 0 times ∞
+    return points[:, counts].astype(dtype), weights[counts].astype(dtype)
+
+
 def average(
     rule: Quadrature, f: Callable[[Array, Array], Any], mean: Array, deviation: Array
 ) -> Any:
     """Each result of `f(η, z)`, averaged over the nodes."""
-    nodes, weights = roots_hermitenorm(rule.points)
-    weights /= weights.sum()
-    counts = weights > np.finfo(mean.dtype).tiny  # the others could only give 0 times ∞
-    nodes, weights = (x[counts].astype(mean.dtype) for x in (nodes, weights))
+    (nodes,), weights = hermite_rule(rule.points, 1, mean.dtype)
 
     def weighted(nodes: Any, weights: Any) -> Any:
         found = jax.vmap(lambda z: f(mean + deviation * z, z))(nodes)

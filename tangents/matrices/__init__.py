@@ -13,4 +13,5 @@ import tangents.matrices.low_rank.gaussian
 import tangents.matrices.series.gaussian
 import tangents.matrices.sparse.algebra
 import tangents.matrices.sparse.gaussian
-import tangents.matrices.sparse.jax_sparse  # noqa: F401
+import tangents.matrices.sparse.jax_sparse
+import tangents.matrices.toeplitz.gaussian  # noqa: F401

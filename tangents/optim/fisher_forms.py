@@ -4,10 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array
 
 from tangents.core.trees import is_inexact, pull_back, split
 from tangents.kernels.arrays import epsilon, matmul, symmetric_part
+from tangents.kernels.indexing import take
 from tangents.kernels.linalg.triangular import cholesky, lower_half, solve_cholesky
 from tangents.kernels.units import unit_of_variance
 from tangents.kernels.xla.exponents import power_of_two
@@ -24,6 +27,8 @@ from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.low_rank.kernels import low_rank_fisher
 from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 from tangents.matrices.reading.operands import as_matrix, as_result
+from tangents.matrices.sparse.cholesky import SparseCholesky, pivot_places
+from tangents.matrices.sparse.symmetric import SparseSymmetric
 from tangents.optim.information import closed_form, solve_for_covariance
 from tangents.optim.shortening import map_floats
 
@@ -123,11 +128,41 @@ def solve_for_low_rank(cov: LowRankPlusDiagonal, gradient: Any, rate: Array | No
 closed_form.register(LowRankPlusDiagonal, solve_for_low_rank)
 
 
-def _for_bands(bands: Array, gradient: Array, is_stored: Array) -> Array:
-    """In the Cholesky factor L, whose entries `is_stored` marks, F has a block for each column.
+def _by_columns(inverse: Array, pivots: Array, gradient: Array, is_stored: Array) -> Array:
+    """In a sparse Cholesky factor L, F has a block for each column.
 
-    That block is the inverse matrix on the column's rows, plus 1 / L_jj² at its pivot.
+    That block is the `inverse` of L Lᵀ on the column's rows, plus 1 / L_jj² at its pivot. Each
+    column's entries lie along the last axes, with its pivot first, and are padded to one length.
     """
+    blocks, used = inverse.at[:, 0, 0].add(1 / pivots**2), is_stored[..., None]
+    blocks = jnp.where(used & used.mT, blocks, jnp.eye(used.shape[1], dtype=blocks.dtype)[None])
+    return solve_cholesky(cholesky(blocks), jnp.where(used, gradient[..., None], 0))[..., 0]
+
+
+@closed_form.register
+def _(cov: SparseCholesky, gradient: Any) -> Any:
+    rows, columns, n = cov.pattern.rows, cov.pattern.columns, cov.matrix_shape[0]
+    counts = np.bincount(columns)
+    if n * int(counts.max()) ** 2 > 16 * np.sum(counts**2):  # a few long columns would pad the rest
+        return NotImplemented
+    is_stored = np.arange(counts.max()) < counts[:, None]
+    order = np.lexsort((rows != columns, columns))
+    places = np.repeat(pivot_places(cov.pattern)[:, None], counts.max(), axis=1)
+    places[is_stored] = order
+    balanced: Any = cov.balanced_form()
+    scale = take(power_of_two(balanced.unit, cov.dtype), rows)
+    square = balanced.matrix.sparse_form()
+    inverse = SparseSymmetric(square.covariance_form().inverse_on(square.pattern), square.pattern)
+    own = lax.optimization_barrier(rows[places])
+    blocks = inverse.entries(*jnp.broadcast_arrays(own[:, :, None], own[:, None]))
+    pulls = take(scale * gradient.values, places)
+    change = _by_columns(blocks, balanced.matrix.pivots(), pulls, jnp.asarray(is_stored))
+    in_order = take(change.ravel(), np.flatnonzero(is_stored)[np.argsort(order)])
+    return SparseCholesky(scale * in_order, cov.pattern)
+
+
+def _for_bands(bands: Array, gradient: Array, is_stored: Array) -> Array:
+    """Through the Cholesky factor, whose entries `is_stored` marks."""
     scale, (count, n) = power_of_two(-unit_of_variance(bands[0]), bands.dtype), bands.shape
     factor = band_factor.cholesky(banded.scaled_on_both_sides(banded.masked(bands), scale))
     gradient, inverse = (
@@ -137,11 +172,8 @@ def _for_bands(bands: Array, gradient: Array, is_stored: Array) -> Array:
     in_factor = jax.vjp(banded.gram, factor)[1](gradient)[0]
     rows = jnp.minimum(jnp.arange(n)[:, None] + jnp.arange(count)[None], n - 1)
     blocks = banded.entries(inverse, inverse, *jnp.broadcast_arrays(rows[..., None], rows[:, None]))
-    blocks = blocks.at[:, 0, 0].add(1 / factor[0] ** 2)
-    used = is_stored.T[..., None]
-    blocks = jnp.where(used & used.mT, blocks, jnp.eye(count, dtype=bands.dtype)[None])
-    change = solve_cholesky(cholesky(blocks), jnp.where(used, in_factor.T[..., None], 0))
-    return banded.scaled_on_both_sides(banded.paired_product(change[..., 0].T, factor), 1 / scale)
+    change = _by_columns(blocks, factor[0], in_factor.T, is_stored.T)
+    return banded.scaled_on_both_sides(banded.paired_product(change.T, factor), 1 / scale)
 
 
 @closed_form.register

@@ -10,11 +10,14 @@ from jaxtyping import Array, PyTree
 
 from tangents.core.trees import is_inexact, split
 from tangents.kernels.arrays import halved_while, without_derivatives
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.validity import has_image
 
 
 def is_valid(cov: Any) -> Array:
-    return jnp.all(factorise(cov).status.ok)
+    # An estimated determinant is costly, and may be refused for a valid matrix.
+    return jnp.all(has_image(cov) if iterative_parts(cov) else factorise(cov).status.ok)
 
 
 def map_floats(function: Callable[..., Any], tree: PyTree, *others: PyTree) -> PyTree:

@@ -33,6 +33,7 @@ from tangents.matrices.covariance.refusals import refuse_nan
 from tangents.matrices.covariance.status import Fault
 from tangents.matrices.reading.inputs import (
     ArrayInput,
+    as_array,
     as_field,
     common_dtype,
     in_common_precision,
@@ -86,6 +87,32 @@ class AbstractKernel(AbstractModel):
         Q equals P − F P Fᵀ. That difference cancels at short gaps, so find Q without it if you can.
         """
 
+    def at_offset(self, offset: Array) -> Array:
+        """The covariance of two points that differ by `offset`, `(d,)`.
+
+        By default it comes from `step`, and d must be 1. Override it for a kernel that is positive
+        definite in more dimensions.
+        """
+        if len(offset) != 1:
+            raise TangentError(
+                f"{type(self).__name__} is a kernel on a line, but these points have {len(offset)} "
+                "coordinates. Use Matern, or write a function of two points."
+            )
+        h, moved = self.readout(), self.step(jnp.abs(offset[0]))[0]
+        return matmul(h[None], matmul(matmul(moved, self.stationary_covariance()), h[:, None]))[
+            0, 0
+        ]
+
+    def __call__(self, x: ArrayInput, y: ArrayInput) -> Array:
+        """The covariance of the process at two points, `(..., d)`, or at two scalar times."""
+        if not is_traced((x, y)):  # a large origin then costs no digits
+            first, second = (np.atleast_1d(np.asarray(point)) for point in (x, y))
+            x, y = np.subtract(as_times(first, "x"), as_times(second, "y")), 0
+        offset = jnp.atleast_1d(plus(as_array(x, "x"), -as_array(y, "y")))
+        dtype = common_dtype((self, offset))
+        at_offset = vectorize(lambda kernel, offset: kernel.at_offset(offset), MATRIX, 1)
+        return at_offset(with_precision(self, dtype), offset.astype(dtype))
+
     def __add__(self, other: "AbstractKernel") -> "AbstractKernel":
         return Sum(self, other)
 
@@ -123,12 +150,7 @@ class AbstractKernel(AbstractModel):
         require_one_order({"times": (times, -1), "y": (y, -1)} | both_axes("the noise", noise))
         times, new_times = as_times(times, "times"), as_times(new_times, "new_times")
         T, y = times.shape[-1], as_real_vectors(y, "y", times.shape[-1], "times")
-        noise = None if noise is None else as_shocks(noise, T, "noise", "times")
-        if noise is not None and T > 1 and not as_matrix(noise).matrix_traits.diagonal:
-            raise TangentError(
-                f"predict needs diagonal noise, but got a {type(noise).__name__}. Pass "
-                "Diagonal(variances) or ScaledIdentity(variance, T)."
-            )
+        noise = as_diagonal_noise(noise, T, "times")
         gaps, order = merged(times, new_times)
         found = _predict(self, _checked(self, gaps), order, y, noise)
         fault = Fault(
@@ -137,6 +159,16 @@ class AbstractKernel(AbstractModel):
         )
         refuse_nan(found, (self, y, noise), fault)
         return found
+
+
+def as_diagonal_noise(noise: Any, size: int, of: str) -> Any:
+    noise = None if noise is None else as_shocks(noise, size, "noise", of)
+    if noise is not None and size > 1 and not as_matrix(noise).matrix_traits.diagonal:
+        raise TangentError(
+            f"This call needs diagonal noise, but got a {type(noise).__name__}. Pass "
+            f"Diagonal(variances) or ScaledIdentity(variance, {size})."
+        )
+    return noise
 
 
 def set_parameters(kernel: AbstractKernel, **given: ArrayInput) -> None:
@@ -185,6 +217,9 @@ class _AbstractPair(AbstractKernel):
 class Sum(_AbstractPair):
     """Two independent processes added, with their states side by side."""
 
+    def at_offset(self, offset: Array) -> Array:
+        return self.first.at_offset(offset) + self.second.at_offset(offset)
+
     def stationary_covariance(self) -> Array:
         return block_diag(
             *in_common_precision(
@@ -207,6 +242,9 @@ def _kron(a: Array, b: Array) -> Array:
 @final
 class Product(_AbstractPair):
     """The product of two kernels, whose state is the Kronecker product of theirs."""
+
+    def at_offset(self, offset: Array) -> Array:
+        return self.first.at_offset(offset) * self.second.at_offset(offset)
 
     def stationary_covariance(self) -> Array:
         return _kron(self.first.stationary_covariance(), self.second.stationary_covariance())

@@ -5,14 +5,15 @@ s′ = A s + noise, where A + I is nilpotent. So F = e⁻ˣ times a polynomial, 
 e⁻²ˣ times a polynomial: a sum of incomplete gamma functions, which subtracts nothing at short gaps.
 """
 
-from functools import cache
+from functools import cache, reduce
 from math import comb, factorial, sqrt
+from operator import add
 from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from tangents.core.errors import TangentError
 from tangents.core.exporting import register_for_export
@@ -63,6 +64,8 @@ def _combined(weights: list[Array], matrices: Any) -> Array:
 class Matern(AbstractKernel):
     """The Matérn kernel of `order` ν = 0.5, 1.5 or 2.5, as scikit-learn's times `variance`.
 
+    Called on two points, it is the kernel at their Euclidean distance, in any dimension.
+
     Examples:
         >>> import tangents as tg
         >>> from tangents.processes import Matern
@@ -91,6 +94,19 @@ class Matern(AbstractKernel):
 
     def readout(self) -> Array:
         return jnp.eye(1, int(self.order + 0.5), dtype=self.variance.dtype)[0]
+
+    def at_offset(self, offset: Array) -> Array:
+        """A distance has no derivative at zero, so there a series in its square serves."""
+        squares, rate = reduce(add, (x * x for x in offset)), sqrt(2 * self.order) / self.length
+        x = rate * jnp.sqrt(jnp.where(squares == 0, 1, squares))
+        x, near = jnp.minimum(x, FARTHEST), rate * squares * rate
+        by_order: dict[float, tuple[ArrayLike, ArrayLike]] = {
+            0.5: (1, 1),
+            1.5: (1 + x, 1 - near / 2),
+            2.5: (1 + x + x * x / 3, 1 - near / 6 + near * near / 24),
+        }
+        polynomial, series = by_order[self.order]
+        return checked_variance(self) * jnp.where(squares == 0, series, polynomial * jnp.exp(-x))
 
     def step(self, gap: Array) -> tuple[Array, Array]:
         of_move, of_noise = (c.astype(gap.dtype) for c in _coefficients(len(self.readout())))

@@ -107,6 +107,8 @@ def gaps_of(times: Any) -> Gaps:
         raise TangentError(
             "times must be sorted, though they may tie. Sort them, and the data with them, by "
             "`order = np.argsort(times)`. `predict` takes times in any order."
+            + " If the rows are points of a plane, use `Vecchia`."
+            * (times.ndim > 1)
         )
     if is_traced(times) and jnp.issubdtype(times.dtype, jnp.integer):
         # A difference that wraps around, or is negative, becomes −1, and so gives NaN.

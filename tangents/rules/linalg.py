@@ -4,6 +4,7 @@ Each rule is written for one matrix of any type, and returns whichever kind of c
 cheapest. The public function checks its input and maps the rule over the batch.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,8 @@ from tangents.core.structural import Structural
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.derivatives import balanced_logdet
+from tangents.matrices.abstract.iterative import iterative_parts
+from tangents.matrices.covariance.refusals import refuse_own_faults, refuse_unsolved
 from tangents.matrices.dense.pdmat import PDMat
 from tangents.matrices.diagonal.matrix import ScaledIdentity
 from tangents.matrices.dispatch.guards import require_solvable
@@ -103,6 +106,12 @@ def _matrix_and_vectors(A: Any, x: Any) -> tuple[Any, Array]:
     return as_operand(A, "A"), as_array(x, "x")
 
 
+def _solved(solver: Callable[[Any, Any], Any], A: Any, b: Any) -> Any:
+    found = solver(A, b)
+    refuse_unsolved(found, (A, b))
+    return require_solvable(found, A)
+
+
 @operation
 def _logdet(A: Any) -> Array:
     return vectorize(balanced_logdet, MATRIX)(*in_common_dtype(_square(A, "logdet")))
@@ -117,7 +126,10 @@ def logdet(A: MatrixLike) -> Array:
         1.0986
     """
     A = as_operand(A, "A")
-    return require_solvable(_logdet(A), A)
+    found = _logdet(A)
+    if iterative_parts(A):
+        refuse_own_faults(found, A)
+    return require_solvable(found, A)
 
 
 @operation
@@ -178,7 +190,7 @@ def solve(A: MatrixLike, b: MatrixLike) -> MatrixOrArray:
     """
     require_one_order({"A's rows": (A, 0), "b's rows": (b, 0)})
     A = as_operand(A, "A")
-    return require_solvable(_solve(A, as_array_or_operand(b, "b")), A)
+    return _solved(_solve, A, as_array_or_operand(b, "b"))
 
 
 @operation
@@ -208,8 +220,7 @@ def invquad(A: MatrixLike, x: ArrayInput) -> Array:
         >>> float(tg.invquad(tg.Diagonal([2, 4]), [1, 2]))
         1.5
     """
-    A, x = _matrix_and_vectors(A, x)
-    return require_solvable(_form(invquad_rule, A, x), A)
+    return _solved(partial(_form, invquad_rule), *_matrix_and_vectors(A, x))
 
 
 @operation
@@ -240,6 +251,12 @@ def _with_root(A: Any, x: Array, inverse: bool) -> Array:
     return (root.solve_columns(column) if inverse else root.matmul_columns(column))[..., 0]
 
 
+def _by_root(A: Any, x: Array, inverse: bool) -> Array:
+    found = _with_root(A, x, inverse)
+    refuse_unsolved(found, (A, x))
+    return found
+
+
 def whiten(A: MatrixLike, x: ArrayInput) -> Array:
     """R⁻¹ x, for x of shape `(..., n)` and the root R Rᴴ = A that the type of `A` documents.
 
@@ -250,7 +267,7 @@ def whiten(A: MatrixLike, x: ArrayInput) -> Array:
         >>> tg.whiten([[4, 2], [2, 5]], [2, 5]).tolist()
         [1.0, 2.0]
     """
-    return _with_root(*_matrix_and_vectors(A, x), True)
+    return _by_root(*_matrix_and_vectors(A, x), True)
 
 
 def unwhiten(A: MatrixLike, x: ArrayInput) -> Array:
@@ -261,4 +278,4 @@ def unwhiten(A: MatrixLike, x: ArrayInput) -> Array:
         >>> tg.unwhiten([[4, 2], [2, 5]], [1, 2]).tolist()
         [2.0, 5.0]
     """
-    return _with_root(*_matrix_and_vectors(A, x), False)
+    return _by_root(*_matrix_and_vectors(A, x), False)

@@ -117,6 +117,9 @@ class SumOfKroneckers(tg.AbstractPDMatrix):
         noise = self.second.scale.real.astype(self.dtype)
         return [read(self.first), tg.ScaledIdentity(noise, self.second.n)]
 
+    def summands(self) -> list[tg.AbstractMatrix]:
+        return list(map(_with_typed_factors, self._terms()))
+
     def _whitened(self) -> tuple["Core", Factors, Factors]:
         """M, and the factors of L and of L⁻¹, of which there are none if L = I."""
         first, second = self._terms()
@@ -246,6 +249,13 @@ class _Root(tg.AbstractMatrix):
         return _Root(self.square.conjugate_form(), self.adjoint)
 
 
+def _with_typed_factors(A: Any) -> Any:
+    """A term with each array as the `PDMat` that a covariance would read it as."""
+    if isinstance(A, tg.Kronecker):
+        return tg.Kronecker(_with_typed_factors(A.a), _with_typed_factors(A.b))
+    return A if isinstance(A, tg.ScaledIdentity) else tg.PDMat(A)
+
+
 def _map_terms(A: SumOfKroneckers, function: Callable[[Any], Any]) -> SumOfKroneckers:
     return SumOfKroneckers(function(A.first), function(A.second))
 
@@ -290,8 +300,8 @@ def _suggest_this_type(A: tg.Kronecker, B: tg.AbstractMatrix) -> Any:
         return NotImplemented
     raise tg.TangentError(
         f"The sum of a Kronecker and a {type(B).__name__} is a dense matrix, and shape "
-        f"{A.matrix_shape} is over the limit of 2**30 entries. For a covariance, keep the terms "
-        "apart in SumOfKroneckers(first, second). Call `to_dense` first to insist."
+        f"{A.matrix_shape} is over the limit of 2**30 entries. For a covariance, pass "
+        "dense=False, which gives a SumOfKroneckers. Call `to_dense` first to insist."
     )
 
 

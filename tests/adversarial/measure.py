@@ -76,6 +76,8 @@ def condition_number(a, A=None):
     A = A.operand if isinstance(A, tg.Inverse) else A
     if isinstance(A, tg.SumOfKroneckers):  # it goes through eigenvectors, which mix coordinates
         return max(np.linalg.cond(a), np.linalg.cond(embedded(A.second)[0]))
+    if isinstance(A, tg.Sum):  # it is solved through the terms that are not of low rank
+        return max(condition_number(a), condition_number(embedded(A.terms[0])[0]))
     deviations = np.sqrt(np.abs(np.diag(a)))
     return np.linalg.cond(a / np.outer(deviations, deviations)) if np.isfinite(a).all() else np.inf
 
@@ -167,7 +169,10 @@ def operation_errors(name, operation, draws):
         if answer.result is not None:  # a square-root form loses only the root of the result's κ
             value_kappa = max(kappa, condition_number(answer.result) ** 0.5)
             kappa = max(kappa, condition_number(answer.result))
-            size += norm(expected / answer.scale)
+            # A mean is a root times a shift, each of which moves with a variance's relative change.
+            # A field may hide a small variance, as a low-rank one does, and so move it fast.
+            speed = np.max(np.abs(np.einsum("iik->ik", jacobian)) / np.diag(a)[:, None])
+            size += norm(expected / answer.scale) * (max(speed, 1) if expected.ndim == 1 else 1)
         if OPERATIONS[operation].may_refuse and condition_number(answer.result) > WORST_CONDITION:
             if np.isnan(value).all():
                 return REFUSED

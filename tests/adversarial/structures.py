@@ -103,6 +103,21 @@ class Draw:
     def autocovariance(self, n):
         return (1 - self._spectrum(2).min() ** 0.5 / 1.1) ** np.arange(n)
 
+    def reflected(self, n):
+        """The column with random partial autocorrelations, some of which are near ±1."""
+        column, predictor, variance = np.ones(1), np.zeros(0), 1.0
+        for k in self.rng.uniform(-1, 1, n - 1) * self.rng.choice([0.3, 0.9, 1]):
+            column = np.append(column, k * variance + predictor @ column[:0:-1])
+            predictor, variance = (
+                np.append(predictor - k * predictor[::-1], k),
+                variance * (1 - k * k),
+            )
+        return column if self.rng.random() < 0.7 else self.autocovariance(n)
+
+    def factor_on_edges(self):
+        values = self.rng.normal(size=EDGES.shape[1]) * self.rng.choice([0.3, 1])
+        return np.where(EDGES[0] == EDGES[1], self.variances(len(values)) * np.sign(values), values)
+
 
 class Ones:
     """Stands in for a `Draw`, so that an entry gives the unit of each of its fields."""
@@ -195,6 +210,27 @@ def series(draw, units):
     return tg.Quasiseparable(*fields, draw.design(SIZE, 2) * units[:, None], diag)
 
 
+def sparse_factor(draw, units):
+    rows, columns = np.array([2, 5, 0, 3, 1, 4])[EDGES]
+    pattern = tg.SparsePattern(rows, columns, (SIZE, SIZE))
+    return tg.SparseCholesky(draw.factor_on_edges() * units[rows], pattern)
+
+
+def thin_sum(draw, units):
+    return tg.Sum(banded(1)(draw, units), tg.LowRank(draw.design(SIZE, 2) * units[:, None]))
+
+
+def estimated_grid(draw, units):
+    grid = noisy_grid(draw, units).first
+    noise = tg.Diagonal(draw.noise() * draw.variances(SIZE) * units[0] ** 2)
+    return tg.Estimated(tg.Sum(grid, noise), error=1)
+
+
+def with_effects(draw, units):
+    gain = draw.design(4, 2) * units[2:, None] / units[:2]
+    return tg.WithEffects(dense(draw, units[:2]), gain, diagonal(draw, units[2:]))
+
+
 def inverse(build):
     return lambda draw, units: tg.Inverse(build(draw, 1 / units))
 
@@ -225,6 +261,13 @@ TYPES |= {
     "sparse": sparse,
     "inverse_sparse": inverse(sparse),
     "inverse_chain": inverse(chain),
+    "stationary": lambda draw, units: tg.Toeplitz(draw.reflected(SIZE) * units[0] ** 2),
+    "sparse_factor": sparse_factor,
+    "inverse_sparse_factor": inverse(sparse_factor),
+    "thin_sum": thin_sum,
+    "estimated": lambda draw, units: tg.Estimated(dense(draw, units), error=1),
+    "estimated_grid": estimated_grid,
+    "with_effects": with_effects,
     "user": lambda draw, units: Toeplitz(draw.autocovariance(len(units)) * units[0] ** 2),
     "user_factor": lambda draw, units: Factored(cholesky(draw, units).factor),
 }
@@ -235,5 +278,6 @@ def are_alike(first, second):
     return (
         first == second
         and "grid" not in first
-        and first not in ("wide_factor", "seen_in_part", "series")
+        and first
+        not in ("wide_factor", "seen_in_part", "series", "thin_sum", "estimated", "with_effects")
     )

@@ -28,7 +28,7 @@ ROWS |= {
 }
 ROWS |= {("wide_factor", "condition on coordinates: covariance"), ("blocks", "product: log_z")}
 UNLIKE = list(zip(NAMES[::2], NAMES[5::2] + NAMES[1:5:2], strict=False))
-UNLIKE += [("dense", "rank_above_n")]
+UNLIKE += [("dense", "rank_above_n"), ("scaled", "thin_sum")]
 LIKE = [name for name in NAMES if not name.startswith("inverse_")] + [
     "inverse_banded",
     "inverse_chain",
@@ -90,3 +90,9 @@ def test_sweep_catches_woodburys_formula(monkeypatch):
 def test_sweep_catches_a_call_that_refuses_everything():
     assert measure.worst_of([(1, 1), (1, 1), (1, 1), measure.REFUSED]).passes
     assert not measure.worst_of([measure.REFUSED] * 4).passes
+
+
+def test_a_nearly_exact_observation_keeps_its_small_correlations():
+    """Only about one draw in a hundred has a correlation that could pass for rounding."""
+    worst = operation_errors("semidefinite", "condition on coordinates: covariance", 400)
+    assert worst.passes, worst

@@ -28,6 +28,7 @@ through_embedding = jax.jit(lambda A, G: jax.vjp(twin, A)[1](G)[0])
 
 TYPES = [*COVARIANCES, "noisy_grid", "inverse_noisy_grid", "wide_factor", "semidefinite"]
 TYPES += ["sparse", "inverse_sparse", "inverse_chain"]
+TYPES += ["stationary", "inverse_sparse_factor", "thin_sum"]
 
 
 # Each type once as p and once as q. The sweep's own covering set has each against its like.

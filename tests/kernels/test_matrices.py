@@ -8,16 +8,19 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+import scipy.linalg
 
 from tangents.kernels.linalg.orthonormal import orthonormalise
+from tangents.kernels.linalg.packed import solve_packed
 from tangents.kernels.linalg.triangular import cholesky, solve_triangular
 from tangents.kernels.xla import native
 from tangents.matrices.banded.kernels import band_factor, band_pivoting, banded
 from tangents.matrices.dense.kernels import gaussian
 from tangents.matrices.low_rank.kernels import row_gradients
 from tangents.matrices.low_rank.kernels.woodbury import _smallest_kernel
-from tangents.matrices.sparse.kernels import products
+from tangents.matrices.sparse.kernels import products, substitution
 from tangents.matrices.sparse.kernels import sparse_factor as sparse
+from tangents.matrices.toeplitz.kernels import schur
 
 pytestmark = pytest.mark.clears_caches
 
@@ -336,3 +339,42 @@ def test_arrays_of_the_wrong_shape_are_refused(name, shape, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         like = [jax.ShapeDtypeStruct(shape, float)]
         jax.block_until_ready(native.call(name, [np.ones(shape)], like, 0))
+
+
+def test_toeplitz_predictor():
+    for rng, dtype, n in draws((1, 1), (2, 9), (10, 200)):
+        columns = (rng.uniform(-0.8, 0.8, (2, 1)) ** np.arange(n)).astype(dtype)
+        columns[1, -1] = np.nan
+        predictors, pivots = jax.vmap(schur.predictor_and_pivots)(columns)
+        factor = np.linalg.cholesky(scipy.linalg.toeplitz(columns[0].astype(float)))
+        close(pivots[0], np.diag(factor))
+        close(predictors[0], np.linalg.inv(factor)[-1, ::-1])
+        assert np.isnan(pivots[1, -1])
+    assert schur.predictor_and_pivots(np.zeros(0))[0].shape == (0,)
+
+
+def test_packed_solve():
+    for rng, dtype, width in draws((0, 0), (1, 1), (2, 25)):
+        count = int(rng.integers(2, 40))
+        a, b = definite(rng, dtype, count, width), rng.normal(size=(width, count)).astype(dtype)
+        expected = np.linalg.solve(*wide(a, b.T[..., None]))[..., 0].T
+        a[0] *= -1
+        found = solve_packed(a[:, *np.tril_indices(width)].T, b)
+        close(found[:, 1:], expected[:, 1:])
+        assert np.isnan(found[:, 0]).all()
+
+
+def test_sparse_substitution():
+    for rng, dtype, n in draws((3, 9), (10, 120)):
+        order, kept = rng.permutation(n), np.tril(rng.random((n, n)) < 0.3, -1)
+        kept[1, 0] = True
+        rows, columns = order[rng.permutation(np.argwhere(kept)).T]
+        values, pivots = (
+            (rng.normal(size=len(rows)) / n).astype(dtype),
+            rng.uniform(1, 2, n).astype(dtype),
+        )
+        a, b = np.diag(pivots.astype(float)), rng.normal(size=(n, rng.integers(7))).astype(dtype)
+        a[rows, columns], plan = values, substitution.Triangle.of(rows, columns, n)
+        for transposed in (False, True):
+            found = substitution.substitute(plan, values, pivots, b, transposed)
+            close(found, np.linalg.solve(a.T if transposed else a, b))

@@ -10,6 +10,15 @@ from tests.zoo import STRUCTURES, Maker, assert_close, twin
 
 OTHERS = ["ragged", "toeplitz", "noisy_grid", "two_grids"]
 OTHERS += ["factor_only", "wide_factor", "singular", "semidefinite", "sparse", "inverse_sparse"]
+REAL = [
+    "sparse_factor",
+    "inverse_sparse_factor",
+    "thin_sum",
+    "plain_sum",
+    "estimated",
+    "with_effects",
+]
+OTHERS += ["stationary", *REAL]
 TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *OTHERS]} | {
     "symmetric": lambda make: tg.Symmetric(make.array(3) * np.array([1, -1, 1])),
     "hermitian": lambda make: tg.Hermitian(make.array(3) * np.array([1, -1, 1])),
@@ -29,6 +38,10 @@ TYPES = {name: lambda make, name=name: make(name, 4) for name in [*STRUCTURES, *
     "restricted": lambda make: tg.Restricted(make.dense(4), make.normal(1, 4).real),
     "one_time": lambda make: make.quasiseparable(1),
     "chain": lambda make: make.chain(6),
+    "complex_stationary": lambda make: tg.Toeplitz(
+        make.normal(3) / 4 + np.eye(1, 3, dtype=make.dtype)[0]
+    ),
+    "general_sum": lambda make: tg.Sum(make.array(4), make.kronecker(4)),
     "one_block": lambda make: make.chain(2),
     "inverse_array": lambda make: tg.Inverse(make.array(3)),
     "inverse_low_rank": lambda make: make("inverse_low_rank", 4),
@@ -50,7 +63,15 @@ COMPLEX = [
     "signed_diagonal",
 ]
 COMPLEX += ["indefinite_banded", "inverse_array", "kronecker", "lower", "two_grids"]
-COMPLEX += ["wide_factor", "semidefinite", "sparse_matrix", "complex_sparse", "chain"]
+COMPLEX += [
+    "wide_factor",
+    "semidefinite",
+    "sparse_matrix",
+    "complex_sparse",
+    "chain",
+    "complex_stationary",
+    "general_sum",
+]
 # Batching is one mechanism, so a type that is checked in a batch is not checked alone as well.
 CASES = [(name, "complex128", ()) for name in COMPLEX] + [(name, "float64", (2,)) for name in TYPES]
 
@@ -69,7 +90,7 @@ def test_type_passes_the_checkers(name, dtype, batch):
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 def test_embeddings_match_their_definitions(dtype):
     real = (
-        ("seen", "quasi", "one_time", "restricted") if dtype == "complex128" else ()
+        ("seen", "quasi", "one_time", "restricted", *REAL) if dtype == "complex128" else ()
     )  # these are always real
     examples = [
         build(Maker(2, dtype)) for name, build in TYPES.items() if not name.startswith(real)

@@ -3,6 +3,7 @@
 import io
 import pickle
 import platform
+import sys
 from importlib.util import find_spec
 
 import equinox as eqx
@@ -38,7 +39,9 @@ def test_every_released_name_unpickles_from_its_released_path():
     for line in (FOLDER / "paths.txt").read_text().splitlines():
         module, name = line.split()
         found = pickle.loads(f"c{module}\n{name}\n.".encode())
-        assert found.__name__ == name and found is getattr(tg, name, found)
+        assert found.__name__ == name
+        # A sum of tangents and a sum of kernels share their name with the matrix, which is newer.
+        assert found.__module__ == module if name == "Sum" else found is getattr(tg, name, found)
 
 
 def test_matrices_that_version_2_read_as_definite_open():
@@ -82,4 +85,9 @@ def test_new_pickles_name_public_classes_by_their_public_modules():
 
     Recorder(io.BytesIO(pickle.dumps([*objects(3), *results_of_version_3()]))).load()
     assert {("tangents", "MvNormal"), ("tangents.processes", "Matern")} <= named
-    assert all(module == "tangents" for module, name in named if name in tg.__all__)
+    public = [getattr(tg, name) for name in tg.__all__]
+    assert all(
+        module == "tangents"
+        for module, name in named
+        if getattr(sys.modules[module], name) in public
+    )

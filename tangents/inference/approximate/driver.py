@@ -10,8 +10,15 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import TangentError
 from tangents.inference.approximate.expansion import Model, Weights
-from tangents.inference.approximate.likelihoods import Likelihood, probe, read_start, read_terms
+from tangents.inference.approximate.likelihoods import (
+    Likelihood,
+    probe,
+    read_start,
+    read_terms,
+    without_hidden,
+)
 from tangents.inference.conditioning.improper import LEFT_FLAT
+from tangents.inference.conditioning.masks import as_mask
 from tangents.inference.conditioning.summed import TOO_STRONG
 from tangents.inference.conditioning.updating import unchanged
 from tangents.inference.conditioning.zero_variances import refuse_singular_prior, without_floor
@@ -20,6 +27,7 @@ from tangents.matrices.covariance.refusals import refuse
 from tangents.matrices.covariance.status import Fault, Status
 from tangents.matrices.covariance.validity import nan_unless_valid
 from tangents.matrices.dispatch.posterior import Conditional
+from tangents.matrices.reading.labels import require_one_order
 from tangents.matrices.reading.operands import operation
 
 CLASS_IS_TOO_NARROW = Fault(
@@ -47,6 +55,7 @@ def approximate(
     H: Any,
     log_likelihood: Likelihood,
     width: int,
+    observed: Any,
     start: Any,
     dense: bool,
 ) -> tuple[Array, Any, Array]:
@@ -55,8 +64,11 @@ def approximate(
     `method(model_of, (mean, cov, H, terms), start)` serves one member. It builds its own `Model`
     from those four, so that it can also differentiate in them by a rule of its own.
     """
+    require_one_order({"H's rows": (H, 0), "observed": (observed, -1)})
     is_direct, start = H is None, read_start(start, H, mean.shape[-1])
     mean, cov, H, terms = read_terms(mean, cov, H, log_likelihood, "log_likelihood", width)
+    if observed is not None:
+        observed = as_mask(observed, H.matrix_shape[0] // width, "y")
     if H.matrix_shape[0] == 0:
         return unchanged(mean, cov, [H])
 
@@ -64,19 +76,26 @@ def approximate(
         return Model.of(*given, int(width), is_direct, bool(dense))
 
     # This is a new function at each call, and so is traced afresh: the data may have changed.
-    def one(mean: Array, cov: Any, H: Any, start: Any) -> tuple[tuple[Array, Any, Array], Status]:
+    def one(
+        mean: Array, cov: Any, H: Any, start: Any, observed: Any
+    ) -> tuple[tuple[Array, Any, Array], Status]:
+        H, seen_terms = (H, terms) if observed is None else without_hidden(H, terms, observed, mean)
         start = None if start is None else lax.stop_gradient(start.astype(mean.dtype))
-        model, shift, posterior, objective, status = method(model_of, (mean, cov, H, terms), start)
+        model, shift, posterior, objective, status = method(
+            model_of, (mean, cov, H, seen_terms), start
+        )
         valid, new_cov = status.ok, without_floor(posterior.cov, cov, model.prior)
         found = nan_unless(valid, model.mean + shift), nan_unless_valid(valid, new_cov)
         return (
             *found,
             nan_unless(valid, objective),
-        ), model.prior.status + status + posterior.status
+        ), model.prior.status + posterior.of_evidence + status + posterior.status
 
-    found, status = operation(vectorize(one, 1, MATRIX, MATRIX, 1))(mean, cov, H, start)
+    found, status = operation(vectorize(one, 1, MATRIX, MATRIX, 1, 1))(
+        mean, cov, H, start, observed
+    )
     refuse_singular_prior(found[1], cov, H)
-    refuse(status, (cov, H), valid=(cov,))
+    refuse(status, (cov, H if observed is None else None), valid=(cov,))
     return found
 
 

@@ -10,7 +10,10 @@ from jax import lax
 from jaxtyping import Array
 
 from tangents.core.errors import TangentError
+from tangents.core.trees import held_fixed, is_inexact, is_traced
+from tangents.inference.conditioning.masks import scaled_rows
 from tangents.kernels.arrays import epsilon, varying_like
+from tangents.kernels.xla.closures import as_pytree
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.covariance.arguments import as_linear_map
 from tangents.matrices.covariance.status import Fault
@@ -45,6 +48,40 @@ def read_terms(
         raise TangentError(f"{name} must be real. Take its real and imaginary parts in turn.")
     mean, cov, H, _ = in_common_dtype(mean, cov, H, jnp.zeros((), result.dtype))
     return mean, cov, H, lambda eta: function(eta.reshape(shape)).astype(eta.dtype)
+
+
+def _filled(x: Array) -> Array:
+    """Data with one of their own values in each gap. The least suits a count of any trials."""
+    if not is_inexact(x) or not x.size or (not is_traced(x) and not np.isnan(x).any()):
+        return x
+    return jnp.where(jnp.isnan(x), lax.stop_gradient(jnp.nanmin(x)), x)
+
+
+def without_hidden(
+    H: AbstractMatrix, terms: Likelihood, observed: Array, like: Array
+) -> tuple[AbstractMatrix, Likelihood]:
+    """H with zeros in its hidden rows, and terms that are zero there.
+
+    Masking a NaN term would still leave 0 × NaN in the gradient of a parameter that all the terms
+    share. So the gaps in the function's data are filled too, unless a term that counts sees them.
+    """
+    rows = jnp.repeat(observed, H.matrix_shape[0] // len(observed))
+    H = scaled_rows(H, rows.astype(like.dtype))
+    eta = H.matmul_columns(like[:, None])[:, 0] + probe(rows.astype(like.dtype)) / 4
+    given = as_pytree(terms, eta, with_known=True)
+    filled = jax.tree.map(_filled, given)
+    before, after = held_fixed((given(eta), filled(eta)))
+    is_same = jnp.all(
+        ~observed
+        | (before == after)
+        | (jnp.abs(before - after) <= 8 * epsilon(eta) * jnp.abs(before))
+    )
+    safe = jax.tree.map(lambda x, y: x if x is y else jnp.where(is_same, y, x), given, filled)
+
+    def seen_terms(eta: Array) -> Array:
+        return jnp.where(observed, safe(jnp.where(rows, eta.ravel(), 1)), 0)
+
+    return H, seen_terms
 
 
 def as_varied_as(terms: Likelihood, mean: Array, H: AbstractMatrix) -> Array:

@@ -24,6 +24,7 @@ from tangents.kernels.linalg.triangular import cholesky, solve_triangular
 from tangents.kernels.units import root_or_zero
 from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.blocks.matrix import BlockDiagonal
 from tangents.matrices.covariance.factor import factorise
 from tangents.matrices.dense.cholesky import Cholesky
@@ -31,6 +32,7 @@ from tangents.matrices.dense.semidefinite import Semidefinite
 from tangents.matrices.diagonal.matrix import Diagonal, ScaledIdentity
 from tangents.matrices.dispatch.pairs import sum_of
 from tangents.matrices.dispatch.posterior import Conditional
+from tangents.matrices.implicit.effects import WithEffects
 from tangents.matrices.implicit.restricted import Restricted
 from tangents.matrices.improper.subspace import Subspace
 from tangents.matrices.inverse import Inverse
@@ -176,6 +178,8 @@ def _densely(cov: AbstractMatrix, H: AbstractMatrix, D: AbstractMatrix) -> Any:
 def _implicitly(cov: AbstractMatrix, H: AbstractMatrix, D: Any) -> Changed | None:
     """As a `Restricted` with no restriction, if the change has a root V of few rows."""
     (m, n), precision = H.matrix_shape, low_rank_precision(cov)
+    if isinstance(cov, WithEffects) or (iterative_parts(cov) and not H.matrix_traits.stores_dense):
+        return None  # its rows are not few
     if m <= n and not H.matrix_traits.diagonal:
         root = (
             Diagonal(root_or_zero(-D.diag))

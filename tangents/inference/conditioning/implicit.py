@@ -5,10 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tangents.core.errors import require_formable
 from tangents.inference.conditioning.observation import Observation, Solver
 from tangents.inference.conditioning.singular import REDUNDANT
 from tangents.kernels.units import quotient
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.factorised import faults_of, has_solves
 from tangents.matrices.blocks.matrix import BlockDiagonal, listed_blocks
 from tangents.matrices.covariance.density import log_density
 from tangents.matrices.covariance.factor import Factor, factorise
@@ -48,15 +50,18 @@ def _once(cov: AbstractMatrix, H: AbstractMatrix, noise: AbstractMatrix) -> Cond
                 shift=lambda surprise: found.shift(surprise / H.scale),
                 log_evidence=lambda surprise: found.log_evidence(surprise / H.scale) - H.logdet(),
             )
-    if m >= n and structured_total(cov, H, noise)[0] is None:
-        return None
+    if structured_total(cov, H, noise)[0] is None:
+        # The rows of H are then formed, which is too much if they are most of the coordinates.
+        if m >= n or (2 * m > n and not H.matrix_traits.stores_dense):
+            return None
+        require_formable((m, n), cov, H, remedy="Wrap the prior's covariance in Estimated")
     return _from_gain(Conditioned(cov, as_result(H), noise))
 
 
 def _from_gain(posterior: Conditioned) -> Conditional:
     gain, fault = posterior.gain(), REDUNDANT if may_be_singular(posterior.noise) else _TOO_ALIKE
-    found = Conditional(posterior, gain.apply, gain.log_evidence)
-    return found.requiring(fault.unless(jnp.isfinite(gain.total.logdet())))
+    found = Conditional(posterior, gain.apply, gain.log_evidence, of_evidence=faults_of(gain.total))
+    return found.requiring(fault.unless(has_solves(gain.total)))
 
 
 def _again(cov: Conditioned, seen: Observation, solve: Solver) -> Conditional | None:
@@ -96,7 +101,14 @@ def _again(cov: Conditioned, seen: Observation, solve: Solver) -> Conditional | 
         image = old.matmul_columns(first.shift(surprise[:, None]))[:, 0]
         return first.log_evidence(surprise) + (second.log_evidence(image) - before)
 
-    return Conditional(second.cov, shift, log_evidence, first.status + second.status, first.checks)
+    return Conditional(
+        second.cov,
+        shift,
+        log_evidence,
+        first.status + second.status,
+        first.checks,
+        of_evidence=first.of_evidence,
+    )
 
 
 def _averaged(cov: Conditioned, H: Any, noise: Any, before: Array) -> Conditional:

@@ -52,7 +52,7 @@ def from_improper_prior(
     information, added = column_weights(seen.H, weights), None
     if flat.whole is not None and seen.noise.is_definite:
         whole = Factor(without_factors(flat.whole), flat.whole, True)
-        added = summed_precision(whole, seen, dense=False)
+        added = summed_precision(whole, seen, dense=False, may_fill=dense)
     if added:
         found = added.posterior._replace(status=Status()).requiring(LEFT_FLAT.unless(added.valid))
     else:
@@ -103,7 +103,7 @@ def _through_anchors(
     # anchors can then be so weak that taking them out cancels nothing.
     tied, released = prior.tied_down(information * epsilon(information) ** (0.75 * is_formed))
     has_densities = not may_be_singular(tied.cov) and seen.noise.is_definite
-    if has_densities and (added := summed_precision(tied, seen, dense)):
+    if has_densities and (added := summed_precision(tied, seen, dense, may_fill=dense)):
         proper, apply = added.posterior, added.apply
     else:
         proper = solve(tied, seen, dense)

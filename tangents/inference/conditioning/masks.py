@@ -25,9 +25,9 @@ from tangents.matrices.dense.pdmat import PDMat
 from tangents.matrices.dense.semidefinite import Semidefinite
 from tangents.matrices.diagonal.matrix import Diagonal
 from tangents.matrices.dispatch.pairs import product_of, structured_congruence, structured_sum
-from tangents.matrices.inverse import Inverse, held_precision, unwrap_inverse
+from tangents.matrices.inverse import Inverse, held_precision, holds_inverse, unwrap_inverse
 from tangents.matrices.low_rank.gram import LowRank
-from tangents.matrices.reading.operands import as_matrix
+from tangents.matrices.reading.operands import as_matrix, formed
 from tangents.matrices.sparse.algebra import holds_sparse
 from tangents.matrices.sparse.matrix import SparseMatrix, as_sparse
 
@@ -84,7 +84,7 @@ def masked_covariance(A: AbstractMatrix, observed: Array) -> AbstractMatrix:
         return Diagonal(jnp.where(observed, A.diagonal(), 1))
     if isinstance(A, BlockDiagonal):
         return BlockDiagonal(A.map_blocks(masked_covariance, A.split_by_block(observed)))
-    if not (A.stored_parts or traits.stores_dense):
+    if not (holds_inverse(A) or traits.stores_dense):
         # Any type that can be rescaled, and can take a diagonal, keeps its class. One that may be
         # singular must not become a class that may not.
         seen, hidden = (Diagonal(x.astype(A.dtype)) for x in (observed, ~observed))
@@ -93,8 +93,10 @@ def masked_covariance(A: AbstractMatrix, observed: Array) -> AbstractMatrix:
             return whole
         if (form := equivalent(A)) is not A:
             return masked_covariance(form, observed)
-    identity = jnp.eye(len(observed), dtype=A.dtype)
-    dense = jnp.where(observed[:, None] & observed[None], A.checked_dense(), identity)
+    (dense,) = formed(
+        A, remedy="With gaps it has no structure, so wrap it in Estimated(A, error=…)"
+    )
+    dense = jnp.where(observed[:, None] & observed[None], dense, jnp.eye(len(dense), dtype=A.dtype))
     return Semidefinite(dense) if traits.may_be_singular else PDMat(dense)
 
 

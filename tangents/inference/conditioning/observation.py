@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from tangents.core.errors import TangentError
 from tangents.core.trees import held_fixed
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.covariance.factor import Factor
@@ -16,6 +17,10 @@ from tangents.matrices.inverse import unwrap_inverse
 from tangents.matrices.sparse.matrix import as_sparse
 
 KEEP_IMPLICIT = "Pass dense=False to keep the posterior implicit"
+
+
+class NoStructure(TangentError):
+    """With `dense=False`, no route can avoid an n × n array."""
 
 
 class Observation(NamedTuple):

@@ -16,6 +16,7 @@ from tangents.kernels.units import at_one, inverse_root, quotient
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
 from tangents.matrices.abstract.factorised import AbstractFactorised
 from tangents.matrices.banded.block_tridiagonal import BlockTridiagonal, as_stack
+from tangents.matrices.blocks.filling import filling_block
 from tangents.matrices.blocks.matrix import BlockDiagonal
 from tangents.matrices.covariance.equivalents import equivalent
 from tangents.matrices.covariance.factor import Factor, factorise
@@ -46,7 +47,7 @@ from tangents.matrices.sparse.matrix import as_sparse, sparse_or_full
 def add_precisions(prior: Factor, seen: Observation, dense: bool) -> Conditional | None:
     if found := _entry_by_entry(prior, seen):
         return found
-    added = summed_precision(prior, seen, dense)
+    added = summed_precision(prior, seen, dense, may_fill=dense)
     return added.posterior if added else None
 
 
@@ -63,8 +64,11 @@ def _entry_by_entry(prior: Factor, seen: Observation) -> Conditional | None:
     return by_covariances(posterior, cov, seen.H, total)
 
 
-def summed_precision(prior: Factor, seen: Observation, dense: bool) -> Added | None:
-    """The posterior with its factor, or `None` if the sum has no structure."""
+def summed_precision(prior: Factor, seen: Observation, dense: bool, may_fill: bool) -> Added | None:
+    """The posterior with its factor, or `None` if the sum has no structure.
+
+    A sparse sum `may_fill` in a structured block, unless the user asked that nothing be dense.
+    """
     seen = seen._replace(H=unwrap_inverse(seen.H))
     cov, precision, W = prior.cov, precision_of(prior.cov), seen.curvature
     weights = W or precision_of(
@@ -78,6 +82,8 @@ def summed_precision(prior: Factor, seen: Observation, dense: bool) -> Added | N
         return added._replace(posterior=_with_best_evidence(prior, seen, added.posterior))
     has_groups = W is not None and not W.matrix_traits.diagonal
     if not (holds_sparse(seen.H) or holds_sparse(cov) or has_groups):
+        return None
+    if not may_fill and cov.stored_parts and filling_block(cov) is not None:
         return None
     forms: Any = [as_sparse(A) for A in (inverted(cov), seen.H, weights)]
     return None if any(form is None for form in forms) else _in_sparse_form(prior, seen, *forms)

@@ -6,17 +6,19 @@
 | stay implicit | `dense=False`, if the observations are few or structured | `implicit.py` |
 | rotate square roots | low rank, and whatever must be dense | `roots.py`, `singular.py` |
 
-A flat or restricted prior is first made proper by `improper.py`, and then takes one of these.
+Two steps reduce a problem to one that these serve. `improper.py` makes a flat or restricted prior
+proper, and `effects.py` takes a few dense effects away from a structured block.
 """
 
 from dataclasses import replace
 from functools import partial
 
 from tangents.inference.conditioning.curvature import with_curvature
+from tangents.inference.conditioning.effects import beside_effects
 from tangents.inference.conditioning.evidence import evidence_by_densities
 from tangents.inference.conditioning.implicit import stay_implicit
 from tangents.inference.conditioning.improper import from_improper_prior
-from tangents.inference.conditioning.observation import Observation
+from tangents.inference.conditioning.observation import NoStructure, Observation
 from tangents.inference.conditioning.precisions import add_precisions
 from tangents.inference.conditioning.roots import (
     from_dense_roots,
@@ -25,6 +27,7 @@ from tangents.inference.conditioning.roots import (
 )
 from tangents.inference.conditioning.singular import exactly_on_low_rank, from_singular_roots
 from tangents.matrices.abstract.base import may_be_singular
+from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.covariance.equivalents import equivalent
 from tangents.matrices.covariance.factor import Factor, factorise
 from tangents.matrices.covariance.status import Fault
@@ -64,21 +67,37 @@ def _choose(prior: Factor, seen: Observation, dense: bool) -> Conditional:
     """Each route that is tried gives `None` where it cannot serve."""
     # Users' rules are promised a proper prior and definite noise, so the other cases come first.
     if prior.directions is not None:
-        return from_improper_prior(prior, seen, dense, route_posterior)
+        found = beside_effects(prior, seen, dense, route_posterior)
+        return found or from_improper_prior(prior, seen, dense, route_posterior)
     if seen.noise.is_definite and (found := _by_rule(prior, seen)):
+        return found
+    if found := beside_effects(prior, seen, dense, route_posterior):
         return found
     if may_be_singular(prior.cov) or not seen.noise.is_definite:
         found = exactly_on_low_rank(prior, seen) or stay_implicit(
             prior, seen, dense, route_posterior
         )
-        return found or from_singular_roots(prior, seen)
+        return found or from_singular_roots(_formable(prior, seen, dense), seen)
     return (
         shrink_low_rank(prior, seen, dense)
         or add_precisions(prior, seen, dense)
         or widen_low_rank_precision(prior, seen)
         or _as_built_in_types(prior, seen, dense)
         or stay_implicit(prior, seen, dense, route_posterior)
-        or from_dense_roots(prior, seen, dense)
+        or from_dense_roots(_formable(prior, seen, dense), seen, dense)
+    )
+
+
+def _formable(prior: Factor, seen: Observation, dense: bool) -> Factor:
+    """The prior, if a dense posterior was allowed, or is no larger than what the call was given."""
+    (m, n), given = seen.H.matrix_shape, (prior.cov, seen.H, seen.noise.cov)
+    if dense or n * n <= m or any(A.cost_of("matmul_columns") is Cost.DENSE for A in given):
+        return prior
+    raise NoStructure(
+        f"With dense=False, this posterior of a {type(prior.cov).__name__} cannot avoid a {n:,} × "
+        f"{n:,} array: the covariance of the observations has no structure, as with missing cells, "
+        "unequal noise or another likelihood on a grid. Wrap the prior's covariance, or its large "
+        "block, in Estimated(A, error=…), and give the observations noise. Or pass dense=True."
     )
 
 

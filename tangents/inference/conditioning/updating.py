@@ -31,10 +31,12 @@ from tangents.inference.residuals import as_step
 from tangents.kernels.arrays import matmul, nan_unless, plus
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
 from tangents.matrices.abstract.improper import holds_improper
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.covariance.arguments import as_linear_map, as_noise, as_offset
 from tangents.matrices.covariance.factor import factorise, factorise_by_type
 from tangents.matrices.covariance.refusals import (
     refuse,
+    refuse_unsolved,
     with_density,
 )
 from tangents.matrices.covariance.status import Fault, Status
@@ -77,6 +79,20 @@ def _warn_of_wide_factor(posterior: Any) -> None:
         )
 
 
+def read_observations(
+    n: int, H: Any, y: Any, noise: Any, observed: Any
+) -> tuple[Any, Array, Any, Any]:
+    labelled = {"H's rows": (H, 0), "y": (y, -1), "observed": (observed, -1)}
+    require_one_order(labelled | both_axes("the noise", noise))
+    require_one_order({"y's rows": (y, 0), "observed's rows": (observed, 0)})
+    H = None if H is None else as_linear_map(H, "H", n)
+    m = n if H is None else as_matrix(H).matrix_shape[0]
+    noise = None if noise is None or _is_empty(noise, m) else as_noise(noise, m, "H")
+    y = as_real_vectors(y, "y", m, "the Gaussian" if H is None else "H's rows")
+    observed = None if observed is None else as_mask(observed, m, "y")
+    return H, y, noise, observed
+
+
 def update(
     mean: Array,
     cov: Any,
@@ -88,21 +104,18 @@ def update(
     dense: bool,
 ) -> tuple[Array, Any, Any]:
     """The posterior's mean and covariance, and the log evidence if it is asked for."""
-    labelled = {"H's rows": (H, 0), "y": (y, -1), "observed": (observed, -1)}
-    require_one_order(labelled | both_axes("the noise", noise))
-    require_one_order({"y's rows": (y, 0), "observed's rows": (observed, 0)})
-    H = None if H is None else as_linear_map(H, "H", mean.shape[-1])
-    m = mean.shape[-1] if H is None else as_matrix(H).matrix_shape[0]
-    noise = None if noise is None or _is_empty(noise, m) else as_noise(noise, m, "H")
-    y = as_real_vectors(y, "y", m, "the Gaussian" if H is None else "H's rows")
-    observed = None if observed is None else as_mask(observed, m, "y")
-    if m == 0:
+    H, y, noise, observed = read_observations(mean.shape[-1], H, y, noise, observed)
+    if y.shape[-1] == 0:
         return unchanged(mean, cov, [H, y[..., None]])
     result, status = _update(mean, cov, H, y, noise, observed, with_evidence, bool(dense))
     _warn_of_wide_factor(result[1])
     if noise is not None and not may_be_singular(noise):
         refuse_singular_prior(result[1], cov, (H, noise))
     refuse(status, (cov, H, noise), valid=(cov, noise))
+    if iterative_parts((cov, noise)):
+        refuse_unsolved(
+            result, (mean, cov, H, noise, y if observed is None else seen_entries(y, observed))
+        )
     return result
 
 
@@ -141,7 +154,8 @@ def _update(
             # With nothing seen, the terms would leave rounding. The product keeps any NaN.
             evidence += hidden_constant(observed, y.dtype)
             evidence *= jnp.any(observed).astype(y.dtype)
-        return mean + posterior.shift(surprise)[:, 0], new_cov, evidence, posterior.status
+        status = posterior.status + (posterior.of_evidence if with_evidence else Status())
+        return mean + posterior.shift(surprise)[:, 0], new_cov, evidence, status
 
     model, ranks = (cov, H, noise, observed), (MATRIX, MATRIX, MATRIX, 1)
     new_mean, new_cov, evidence, status = vectorize(as_step(one, cov), 1, 1, *ranks)(

@@ -41,6 +41,7 @@ from tangents.matrices.dense.kernels.lifted import without_least_direction
 from tangents.matrices.diagonal.matrix import AbstractDiagonal, Diagonal
 from tangents.matrices.dispatch.pairs import sum_of
 from tangents.matrices.implicit.base import AbstractImplicit
+from tangents.matrices.implicit.effects import WithEffects, split_around
 from tangents.matrices.inverse import Inverse, holds_inverse, inverted
 from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.reading.operands import as_matrix
@@ -52,7 +53,7 @@ def _stores_variances(A: Any) -> bool:
 
 def _has_variances(A: Any) -> bool:
     if isinstance(A, AbstractImplicit):
-        return _has_variances(A.base)
+        return not isinstance(A, WithEffects) and _has_variances(A.base)
     is_composite = isinstance(A, BlockDiagonal | Kronecker)
     return any(map(_has_variances, A.stored_parts)) if is_composite else _stores_variances(A)
 
@@ -109,6 +110,10 @@ def _lowered(
     if isinstance(A, BlockDiagonal):
         lower = partial(_lowered, is_singular=is_singular, unknown=unknown)
         return BlockDiagonal(A.map_blocks(lower, A.split_by_block(is_zero)))
+    if isinstance(A, WithEffects):
+        lower = partial(_lowered, is_singular=is_singular, unknown=unknown)
+        effects, rest = map(lower, A.parts(), split_around(is_zero, A.block))
+        return WithEffects(effects, A.gain, rest, A.start)
     if isinstance(A, AbstractDiagonal):
         return jax.tree.map(
             lambda x: jnp.where(is_zero if x.ndim else jnp.all(is_zero), with_value(0.0, x), x), A
@@ -131,7 +136,7 @@ def without_floor(posterior: AbstractMatrix, cov: AbstractMatrix, prior: Factor)
     """The posterior of `cov`, from that of the `prior` which `with_floor` made of it."""
     if not _has_variances(cov):
         return posterior
-    if isinstance(posterior, AbstractImplicit):
+    if isinstance(posterior, AbstractImplicit) and not isinstance(posterior, WithEffects):
         # A `Conditioned` holds the prior itself, unless an earlier route has already updated it.
         own = cov.base if isinstance(cov, type(posterior)) else cov
         if not holds_improper(posterior) and flatten(own)[1] == flatten(posterior.base)[1]:

@@ -150,6 +150,7 @@ class Problem(NamedTuple):
     is_infinite: Array  # whether the data are. The series then holds zeros in their place.
     is_reached: Array
     hidden: _Hidden | None
+    offset: Array
 
     @classmethod
     def of(
@@ -172,7 +173,9 @@ class Problem(NamedTuple):
                 log_constants=start.log_constants.at[0].add(arrays.hidden.log_volume)
             )
         is_infinite, reached = jnp.any(jnp.isinf(data)), is_reached(arrays.steps, is_flat)
-        return cls(chain, series, start, arrays.valid, is_infinite, reached, arrays.hidden)
+        return cls(
+            chain, series, start, arrays.valid, is_infinite, reached, arrays.hidden, arrays.offset
+        )
 
     def with_reach(self, faults: Array) -> Array:
         """Those of a pass, where a flat coordinate that no observation reaches is left flat."""

@@ -4,6 +4,7 @@ This file names no concrete type. Where a default must return one, it asks the d
 """
 
 import abc
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
@@ -96,8 +97,14 @@ class _NumberOfAxes:
         return len(matrix.shape)
 
 
+def _dense_by_products(self: Any) -> Array:
+    return self.matmul_columns(jnp.eye(self.matrix_shape[1], dtype=common_dtype(self)))
+
+
 class AbstractMatrix(Operators):
     """The base of matrix types. A subclass that writes `to_dense` works in every operation.
+
+    So does one that gives `matrix_shape` and `matmul_columns` in its place.
 
     Overriding any other method adds speed, or keeps the class in a result. Write each for a single
     matrix, except `transpose`. These methods are for implementers. To use a matrix, call
@@ -138,6 +145,17 @@ class AbstractMatrix(Operators):
 
     def __init_subclass__(cls, **kwargs: Any):
         super().__init_subclass__(**kwargs)
+        has_shape = (
+            inspect.getattr_static(cls, "matrix_shape", None)
+            is not vars(AbstractMatrix)["matrix_shape"]
+        )
+        has_shape |= "matrix_shape" in inspect.get_annotations(cls)
+        if (
+            "matmul_columns" in vars(cls)
+            and has_shape
+            and getattr(cls.to_dense, "__isabstractmethod__", False)
+        ):
+            cls.to_dense = _dense_by_products  # type: ignore[method-assign]
         for name, method in list(vars(cls).items()):
             ranks = getattr(getattr(super(cls, cls), name, None), "argument_ranks", None)
             if ranks is not None and callable(method) and not hasattr(method, "argument_ranks"):
@@ -389,6 +407,10 @@ class AbstractMatrix(Operators):
     def sparse_form(self) -> "AbstractMatrix | None":
         """The matrix as a `SparseMatrix` or `SparseSymmetric`. A band need only say it is one."""
         return None
+
+    def summands(self) -> "list[AbstractMatrix]":
+        """The matrices that one matrix is the sum of, if it is stored as a sum."""
+        return [self]
 
     @whole_batch()
     def covariance_form(self) -> "AbstractMatrix | None":

@@ -10,6 +10,7 @@ from tangents.core.errors import require_formable
 from tangents.core.trees import held_fixed
 from tangents.kernels import definiteness
 from tangents.kernels.arrays import nan_unless
+from tangents.kernels.indexing import identity_columns
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.costs import PRICED, Cost
 from tangents.matrices.abstract.factorised import AbstractChecked
@@ -113,5 +114,4 @@ def marginal_of(A: AbstractMatrix, indices: range | Array) -> AbstractMatrix:
         return PDMat(A.entries(*jnp.meshgrid(indices, indices, indexing="ij")))
     # One product with the chosen columns costs less than a pass over all of them.
     require_formable((n, m), A)
-    chosen = (jnp.arange(n)[:, None] == indices[None]).astype(A.dtype)
-    return PDMat(A.matmul_columns(chosen)[indices])
+    return PDMat(A.matmul_columns(identity_columns(n, indices.astype(int), A.dtype))[indices])

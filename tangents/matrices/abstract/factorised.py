@@ -15,14 +15,17 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree
 
+from tangents.core.batching import batch_shape
 from tangents.kernels.arrays import nan_unless, varying_like
 from tangents.kernels.units import unit_of_variance
 from tangents.kernels.xla.exponents import power_of_two
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced
 from tangents.matrices.abstract.costs import Cost
+from tangents.matrices.abstract.operators import innermost_parts
 from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.abstract.positive import AbstractPDMatrix
 from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.covariance.status import Status
 
 
 class AbstractChecked(AbstractPDMatrix):
@@ -53,6 +56,23 @@ class AbstractChecked(AbstractPDMatrix):
     def semidefiniteness(self) -> Array:
         return self.valid
 
+    def faults(self) -> Status:
+        """Why its `logdet` may be NaN although the matrix is definite."""
+        return Status()
+
+
+def faults_of(A: AbstractMatrix) -> Status:
+    """Those of each part of a factorised matrix, for each member of its batch."""
+    parts = [x for x in innermost_parts(A) if isinstance(x, AbstractChecked)]
+    depth, found = len(batch_shape(A)), sum((x.faults() for x in parts), Status())
+    # A part may have axes beyond the batch, as stacked blocks do.
+    return jax.tree.map(lambda x: jnp.all(x, range(depth, x.ndim)), found)
+
+
+def has_solves(A: AbstractMatrix) -> Array:
+    """Whether a factorised matrix is definite. This may need less than its `logdet` does."""
+    return A.valid if isinstance(A, AbstractChecked) else jnp.isfinite(A.logdet())
+
 
 def on_real_columns(function: Callable[[Array], Array], x: Array) -> Array:
     if not jnp.iscomplexobj(x):
@@ -60,7 +80,20 @@ def on_real_columns(function: Callable[[Array], Array], x: Array) -> Array:
     return lax.complex(*jnp.split(function(jnp.hstack([x.real, x.imag])), 2, axis=1))
 
 
-class AbstractFactorised(AbstractChecked):
+class AbstractWithOwnProducts(AbstractChecked):
+    """One whose products and entries come from the matrix's own methods, and not from a factor."""
+
+    def matmul_columns(self, x: Array) -> Array:
+        return self.matrix.matmul_columns(x)
+
+    def diagonal(self) -> Array:
+        return self.matrix.diagonal()
+
+    def entries(self, rows: Array, columns: Array) -> Array:
+        return self.matrix.entries(rows, columns)
+
+
+class AbstractFactorised(AbstractWithOwnProducts):
     """A matrix with real values, and the Cholesky factor of it in units that balance its diagonal.
 
     Attributes:
@@ -127,17 +160,8 @@ class AbstractFactorised(AbstractChecked):
 
         return on_real_columns(solve, x).astype(np.result_type(x.dtype, self.dtype))
 
-    def matmul_columns(self, x: Array) -> Array:
-        return self.matrix.matmul_columns(x)
-
     def quad_columns(self, x: Array) -> Array:
         return self.matrix.quad_columns(x)
-
-    def diagonal(self) -> Array:
-        return self.matrix.diagonal()
-
-    def entries(self, rows: Array, columns: Array) -> Array:
-        return self.matrix.entries(rows, columns)
 
     def lower_bands(self, width: int) -> Array:
         return self.matrix.lower_bands(width)

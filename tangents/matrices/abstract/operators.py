@@ -15,6 +15,7 @@ import numpy as np
 
 from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import NotAnArrayError, TangentError
+from tangents.core.printing import formatted
 from tangents.core.registry import is_embedded
 from tangents.core.terms import is_kind
 from tangents.core.trees import is_number
@@ -116,6 +117,9 @@ class Operators(eqx.Module):
     # These make NumPy's arrays and pandas' frames defer to the operators below.
     __array_ufunc__ = None
     __pandas_priority__ = 5000
+
+    def __repr__(self) -> str:
+        return formatted(self)
 
     def __array__(self, *_: object, **__: object) -> np.ndarray:
         # SciPy's sparse operators defer to ours only if NumPy makes one opaque object of this.

@@ -210,6 +210,9 @@ class BlockDiagonal(AbstractComposite):
     def smooth_root(self) -> AbstractMatrix:
         return BlockDiagonal(self.map_blocks(lambda block: block.smooth_root()))
 
+    def sampling_root(self) -> AbstractMatrix:
+        return BlockDiagonal(self.map_blocks(lambda block: block.sampling_root()))
+
     @property
     def _has_dense_blocks(self) -> bool:
         return all(part.cost_of("matmul_columns") is Cost.DENSE for part in self.matrix_parts)

@@ -37,9 +37,9 @@ def _equivalent(A: AbstractMatrix) -> AbstractMatrix:
     if A.implements("sparse_form") and (sparse := as_sparse(A)) is not None:
         return lower_triangle(sparse)
     read = A.covariance_form() if A.implements("covariance_form") else None
-    if read is None or type(read) is type(A) or read.matrix_traits.stores_dense:
+    if read is None or read.matrix_traits.stores_dense:
         return A
-    return without_factors(read)
+    return A if type(form := without_factors(read)) is type(A) else form
 
 
 def without_factors(A: AbstractMatrix) -> AbstractMatrix:

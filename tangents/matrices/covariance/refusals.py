@@ -9,6 +9,8 @@ import numpy as np
 from tangents.core.staging import compiled
 from tangents.core.trees import is_inexact, is_traced
 from tangents.matrices.abstract.base import may_be_singular
+from tangents.matrices.abstract.factorised import faults_of
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.covariance.factor import factorise
 from tangents.matrices.covariance.status import Fault, Status
 from tangents.matrices.covariance.validity import has_image
@@ -54,6 +56,22 @@ def refuse_nan(result: Any, sources: Any, fault: Fault, valid: tuple[Any, ...] =
         refuse(fault.when(np.array(holds_nan(result))), sources, valid)  # type: ignore[arg-type]
 
 
+def refuse_unsolved(result: Any, sources: Any) -> None:
+    """Raise if an iterative method among the `sources` has left a concrete result NaN."""
+    for part in iterative_parts(sources):
+        refuse_nan(result, sources, part.failure)
+
+
+_own_faults = compiled(lambda cov: faults_of(factorise(cov).matrix))
+
+
+def refuse_own_faults(result: Any, cov: Any, others: Any = None) -> None:
+    """The same for a result that needs a determinant, which a type may have reasons to refuse."""
+    if not is_traced((result, cov, others)) and holds_nan(result):
+        refuse(_own_faults(cov), (cov, others))
+        refuse_unsolved(result, (cov, others))
+
+
 _is_definite = compiled(lambda cov: factorise(cov).status.ok)
 
 
@@ -61,6 +79,8 @@ def with_density(result: Any, what: str, *covariances: Any, points: Any = None) 
     """The result of an operation that needs a density, unless a singular covariance left it NaN."""
     if is_traced((result, covariances, points)) or not holds_nan(result):
         return result
+    for cov in covariances:
+        refuse_own_faults(result, cov, points)
     for cov in covariances:
         faults = np.argwhere(~np.asarray(_is_definite(cov))).tolist()
         if not (faults or may_be_singular(cov)):

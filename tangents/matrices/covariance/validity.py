@@ -11,9 +11,9 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, batch_shape, leaf_batches
 from tangents.core.trees import flatten, is_inexact
 from tangents.kernels.arrays import align, nan_unless
-from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.blocks.matrix import BlockDiagonal
-from tangents.matrices.covariance.factor import factorise
+from tangents.matrices.covariance.factor import factorise, factorise_by_type
 from tangents.matrices.inverse import Inverse
 from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.reading.operands import (
@@ -51,7 +51,7 @@ def if_valid(source: Any, mean: Array, cov: Any) -> tuple[Array, Any]:
 
 def is_covariance(cov: AbstractMatrix) -> Array:
     """Whether its values are valid for its type: semidefinite if that is allowed, else definite."""
-    return cov.semidefiniteness() if may_be_singular(cov) else factorise(cov).status.ok
+    return factorise_by_type(cov).status.ok
 
 
 def has_image(cov: Any) -> Array:

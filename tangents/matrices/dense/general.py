@@ -7,7 +7,7 @@ from jaxtyping import Array
 from tangents.core.custom_vjp import with_constraints
 from tangents.core.errors import require_formable
 from tangents.core.terms import Term, densify
-from tangents.kernels.arrays import adjoint, hermitian_part, matmul, plus
+from tangents.kernels.arrays import adjoint, hermitian_part, matmul
 from tangents.kernels.linalg.triangular import cholesky
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.linear import AbstractDenseMatrix
@@ -15,7 +15,7 @@ from tangents.matrices.abstract.overrides import whole_batch
 from tangents.matrices.dense.pdmat import PDMat, hermitian_result
 from tangents.matrices.dense.triangular import Triangular
 from tangents.matrices.dispatch.table import LAST_RESORT, built_in
-from tangents.matrices.reading.operands import as_matrix, as_result, formed
+from tangents.matrices.reading.operands import as_matrix, as_result, formed_sum
 
 
 @final
@@ -39,7 +39,7 @@ as_result.register(General, lambda A: A.matrix)
 
 @built_in("add", AbstractMatrix, AbstractMatrix, LAST_RESORT)
 def _dense_sum(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
-    dense, a, b = plus(*formed(A, B)), A.matrix_traits, B.matrix_traits
+    dense, a, b = formed_sum(A, B), A.matrix_traits, B.matrix_traits
     if not (a.hermitian and b.hermitian):
         return General(dense)
     return hermitian_result(dense, a.taken_as_definite and b.taken_as_definite)

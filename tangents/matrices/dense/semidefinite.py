@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 from tangents.core.registry import register
-from tangents.kernels.arrays import hermitian_part, nan_unless, plus
+from tangents.kernels.arrays import hermitian_part, nan_unless
 from tangents.kernels.linalg.rank import has_root, is_singular, sampling_root
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.linear import is_real
@@ -20,7 +20,7 @@ from tangents.matrices.dense.symmetric import Hermitian, Symmetric
 from tangents.matrices.dispatch.pairs import congruent
 from tangents.matrices.dispatch.table import BY_FORMING, LAST_RESORT, built_in
 from tangents.matrices.reading.inputs import ArrayInput, as_field, as_indices
-from tangents.matrices.reading.operands import as_matrix, formed
+from tangents.matrices.reading.operands import as_matrix, formed_sum
 
 
 @final
@@ -79,7 +79,7 @@ def _negative_part(x: Array) -> Array:
 @built_in("add", AbstractMatrix, AbstractMatrix, BY_FORMING)
 def _add_semidefinite(A: AbstractMatrix, B: AbstractMatrix) -> AbstractMatrix:
     both = A.matrix_traits.may_be_singular and B.matrix_traits.may_be_singular
-    return Semidefinite(plus(*formed(A, B))) if both else NotImplemented
+    return Semidefinite(formed_sum(A, B)) if both else NotImplemented
 
 
 @built_in("congruence", Semidefinite, AbstractMatrix, LAST_RESORT)

@@ -9,13 +9,13 @@ from jaxtyping import Array
 
 from tangents.core.registry import register
 from tangents.kernels import packing
-from tangents.kernels.arrays import hermitian_part, plus, symmetric_part
+from tangents.kernels.arrays import hermitian_part, symmetric_part
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.abstract.linear import AbstractDenseMatrix, is_real
 from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.dispatch.table import BY_DENSE_CLASS, built_in
 from tangents.matrices.reading.inputs import ArrayInput, as_field
-from tangents.matrices.reading.operands import formed
+from tangents.matrices.reading.operands import formed_sum
 
 
 class AbstractMirrored(AbstractDenseMatrix):
@@ -76,12 +76,12 @@ class Hermitian(AbstractMirrored):
 @built_in("add", Symmetric, AbstractMatrix, BY_DENSE_CLASS)
 def _add_to_symmetric(A: Symmetric, B: AbstractMatrix) -> Any:
     both = A.matrix_traits.symmetric and B.matrix_traits.symmetric
-    return Symmetric(plus(*formed(A, B))) if both else NotImplemented
+    return Symmetric(formed_sum(A, B)) if both else NotImplemented
 
 
 @built_in("add", Hermitian, AbstractMatrix, BY_DENSE_CLASS)
 def _add_to_hermitian(A: Hermitian, B: AbstractMatrix) -> Any:
-    return Hermitian(plus(*formed(A, B))) if B.matrix_traits.hermitian else NotImplemented
+    return Hermitian(formed_sum(A, B)) if B.matrix_traits.hermitian else NotImplemented
 
 
 register(Symmetric, mask=lambda g: jax.tree.map(symmetric_part, g))

@@ -11,7 +11,7 @@ from tangents.core.errors import TangentError
 from tangents.core.kinds import Natural, ZeroTangent
 from tangents.core.registry import register
 from tangents.kernels import packing
-from tangents.kernels.arrays import diagonal, plus
+from tangents.kernels.arrays import diagonal
 from tangents.kernels.linalg.triangular import solve_triangular
 from tangents.kernels.units import reciprocal, sum_of_logs
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced
@@ -21,7 +21,7 @@ from tangents.matrices.abstract.traits import Traits
 from tangents.matrices.diagonal.matrix import Diagonal
 from tangents.matrices.dispatch.table import BY_DENSE_CLASS, built_in
 from tangents.matrices.reading.inputs import ArrayInput, as_field
-from tangents.matrices.reading.operands import formed
+from tangents.matrices.reading.operands import formed_sum
 
 
 @final
@@ -129,7 +129,7 @@ def fits_in_triangle(A: AbstractMatrix, lower: bool) -> bool:
 def _add_to_triangle(A: Triangular, B: AbstractMatrix) -> Any:
     if not fits_in_triangle(B, A.lower):
         return NotImplemented
-    return Triangular(plus(*formed(A, B)), A.lower)
+    return Triangular(formed_sum(A, B), A.lower)
 
 
 @built_in("matmul", AbstractMatrix, AbstractMatrix, BY_DENSE_CLASS)

@@ -12,8 +12,11 @@ from tangents.core.trees import is_traced
 from tangents.kernels.arrays import nan_unless
 from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, MatrixOrArray
 from tangents.matrices.abstract.operators import matrix_product, unchecked_add
+from tangents.matrices.covariance.refusals import refuse_nan
+from tangents.matrices.covariance.status import Fault
+from tangents.matrices.covariance.validation import nan_unless_symmetric
 from tangents.matrices.dispatch.guards import require_holdable, require_invertible_map
-from tangents.matrices.dispatch.pairs import congruent, trace_of_product
+from tangents.matrices.dispatch.pairs import congruent, structured_sum, sum_of, trace_of_product
 from tangents.matrices.inverse import Inverse, inverted
 from tangents.matrices.reading.inputs import ArrayInput, as_field, common_dtype, with_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
@@ -26,13 +29,35 @@ from tangents.matrices.reading.operands import (
     require_conformable,
     require_square,
 )
+from tangents.matrices.sums.matrix import Sum
+from tangents.matrices.sums.structure import as_one_matrix
+
+_ASYMMETRIC_FACTOR = Fault(
+    "With dense=False, this sum is read as a covariance, but a factor of it is not symmetric. "
+    "For a general matrix, use Sum(A, B)."
+)
 
 
-def add(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
+@operation
+def _add_without_forming(A: Any, B: Any) -> Any:
+    A, B = in_one_precision(A, B)
+    total = Sum(as_result(A), as_result(B))
+    if A.matrix_traits.stores_dense or B.matrix_traits.stores_dense:
+        return as_result(sum_of(A, B))
+    if (found := structured_sum(A, B)) is not None:
+        return found
+    # A rule for noise reads its operands as symmetric, so any that is not must show it.
+    return as_one_matrix(*map(nan_unless_symmetric, (A, B))) or total
+
+
+def add(A: MatrixLike, B: MatrixLike, *, dense: bool = True) -> MatrixOrArray:
     """A + B, for any two matrices, in the tightest class that holds the result.
 
     Diagonal and banded terms are taken to keep a positive definite matrix so: a `PDMat` plus a
     `Diagonal` is a `PDMat`. They may be negative, as long as that class can hold the sum.
+
+    With `dense=False`, two structured matrices never give a dense one. The result is then the best
+    structure for a sum of covariances, such as a `SumOfKroneckers`, and otherwise a `Sum`.
 
     Raises:
         NotPositiveDefiniteError: If a negative term breaks that. Traced, such a sum has NaN for
@@ -46,7 +71,10 @@ def add(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:
     for axis, name in enumerate(("rows", "columns")):
         require_one_order({f"A's {name}": (A, -axis), f"B's {name}": (B, -axis)})
     A, B = as_operand(A, "A"), as_operand(B, "B")
-    return require_holdable(unchecked_add(A, B), {"A": A, "B": B})
+    found = (unchecked_add if dense else _add_without_forming)(A, B)
+    if not dense:
+        refuse_nan(found, (A, B), _ASYMMETRIC_FACTOR)
+    return require_holdable(found, {"A": A, "B": B})
 
 
 def matmul(A: MatrixLike, B: MatrixLike) -> MatrixOrArray:

@@ -50,10 +50,16 @@ def require_holdable(result: Any, terms: dict[str, Any]) -> Any:
     return result
 
 
+def _solved_as_definite(A: Any) -> list[AbstractMatrix]:
+    if not isinstance(A, AbstractMatrix):
+        return []
+    inner = [x for part in A.stored_parts for x in _solved_as_definite(part)]
+    return [A] if A.matrix_traits.solved_as_definite else inner
+
+
 def require_solvable(result: Any, A: Any) -> Any:
     """The result of a solve or a determinant, unless a part that must be definite is not."""
-    parts = [] if is_traced(result) else _parts_with_traits(A)
-    for part in (x for x, traits in parts if traits.solved_as_definite):
+    for part in [] if is_traced(result) else _solved_as_definite(A):
         failed = any(jnp.isnan(x).any() for x in jax.tree.leaves(result))
         if failed and jnp.isnan(_logdet(part)).any():
             raise NotPositiveDefiniteError(

@@ -54,6 +54,7 @@ class Conditional(NamedTuple):
         checks: Costly ones that have yet to be made. The steps of a search leave them out.
         has_curvature: Whether the precision gained Hᵀ W H for the observation's `curvature` W,
             and not just Hᵀ H.
+        of_evidence: The faults that have left only the evidence NaN.
     """
 
     cov: AbstractMatrix
@@ -62,12 +63,15 @@ class Conditional(NamedTuple):
     status: Status = Status()
     checks: tuple[Callable[[], Status], ...] = ()
     has_curvature: bool = False
+    of_evidence: Status = Status()
 
     def requiring(self, status: Status, of_input: bool = False) -> "Conditional":
         """The same, but NaN throughout unless these checks pass too.
 
         A fault `of_input` may be the cause of the others, and so ranks before them.
         """
+        if not status.faults:
+            return self
         valid = status.ok
         return self._replace(
             cov=nan_unless_valid(valid, as_matrix(self.cov)),

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from tangents.core.batching import MATRIX, vectorize
 from tangents.core.errors import require_formable
 from tangents.kernels.arrays import nan_unless, symmetric_part
+from tangents.kernels.indexing import identity_columns
 from tangents.matrices.abstract.base import AbstractMatrix
 from tangents.matrices.covariance.status import Fault
 from tangents.matrices.dense.pdmat import PDMat
@@ -44,9 +45,9 @@ class AbstractImplicit(AbstractMatrix):
     def draws_from(self, normals: Array) -> Array:
         """Draws of the base, with the correction made to each, for columns of such numbers."""
 
-    @abc.abstractmethod
-    def block_on(self, chosen: Array) -> Array:
-        """Eᵀ Σ E, for some columns E of the identity."""
+    def block_on(self, indices: Array, chosen: Array) -> Array:
+        """Its rows and columns at `indices`, given those columns of the identity."""
+        return self.matmul_columns(chosen)[indices]
 
     @property
     def base(self) -> Any:
@@ -75,8 +76,10 @@ class AbstractImplicit(AbstractMatrix):
     def marginal_form(self, indices: range | Array) -> AbstractMatrix:
         n, indices = self.matrix_shape[0], as_indices(indices).astype(int)
         require_formable((n, len(indices)), self)
-        chosen = (jnp.arange(n)[:, None] == indices[None]).astype(self.dtype)
-        block = nan_unless(~jnp.any(jnp.isnan(self.quad_columns(chosen))), self.block_on(chosen))
+        chosen = identity_columns(n, indices, self.dtype)
+        block = nan_unless(
+            ~jnp.any(jnp.isnan(self.quad_columns(chosen))), self.block_on(indices, chosen)
+        )
         return Semidefinite(block) if self.matrix_traits.may_be_singular else PDMat(block)
 
 

@@ -26,9 +26,13 @@ from tangents.matrices.abstract.base import AbstractMatrix, MatrixLike, may_be_s
 from tangents.matrices.abstract.costs import Cost
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.derivatives import balanced_logdet
+from tangents.matrices.abstract.factorised import has_solves
+from tangents.matrices.abstract.iterative import iterative_parts
 from tangents.matrices.abstract.traits import Traits
+from tangents.matrices.blocks.filling import filling_block
 from tangents.matrices.covariance.arguments import as_covariance, as_linear_map
 from tangents.matrices.covariance.density import log_density
+from tangents.matrices.covariance.equivalents import without_factors
 from tangents.matrices.covariance.factor import factorise
 from tangents.matrices.covariance.status import Fault
 from tangents.matrices.covariance.validity import has_image, is_covariance
@@ -47,6 +51,7 @@ from tangents.matrices.implicit.observations import log_density_by_whitener, whi
 from tangents.matrices.inverse import holds_inverse, unwrap_inverse
 from tangents.matrices.reading.inputs import common_dtype, with_precision
 from tangents.matrices.reading.operands import as_matrix, as_result
+from tangents.matrices.sparse.algebra import holds_sparse
 
 Columns = Callable[[Array], Array]
 
@@ -63,8 +68,15 @@ class Gain(NamedTuple):
 
 def structured_total(prior: AbstractMatrix, H: Any, noise: AbstractMatrix) -> tuple[Any, Any]:
     """S, or `None` if it has no structure. For H = I, perhaps a function for diag(S⁻¹ Σ) too."""
-    prior, noise = unwrap_inverse(prior), unwrap_inverse(noise)
+    prior, noise = (unwrap_inverse(without_factors(A)) for A in (prior, noise))
     if H is not None and (holds_inverse(prior) or H.matrix_traits.stores_dense):
+        return None, None
+    if (
+        holds_sparse(H)
+        and prior.stored_parts
+        and not iterative_parts(prior)
+        and filling_block(prior)
+    ):
         return None, None
     signal = prior if H is None else structured_congruence(prior, H)
     if signal is None or may_be_singular(noise):
@@ -230,7 +242,7 @@ class Conditioned(AbstractImplicit):
 
     def semidefiniteness(self) -> Array:
         valid = has_image(self.prior) & is_covariance(as_matrix(self.noise))
-        return valid & jnp.isfinite(self.gain().total.logdet())
+        return valid & has_solves(self.gain().total)
 
     def normals_per_draw(self) -> int:
         return sum(A.sampling_root().matrix_shape[1] for A in self.parts()[::2])
@@ -242,7 +254,7 @@ class Conditioned(AbstractImplicit):
         draws = of_prior.matmul_columns(first), of_noise.matmul_columns(second)
         return self._joined(self.gain(), *draws)
 
-    def block_on(self, chosen: Array) -> Array:
+    def block_on(self, indices: Array, chosen: Array) -> Array:
         (prior, _, noise), (x, y) = self.parts(), self._split(self.gain(), chosen)
         return matmul(x.T, prior.matmul_columns(x)) + matmul(y.T, noise.matmul_columns(y))
 

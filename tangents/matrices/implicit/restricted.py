@@ -116,9 +116,6 @@ class Restricted(AbstractImproper, AbstractImplicit):
         draws = read.subspace.held(root.matmul_columns(own))[0] + matmul(read.subspace.added, rest)
         return read.if_proper(read.subspace.projected(draws))
 
-    def block_on(self, chosen: Array) -> Array:
-        return matmul(chosen.T, self.matmul_columns(chosen))
-
     def semidefiniteness(self) -> Array:
         return on_subspace(self, self.dtype).valid
 

@@ -28,6 +28,7 @@ from tangents.matrices.sparse.matrix import SparseMatrix, as_sparse, sparse_or_f
 class Kronecker(AbstractComposite):
     """`jnp.kron(a, b)`, for arrays or matrices of any types, `Kronecker` included.
 
+    `Kronecker(a, b, c)` is `Kronecker(a, Kronecker(b, c))`.
     Its root for whitening and sampling is the Kronecker product of theirs.
 
     Examples:
@@ -42,7 +43,8 @@ class Kronecker(AbstractComposite):
     leaf_ranks = {"a": 2, "b": 2}
     has_direct_solve = True
 
-    def __init__(self, a: MatrixLike, b: MatrixLike):
+    def __init__(self, a: MatrixLike, b: MatrixLike, *more: MatrixLike):
+        b = Kronecker(b, *more) if more else b
         parts = [as_operand(a, "Kronecker's a"), as_operand(b, "Kronecker's b")]
         self.a, self.b = align_batches(parts, [2, 2])
 
@@ -105,6 +107,9 @@ class Kronecker(AbstractComposite):
 
     def smooth_root(self) -> AbstractMatrix:
         return self.map_parts(lambda part: part.smooth_root())
+
+    def sampling_root(self) -> AbstractMatrix:
+        return self.map_parts(lambda part: part.sampling_root())
 
     @property
     def stored_parts(self) -> list[PyTree]:

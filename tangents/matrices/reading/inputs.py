@@ -27,6 +27,14 @@ class SupportsArray(Protocol):
 ArrayInput: TypeAlias = ArrayLike | SupportsArray | Sequence["ArrayInput"]
 
 
+def as_numpy_numbers(x: Any) -> np.ndarray:
+    """Data frames with mixed or nullable columns arrive as objects, and become floats."""
+    values = to_numpy(x)
+    return (
+        without_missing(values).astype(float) if values.dtype == object and values.ndim else values
+    )
+
+
 def as_array(x: Any, name: str, *, widens_halves: bool = True) -> Array:
     """A JAX array. Integers stay so, and take the dtype of whatever they are used with.
 
@@ -38,9 +46,7 @@ def as_array(x: Any, name: str, *, widens_halves: bool = True) -> Array:
         x = x.toarray()
     try:
         if not (is_number(x) or is_traced(x)):
-            x = to_numpy(x)
-            # Data frames with mixed or nullable columns arrive as objects.
-            x = without_missing(x).astype(float) if x.dtype == object and x.ndim else x
+            x = as_numpy_numbers(x)
         array = to_jax(x)
     except TangentError:
         raise

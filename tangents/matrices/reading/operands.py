@@ -14,6 +14,7 @@ from tangents.core.kinds import Natural
 from tangents.core.registry import adopted, is_embedded
 from tangents.core.staging import compiled
 from tangents.core.terms import is_kind
+from tangents.kernels.arrays import plus
 from tangents.matrices.reading.inputs import as_array, as_field, in_common_precision
 from tangents.matrices.reading.labels import both_axes, require_one_order
 
@@ -72,12 +73,16 @@ def in_one_precision(*operands: Any) -> list[Any]:
     return list(map(as_matrix, in_common_precision(*operands)))
 
 
-def formed(*operands: Any) -> list[Array]:
+def formed(*operands: Any, **remedy: str) -> list[Array]:
     """The matrices as arrays, if they are within the limit. A refusal names them all."""
     for A in operands:
         if not A.matrix_traits.stores_dense:
-            require_formable(A.matrix_shape, *operands)
+            require_formable(A.matrix_shape, *operands, **remedy)
     return [A.to_dense() for A in operands]
+
+
+def formed_sum(A: Any, B: Any) -> Array:
+    return plus(*formed(A, B, remedy="Use `add` with dense=False, which keeps the terms apart"))
 
 
 def shape_of(x: Any) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from tangents.core.batching import align_batches
 from tangents.core.errors import TangentError, require_formable
 from tangents.core.registry import register
 from tangents.kernels.arrays import diagonal, matmul, nan_unless, stack, symmetric_part, times
+from tangents.kernels.indexing import identity_columns
 from tangents.kernels.linalg.rank import has_root, sampling_root
 from tangents.kernels.units import root_or_zero
 from tangents.matrices.abstract.base import AbstractMatrix
@@ -176,8 +177,8 @@ class Quasiseparable(AbstractMatrix):
     def marginal_form(self, indices: range | Array) -> AbstractMatrix:
         if not isinstance(indices, range):
             require_formable((len(self.diag), len(indices)), self)
-            chosen = jnp.arange(len(self.diag))[:, None] == indices.astype(int)[None]
-            return Semidefinite(self.matmul_columns(chosen.astype(self.dtype))[indices])
+            chosen = identity_columns(len(self.diag), indices.astype(int), self.dtype)
+            return Semidefinite(self.matmul_columns(chosen)[indices])
         first, stop = indices.start, indices.stop
         start = congruences(self.transition[:first], sources(self)[: first + 1])[-1]
         F, Q = self.transition[first : stop - 1], self.noise[first : stop - 1]

@@ -64,6 +64,11 @@ def _product(A: AbstractSparse, B: AbstractSparse, symmetric: bool = False) -> A
     return SparseSymmetric(values, pattern) if symmetric else SparseMatrix(values, pattern)
 
 
+def gram(A: Any) -> Any:
+    """A Aᵀ, as a `SparseSymmetric`."""
+    return _product(A, A.transpose(), symmetric=True)
+
+
 def _congruence(A: AbstractSparse, B: AbstractSparse, symmetric: bool) -> AbstractMatrix:
     adjoint: Any = B.conjugate_form().transpose()
     return _product(_product(B, A), adjoint, symmetric)

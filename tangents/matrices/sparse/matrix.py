@@ -144,7 +144,8 @@ class SparseMatrix(AbstractSparse):
     """The matrix with `values`, of shape `(..., len(pattern))`, at the places of `pattern`.
 
     It may be rectangular. Its `solve` and `logdet` form the dense matrix, unless the pattern is
-    triangular. As a covariance or a precision, it is read as a `SparseSymmetric`.
+    triangular in some order of the coordinates.
+    As a covariance or a precision, it is read as a `SparseSymmetric`.
 
     Examples:
         >>> import scipy.sparse, tangents as tg
@@ -172,13 +173,18 @@ class SparseMatrix(AbstractSparse):
     def as_general(self) -> "SparseMatrix":
         return self
 
+    def transposed_product(self, x: Array) -> Array:
+        """Aᵀ x for one matrix, with no need for the transpose's pattern."""
+        terms = _terms_of(self.pattern, False)
+        return products.multiply(terms, self.matrix_shape[1], self.values, x, transposed=True)
+
     @property
     def matrix_traits(self) -> Traits:
         traits = super().matrix_traits
         return replace(traits, fields_are_entries=True, triangle=_triangle(self.pattern))
 
     def cost_of(self, method: str) -> Cost:
-        dense = method in ("solve_columns", "logdet") and not _has_substitution(self.pattern)
+        dense = method in ("solve_columns", "logdet") and not triangle_of(self.pattern)
         return Cost.DENSE if dense else super().cost_of(method)
 
     def transpose(self) -> AbstractMatrix:
@@ -187,17 +193,17 @@ class SparseMatrix(AbstractSparse):
         return SparseMatrix(values, pattern)
 
     def solve_columns(self, x: Array) -> Array:
-        if not _has_substitution(self.pattern):
+        if not triangle_of(self.pattern):
             return super().solve_columns(x)
         return lax.custom_linear_solve(
             self.matmul_columns,
             varying_like(x, self.values),
-            solve=lambda _, b: _substitute(self, b),
-            transpose_solve=lambda _, b: _substitute(self.transpose(), b),
+            solve=lambda _, b: _substitute(self, b, False),
+            transpose_solve=lambda _, b: _substitute(self, b, True),
         )
 
     def logdet(self) -> Array:
-        return sum_of_logs(self.diagonal()) if _has_substitution(self.pattern) else super().logdet()
+        return sum_of_logs(self.diagonal()) if triangle_of(self.pattern) else super().logdet()
 
     @whole_batch()
     def covariance_form(self) -> AbstractMatrix | None:
@@ -215,26 +221,22 @@ def _triangle(pattern: SparsePattern) -> Any:
     return "lower" if below else "upper"
 
 
-def _has_substitution(pattern: SparsePattern) -> bool:
-    is_diagonal = pattern.shape[0] == pattern.shape[1] and np.all(pattern.rows == pattern.columns)
-    return bool(is_diagonal or _triangle(pattern))
-
-
 @patterns.cached
-def _schedule(pattern: SparsePattern) -> substitution.Schedule:
-    is_lower = _triangle(pattern) != "upper"
-    return substitution.schedule(pattern.rows, pattern.columns, pattern.shape[0], is_lower)
+def triangle_of(pattern: SparsePattern) -> substitution.Triangle | None:
+    """How to solve with a pattern by substitution, if some order makes it triangular."""
+    m, n = pattern.shape
+    return substitution.Triangle.of(pattern.rows, pattern.columns, n) if m == n else None
 
 
-def _substitute(A: Any, b: Array) -> Array:
-    """Solve with a triangle. A long, narrow one has a deep graph, and is taken as a band."""
-    rows, columns, lower = A.pattern.rows, A.pattern.columns, _triangle(A.pattern) != "upper"
+def _substitute(A: Any, b: Array, transposed: bool) -> Array:
+    """A long, narrow triangle has a deep graph, and is taken as a band."""
+    rows, columns, side = A.pattern.rows, A.pattern.columns, _triangle(A.pattern)
     width = int(np.abs(rows - columns).max(initial=0))
-    if width < min(48, len(b) // 8) and width * len(b) <= 8 * len(rows):
-        return band_factor.solve_triangular(
-            (A if lower else A.transpose()).lower_bands(width), b, lower
-        )
-    return substitution.substitute(_schedule(A.pattern), rows, columns, A.values, A.diagonal(), b)
+    if side and width < min(48, len(b) // 8) and width * len(b) <= 8 * len(rows):
+        bands = (A if side == "lower" else A.transpose()).lower_bands(width)
+        return band_factor.solve_triangular(bands, b, (side == "lower") != transposed)
+    plan: Any = triangle_of(A.pattern)
+    return substitution.substitute(plan, A.values, A.diagonal(), b, transposed)
 
 
 def _scipy_triplets(A: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

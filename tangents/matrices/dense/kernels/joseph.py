@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import block_diag
 from jaxtyping import Array
 
 from tangents.kernels.arrays import diagonal, epsilon, matmul, nan_unless
@@ -67,21 +68,33 @@ def regress(x: WithRoot, H: Array, noise: WithRoot, kept: Array | None = None) -
     """
     predicted = dense_image(x, H, noise)
     z = Whitening.of(predicted.root, jnp.ones(len(H), bool) if kept is None else kept)
-    width, H, added = x.root.shape[1], matmul(z.whitener, H), z.apply(noise.matrix)
+    width, given, H, added = x.root.shape[1], H, matmul(z.whitener, H), z.apply(noise.matrix)
     crossed = with_known_value(matmul(x.root, z.basis[:width]), matmul(x.matrix, H.T))
     moving = at_identity(matmul(H, crossed) + added)
     gain = solve_at_identity(moving, crossed.T).T
     # What is left of x is orthogonal to z. A second pass takes out the rounding of the first.
-    rest = jnp.pad(x.root, [(0, 0), (0, noise.root.shape[1])])
+    both = block_diag(x.root, noise.root)
     for _ in range(2):
-        rest -= matmul(matmul(rest, z.basis), z.basis.T)
+        both -= matmul(matmul(both, z.basis), z.basis.T)
+    # Nothing is left of z itself. So H times the rest shows its rounding, which would swamp the
+    # correlations of a coordinate that is measured well.
+    rest, of_z = jnp.split(both, [len(gain)])
+    whole_gain = matmul(gain, z.whitener)
+    rest -= matmul(whole_gain, matmul(given, rest) + of_z)
     left = jnp.eye(len(gain), dtype=gain.dtype) - matmul(gain, H)
     joseph = matmul(matmul(left, x.matrix), left.T) + matmul(matmul(gain, added), gain.T)
     # The rounding of a column that z sees in full is projected away with it.
     unseen = jnp.sqrt(jnp.abs(1 - jnp.sum(z.basis * z.basis, axis=1)) + epsilon(H))[:, None]
     sizes = matmul(x.sizes, unseen[:width])
-    sizes += matmul(jnp.abs(matmul(gain, z.whitener)), matmul(predicted.sizes, unseen))
-    own, of_noise = without_rounding(rest[:, :width], sizes), rest[:, width:]
+    sizes += matmul(jnp.abs(whole_gain), matmul(predicted.sizes, unseen))
+    of_noise = rest[:, width:]
+    corrected = matmul(jnp.abs(left), sizes) + matmul(
+        jnp.abs(whole_gain), matmul(jnp.abs(given), row_norms(rest)[:, None])
+    )
+    has_noise = row_norms(of_noise)[:, None] > rounding_of_product(rest) * sizes
+    own = without_rounding(
+        rest[:, :width], jnp.where(has_noise, jnp.minimum(sizes, corrected), sizes)
+    )
     cov = square_with_derivatives(jnp.hstack([own, of_noise]), joseph)
 
     # Rounding the prior's entries moves the variance of any aᵀx by up to u (|a|ᵀ deviations)². That
@@ -92,7 +105,7 @@ def regress(x: WithRoot, H: Array, noise: WithRoot, kept: Array | None = None) -
     noisy &= (
         row_norms(of_noise)
         > rounding_of_product(rest)
-        * matmul(jnp.abs(matmul(gain, z.whitener)), row_norms(noise.root)[:, None])[:, 0]
+        * matmul(jnp.abs(whole_gain), row_norms(noise.root)[:, None])[:, 0]
     )
     outlasts = ~jnp.any(noisy & (in_x > diagonal(cov))) & ~jnp.any(in_z > 1)
     return Regression(cov, predicted, gain, z, moving, outlasts)

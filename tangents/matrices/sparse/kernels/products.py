@@ -69,7 +69,7 @@ _gradient: Kernel = Kernel(
 )
 
 
-def multiply(terms: Terms, count: int, values: Array, x: Array) -> Array:
-    """The `count` rows of A x, for the A that these terms make of the values."""
+def multiply(terms: Terms, count: int, values: Array, x: Array, transposed: bool = False) -> Array:
+    """The `count` rows of A x or Aᵀ x, for the A that these terms make of the values."""
     sizes = {"v": len(values), "m": count, "n": len(x)}
-    return _product(*promote(values, x), plan=terms, transposed=False, **sizes)[0]
+    return _product(*promote(values, x), plan=terms, transposed=transposed, **sizes)[0]

@@ -1,0 +1,1 @@
+"""Whole fits: from an objective to its maximum, with standard errors."""

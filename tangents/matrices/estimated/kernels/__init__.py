@@ -1,0 +1,1 @@
+"""Krylov methods, for any function that multiplies by a definite matrix."""

@@ -1,0 +1,1 @@
+"""Stationary covariances at evenly spaced times."""

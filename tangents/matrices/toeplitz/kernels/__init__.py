@@ -1,0 +1,1 @@
+"""Numerics of Toeplitz matrices, on plain arrays."""
