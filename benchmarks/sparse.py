@@ -1,8 +1,6 @@
 """Sparse work. The peers factorise the same matrix, and give the value alone."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import scipy.sparse
@@ -65,10 +63,10 @@ def _ours(job):
 
     jax.config.update("jax_enable_x64", True)
     if job.work == "InstEval":
-        from examples.mixed_models import indicators, ratings
+        from examples.mixed_models import ratings
 
-        y, X, groups = ratings()
-        Z = tg.SparseMatrix.from_matrix(scipy.sparse.hstack(list(map(indicators, groups))))
+        y, X, Z, _ = ratings()
+        Z = tg.SparseMatrix.from_matrix(Z)
 
         def run(variances, y):
             prior = tg.MvNormal(0, tg.Diagonal(variances))
@@ -113,10 +111,9 @@ def _theirs(library, job):
         precision, x = field(job.n)
         rest = x @ precision @ x + len(x) * math.log(2 * math.pi)
         return lambda: [(_factorised(library, precision)[0] - rest) / 2]
-    from examples.mixed_models import indicators, ratings
+    from examples.mixed_models import ratings
 
-    y, X, groups = ratings()
-    Z, y = scipy.sparse.hstack(list(map(indicators, groups))), np.asarray(y, float)
+    y, X, Z, _ = ratings()
     residual = y - X @ np.linalg.lstsq(X, y)[0]
     precision, pull = (Z.T @ Z + scipy.sparse.eye_array(Z.shape[1])).tocsc(), Z.T @ residual
 
@@ -130,25 +127,3 @@ def _theirs(library, job):
 
 def prepare(library, job):
     return _ours(job) if library == "tangents" else _theirs(library, job)
-
-
-LME4 = """
-suppressMessages(library(lme4))
-formula <- y ~ service + (1 | s) + (1 | d) + (1 | dept)
-seconds <- system.time(fit <- lmer(formula, InstEval, REML = FALSE))[["elapsed"]]
-cat(seconds, sprintf("%.6f", deviance(fit)))
-"""
-OURS = """
-import time
-from examples.mixed_models import insteval, ratings
-ratings()
-start = time.perf_counter()
-deviance = -2 * insteval()[0]
-print(time.perf_counter() - start, deviance)
-"""
-
-
-def whole_fit(library):
-    """The seconds and the deviance of InstEval's fit, in a new process that has read the data."""
-    command = ["Rscript", "-e", LME4] if library == "lme4" else [sys.executable, "-c", OURS]
-    return list(map(float, subprocess.check_output(command, text=True).split()))

@@ -6,20 +6,24 @@ import os
 import platform
 import re
 import shutil
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 
+from benchmarks import spatial
 from benchmarks.growth import TYPES
 from benchmarks.series import PROCESSES
-from benchmarks.sparse import whole_fit
 from benchmarks.sweep import sweep
 from benchmarks.tables import duration, header, row
 from benchmarks.timing import Workers, check_agreement
 from benchmarks.variational import MODELS, RATES, descent
+from benchmarks.whole import JOBS, plane_fit, seconds_and_maximum
 from benchmarks.workloads import FILTERS, STEPS, Job
 
 PEERS = ("PyTorch", "NumPyro")
@@ -64,6 +68,12 @@ SPARSE = {
     "1000 × 1000, with every gradient": Job("field", 1000**2),
     "InstEval's evidence": Job("InstEval", 4114, mode="value"),
 }
+AT_SCALE = [
+    ("Toeplitz", 20_000, "SciPy"),
+    ("Vecchia", 10**5, "GPBoost"),
+    ("grid with gaps", 200**2, "GPyTorch"),
+    ("counts with effects", 10**5, "counts"),
+]
 PAIRS = [
     "low rank/low rank",
     "low rank/Kronecker",
@@ -208,16 +218,53 @@ def sparse():
     row(duration(ours.seconds[0]), _times_as_long(ours, ridged))
 
 
-def mixed_model():
-    """It needs R with lme4, which conda-forge has as `r-lme4`."""
-    header("InstEval's whole fit, with compilation", "tangents", "ours over lme4's")
-    if not shutil.which("Rscript"):
-        return row(duration(whole_fit("tangents")[0]), "R is not installed")
-    turns = [[whole_fit(library) for library in ("tangents", "lme4")] for _ in range(3)]
-    (ours, deviance), (theirs, expected) = np.median(turns, axis=0)
-    if abs(deviance - expected) > 1e-2:
-        raise SystemExit(f"The deviances disagree: {deviance} and {expected}")
-    row(duration(ours), f"{ours / theirs:.2f}× ({duration(theirs)})")
+def whole_fits():
+    """It needs R, with conda-forge's `r-lme4` and `r-glmmtmb`."""
+    header("Whole processes, to a table with errors", "job", "tangents", "peer", "ours over its")
+    for job, (arguments, peer, command) in JOBS.items():
+        commands = [[sys.executable, *arguments], *[command] * bool(shutil.which(command[0]))]
+        turns = [list(map(seconds_and_maximum, commands)) for _ in range(3)]
+        (ours, maximum), *others = np.median(turns, axis=0)
+        if any(abs(maximum - expected) > 1e-3 for _, expected in others):
+            raise SystemExit(f"The maxima of {job} disagree: {turns}")
+        cells = [f"{ours / theirs:.2f}× ({duration(theirs)})" for theirs, _ in others]
+        row(job, duration(ours), peer, *cells or ["R is not installed"])
+
+
+def at_scale():
+    def timed(job, *libraries):
+        with Workers() as workers:
+            return workers.time(libraries or ["tangents"], job, turns=3)
+
+    unit = timed(Job("kl", 200), "textbook")[0].first_call
+    title = "Covariances at scale, with every gradient. The peers of the first two give no gradient"
+    columns = "tangents", "first call", "peak memory", "first call, over the textbook KL's"
+    header(title, "work", *columns, "ours over the peer's", "n", "growth from a tenth of that")
+    for work, n, peer in AT_SCALE:
+        if peer in spatial.WORK:
+            (ours,), (theirs,) = timed(Job(work, n)), timed(Job(peer, n))
+        else:
+            ours, theirs = timed(Job(work, n), "tangents", peer)
+        if peer == "GPBoost" and abs(ours.sample[0] / theirs.sample[0] - 1) > 1e-9:
+            raise SystemExit(f"The likelihoods disagree: {ours.sample[0]}, {theirs.sample[0]}")
+        growth = ours.seconds[0] / timed(Job(work, n // 10))[0].seconds[0]
+        cells = f"{ours.first_call / unit:.1f}×", f"{_times_as_long(ours, theirs)} of {peer}"
+        row(work, *_costs(ours), *cells, f"{n:,}", f"{growth:.0f}×")
+
+    header("The grid's log-density: root mean square error over five seeds", "library", "error")
+    # A worker inherits this process's peak memory, so the large array is made in another.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        exact = pool.submit(spatial.exact_on_grid, 200**2).result()
+    for library in ("tangents", "GPyTorch"):
+        with Workers() as workers:
+            jobs = [Job("grid with gaps", 200**2, width=seed) for seed in range(5)]
+            found = [workers.time([library], job, turns=1, budget=0)[0].sample[0] for job in jobs]
+        row(library, f"{np.sqrt(np.mean((np.array(found) - exact) ** 2)):.1f}")
+
+    header("A whole fit to 100,000 points of a plane", "library", "time", "peak memory", "maximum")
+    for library in ("tangents", "GPBoost"):
+        seconds, peak, maximum = plane_fit(library, 10**5)
+        row(library, duration(seconds), f"{peak:.2f} GiB", f"{maximum:.1f}")
 
 
 def variational():
@@ -298,7 +345,8 @@ def main():
         grid,
         bands,
         sparse,
-        mixed_model,
+        whole_fits,
+        at_scale,
         filters,
         series,
         variational,

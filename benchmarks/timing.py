@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import growth, series, sparse, training, variational
+from benchmarks import growth, series, sparse, spatial, training, variational
 from benchmarks.workloads import function, inputs
 
 TIME_LIMIT = 180
@@ -92,6 +92,8 @@ def runner(library, job):
         return lambda: growth.prepare(job)
     if job.work in sparse.WORK:
         return lambda: sparse.prepare(library, job)
+    if job.work in spatial.WORK:
+        return lambda: spatial.prepare(library, job)
     if job.work in series.WORK:
         return lambda: series.prepare(library, job)
     if job.work in variational.WORK:
@@ -134,7 +136,7 @@ def load(library, job, nearness):
     """Prepare the job, and give the time of its first call and a sample of the results."""
     with watchdog():
         prepare = runner(library, job)
-        sections = sparse, series, training, variational
+        sections = sparse, spatial, series, training, variational
         own_inputs = job.sizes or any(job.work in section.WORK for section in sections)
         _runs[:] = [prepare() if own_inputs else prepare(*inputs(job, near)) for near in nearness]
         start = time.perf_counter()

@@ -1,0 +1,1 @@
+"""Whole programs in other libraries, each of which ends by printing its maximum."""

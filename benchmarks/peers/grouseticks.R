@@ -1,0 +1,6 @@
+suppressMessages(library(glmmTMB))
+data(grouseticks, package = "lme4")
+formula <- TICKS ~ YEAR + I(cHEIGHT / 100) + (1 | BROOD) + (1 | LOCATION)
+fit <- glmmTMB(formula, grouseticks, family = nbinom2)
+print(summary(fit))
+cat(sprintf("maximum %.6f\n", logLik(fit)))
