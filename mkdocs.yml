@@ -4,12 +4,15 @@ theme:
   font: false
 nav:
   - Start here: index.md
+  - Recipes: recipes.md
+  - Estimates and their errors: estimates.md
   - Choosing a covariance: covariances.md
   - The algebra of Gaussians: algebra.md
   - Time series: series.md
   - Sparse models: sparse.md
+  - Covariances at scale: scale.md
   - Heavy tails and priors: distributions.md
-  - Fitting: fitting.md
+  - Posteriors, optimisers and samplers: fitting.md
   - Writing a rule: rules.md
   - Registering a type: types.md
   - Complex and spectral rules: complex.md
@@ -18,6 +21,7 @@ nav:
   - Devices: devices.md
   - Limits and accuracy: limits.md
   - Speed: speed.md
+  - Which class a result has: classes.md
   - Reference: reference.md
 markdown_extensions:
   - pymdownx.highlight
