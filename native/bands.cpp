@@ -1,8 +1,8 @@
 // The recurrences of a band. `band_factor.py` says what each one solves.
 //
-// A narrow band is taken entry by entry, where it lies. A wide one is copied into dense panels, a
-// few columns at a time, and takes the steps of `panels.h`. A batch of fairly narrow ones is taken
-// entry by entry too, with a member in each lane of a vector.
+// A narrow band is taken a column at a time. A wide one is copied into dense panels, a few columns
+// at a time, and takes the steps of `panels.h`. A batch of fairly narrow ones is taken by columns
+// too, with a member in each lane of a vector.
 
 #include "kernel.h"
 #include "panels.h"
@@ -60,6 +60,41 @@ struct Band {
     }
   }
 };
+
+// The last few columns of a band, each held in one piece with zeros on both sides of it. A step
+// then reads them in vectors V of several entries, or of one.
+template <class T, class V>
+class Window {
+ public:
+  static constexpr Index widest = 63, lanes = sizeof(V) / sizeof(T);
+
+  Window(Worker& worker, Index width)
+      : down_(3 * (width + lanes)), diagonal_(worker.zeros<T>((widest + 1) * down_) + width) {}
+
+  // Entry (j, j), which those below it follow, and those above it precede.
+  T* operator[](Index j) const { return diagonal_ + (j & widest) * down_; }
+
+ private:
+  Index down_;
+  T* diagonal_;
+};
+
+// Calls `function(window, V, width)` and gives true, unless the band is better taken in panels.
+template <class T, class F>
+bool in_window(Worker& worker, const Band<T>& band, const F& function) {
+  const Worker::Scope scope(worker);
+  if constexpr (is_scalar<T>) {
+    if (band.width > Window<T, T>::widest) return false;
+    if (band.width > 4) {
+      function(Window<T, Lanes<T>>(worker, band.width), Lanes<T>{}, band.width);
+      return true;
+    }
+    with_width(band.width, [&](auto width) { function(Window<T, T>(worker, 4), T{}, width); });
+  } else {
+    function(Window<T, T>(worker, band.bands.rows), T{}, band.width);
+  }
+  return true;
+}
 
 double work_of(const Call& call) {
   require(call.size('p') > 0, "a band needs a diagonal");
@@ -141,16 +176,27 @@ template <class T>
 void factorise(Worker& worker, const Matrix<T>& bands, const Matrix<T>& factor) {
   const Band<T> a(bands), l(factor);
   l.clear_padding();
-  for (Index j = 0; j < a.n && a.is_narrow(); ++j) {
-    T pivot{};
-    for (Index i = j; i <= a.last_row(j); ++i) {
-      T rest = a(i, j);
-      for (Index k = a.first_column(i); k < j; ++k) rest -= l(i, k) * l(j, k);
-      l(i, j) = i == j ? pivot = square_root(rest) : rest / pivot;
+  const auto by_columns = [&](const auto& window, auto rest, auto width) {
+    using V = decltype(rest);
+    for (Index j = 0; j < a.n; ++j) {
+      T* column = window[j];
+      const Index last = std::min<Index>(width, a.n - 1 - j);
+      for (Index i = 0; i <= width; ++i) column[i] = i <= last ? bands.row(i)[j] : T{};
+      T pivot{};
+      for (Index i = 0; i <= width; i += window.lanes) {
+        rest = load<V>(column + i);
+        // The newest column comes last, so that the rest of the sum need not wait for it.
+        for (Index k = width - i; k > 0; --k)
+          rest -= window[j - k][k] * load<V>(window[j - k] + k + i);
+        if (i == 0) pivot = square_root(load<T>(&rest));
+        store(column + i, rest / pivot);
+      }
+      factor[j] = pivot;
+      for (Index i = 1; i <= last; ++i) factor.row(i)[j] = column[i];
     }
-  }
+  };
+  if (in_window(worker, a, by_columns)) return;
   if constexpr (is_scalar<T>) {
-    if (a.is_narrow()) return;
     eliminate(worker, a, l, [&](Index, const Matrix<T>& panel, const Matrix<T>& loss) {
       factorise_panel(worker, panel, loss);
     });
@@ -238,18 +284,27 @@ void takahashi(Worker& worker, const Matrix<T>& factor, const Matrix<T>& right,
   const Band<T> l(factor), r(right), z(found);
   if (!found) return;
   z.clear_padding();
-  for (Index j = l.n - 1; j >= 0 && l.is_narrow(); --j) {
-    const Index last = l.last_row(j);
-    const T reciprocal = 1 / l(j, j);
-    for (Index i = last; i >= j; --i) {
-      T rest = right ? r(i, j) : i == j ? reciprocal : T{};
-      for (Index k = last; k > j; --k) rest -= (k < i ? z(i, k) : z(k, i)) * l(k, j);
-      z(i, j) = rest / l(j, j);
+  const auto by_columns = [&](const auto& window, auto rest, auto width) {
+    using V = decltype(rest);
+    for (Index j = l.n - 1; j >= 0; --j) {
+      T* column = window[j];
+      const Index last = std::min<Index>(width, l.n - 1 - j);
+      for (Index i = 1; i <= last && right; ++i) column[i] = right.row(i)[j];
+      for (Index i = 1; i <= last; i += window.lanes) {
+        rest = right ? load<V>(column + i) : V{};
+        for (Index k = last; k > 0; --k) rest -= factor.row(k)[j] * load<V>(window[j + k] + i - k);
+        store(column + i, rest / factor[j]);
+      }
+      T own = right ? right[j] : 1 / factor[j];
+      for (Index k = last; k > 0; --k) {
+        found.row(k)[j] = window[j + k][-k] = column[k];
+        own -= column[k] * factor.row(k)[j];
+      }
+      found[j] = column[0] = own / factor[j];
     }
-  }
-  if constexpr (is_scalar<T>) {
-    if (!l.is_narrow()) takahashi_by_panels(worker, l, r, z);
-  }
+  };
+  if (in_window(worker, l, by_columns)) return;
+  if constexpr (is_scalar<T>) takahashi_by_panels(worker, l, r, z);
 }
 
 constexpr auto takahashi_of_member = [](Worker& worker, const auto&... bands) {

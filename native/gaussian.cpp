@@ -90,14 +90,19 @@ struct Pair {
         threads(worker.threads) {}
 
   void read(const Matrix<T>& of_p, bool p_is_factor, const Matrix<T>& of_q, bool q_is_factor) {
-    threads.for_each(2, double(n * n) * double(n + 30), [&](Index side) {
-      Root<T>& root = side == 0 ? p : q;
-      if (side == 0 ? p_is_factor : q_is_factor) {
-        root.read_factor(side == 0 ? of_p : of_q, side == 1, threads);
-      } else {
-        root.read_matrix(side == 0 ? of_p : of_q, side == 1, threads);
-      }
-    });
+    const auto read_side = [&](Index side) {
+      const auto into = [&](Root<T>& root, const Matrix<T>& given, bool is_factor) {
+        is_factor ? root.read_factor(given, side == 1, threads)
+                  : root.read_matrix(given, side == 1, threads);
+      };
+      side == 0 ? into(p, of_p, p_is_factor) : into(q, of_q, q_is_factor);
+    };
+    if constexpr (is_scalar<T>) {
+      threads.for_each(2, double(n * n) * double(n + 30), read_side);
+    } else {  // the compiler forgets every size that another thread could see
+      read_side(0);
+      read_side(1);
+    }
     // The value and every gradient are made of Δ, so a NaN in Δ marks them all as invalid.
     q.valid *= p.valid;
     for (Index i = 0; i < n; ++i) {
@@ -206,16 +211,25 @@ void dense_kl(Call& call) {
   const auto member = [&](Worker& worker, auto offsets, auto p, auto q, auto value, auto excess,
                           auto squares, auto whitened, auto solved, auto in_p, auto in_q,
                           auto scale, auto whitener) {
-    Pair<EntryOf<decltype(p)>> pair(worker, n);
-    pair.read(p, p_is_factor, q, q_is_factor);
-    const auto sums = pair.sums();
-    if (value) value[0] = sums.first;
-    if (excess) excess[0] = sums.second;
-    pair.q.whiten(worker, offsets, squares, whitened, solved);
-    if (in_p) pair.gradient_in_p(in_p, p_is_factor);
-    if (in_q) pair.gradient_in_q(in_q, q_is_factor);
-    if (scale) std::copy_n(pair.q.scale, n, scale.data);
-    if (whitener) assign(whitener, pair.q.inverse);
+    const auto of_size = [&](Index size) {
+      const auto square = [&](const auto& a) { return packed(a.data, size, size); };
+      const auto rows = [&](const auto& a) { return packed(a.data, a.rows, size); };
+      Pair<EntryOf<decltype(p)>> pair(worker, size);
+      pair.read(square(p), p_is_factor, square(q), q_is_factor);
+      const auto sums = pair.sums();
+      if (value) value[0] = sums.first;
+      if (excess) excess[0] = sums.second;
+      pair.q.whiten(worker, rows(offsets), squares, rows(whitened), rows(solved));
+      if (in_p) pair.gradient_in_p(square(in_p), p_is_factor);
+      if (in_q) pair.gradient_in_q(square(in_q), q_is_factor);
+      if (scale) std::copy_n(pair.q.scale, size, scale.data);
+      if (whitener) assign(whitener, pair.q.inverse);
+    };
+    if constexpr (is_scalar<EntryOf<decltype(p)>>) {
+      of_size(n);
+    } else {
+      with_size(n, of_size);
+    }
   };
   const double work = 4 * double(n * n) * double(n + call.size('k') + 60);
   for_members_in_lanes(call, work, member, all_offsets, ps, qs, values, excesses, all_squares,

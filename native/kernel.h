@@ -46,24 +46,71 @@ void for_members(const Call& call, double work, const F& kernel, const Batch<T>&
             [&](Worker& worker, Index member) { kernel(worker, arrays[member]...); });
 }
 
+// Up to this many entries, a whole group of members is turned by shuffling vectors.
+constexpr Index most_shuffled = 64;
+
+// A group's members lie one after another, and their lanes are the transpose of that. To interleave
+// the two halves of an array doubles each entry's place, modulo the last. So one such riffle for
+// each bit of a lane's number gives the lanes, and as many inverse riffles give the members back.
+template <bool IsInverse, class T, int... I>
+void riffle(T* to, const T* from, Index size, std::integer_sequence<int, I...>) {
+  constexpr int width = sizeof...(I), half = width / 2;
+  const auto source = [&](Index k) { return load<Lanes<T>>(from + k * width); };
+  const Index pairs = size / 2, odd = size % 2;
+  for (Index j = 0; j < pairs; ++j) {
+    if constexpr (IsInverse) {  // the first half takes the even places, and the second the odd ones
+      store(to + j * width, shuffled<2 * I...>(source(2 * j), source(2 * j + 1)));
+      store(to + (pairs + odd + j) * width,
+            shuffled<2 * I + 1 ...>(source(2 * j + odd), source(2 * j + odd + 1)));
+    } else {
+      const Lanes<T> a = source(j), b = source(pairs + j), c = source(pairs + j + odd);
+      store(to + 2 * j * width, odd ? shuffled<I / 2 + I % 2 * (width + half)...>(a, b)
+                                    : shuffled<I / 2 + I % 2 * width...>(a, b));
+      store(to + (2 * j + 1) * width, odd ? shuffled<I / 2 + (I % 2 ? width : half)...>(a, c)
+                                          : shuffled<I / 2 + half + I % 2 * width...>(a, c));
+    }
+  }
+  if (!odd) return;
+  if constexpr (IsInverse) {
+    store(to + pairs * width, shuffled<2 * I + I / half...>(source(size - 1), source(0)));
+  } else {
+    store(to + (size - 1) * width,
+          shuffled<I / 2 + I % 2 * (width + half)...>(source(pairs), source(size - 1)));
+  }
+}
+
+template <bool IsInverse, class T>
+void turn(T* to, const T* from, Index size) {
+  if (size == 1) return store(to, load<Lanes<T>>(from));
+  alignas(Lanes<T>) T spare[2][most_shuffled * lane_count<T>];
+  for (int left = lane_count<T> / 2, side = 0; left > 0; left /= 2, side = 1 - side) {
+    T* next = left == 1 ? to : spare[side];
+    riffle<IsInverse>(next, from, size, std::make_integer_sequence<int, lane_count<T>>{});
+    from = next;
+  }
+}
+
 // The members from `first` on, with one in each lane. Spare lanes repeat the last member.
 template <class T>
 Matrix<Lanes<T>> gathered(Worker& worker, const Batch<T>& batch, Index first, Index count) {
   if (!batch.data) return {};
   const Index size = batch.rows * batch.columns;
-  Lanes<T>* lanes = worker.array<Lanes<T>>(size);
-  if (!batch.is_result) {
-    std::array<const T*, lane_count<T>> members;
-    for (Index lane = 0; lane < lane_count<T>; ++lane) {
-      members[lane] = batch[first + std::min(lane, count - 1)].data;
-    }
-    for (Index i = 0; i < size; ++i) {
-      Lanes<T> entries;
-      for (Index lane = 0; lane < lane_count<T>; ++lane) entries[lane] = members[lane][i];
-      lanes[i] = entries;
-    }
+  const auto lanes = packed(worker.array<Lanes<T>>(size), batch.rows, batch.columns);
+  if (batch.is_result) return lanes;
+  if (count == lane_count<T> && size <= most_shuffled && !batch.is_broadcast) {
+    turn<false>(reinterpret_cast<T*>(lanes.data), batch[first].data, size);
+    return lanes;
   }
-  return packed(lanes, batch.rows, batch.columns);
+  std::array<const T*, lane_count<T>> members;
+  for (Index lane = 0; lane < lane_count<T>; ++lane) {
+    members[lane] = batch[first + std::min(lane, count - 1)].data;
+  }
+  for (Index i = 0; i < size; ++i) {
+    Lanes<T> entries;
+    for (Index lane = 0; lane < lane_count<T>; ++lane) entries[lane] = members[lane][i];
+    lanes[i] = entries;
+  }
+  return lanes;
 }
 
 template <class T>
@@ -71,6 +118,10 @@ void scatter(const Matrix<Lanes<T>>& lanes, const Batch<T>& batch, Index first, 
   if (!lanes || !batch.is_result) return;
   const Index size = batch.rows * batch.columns;
   T* members = batch[first].data;
+  if (count == lane_count<T> && size <= most_shuffled) {
+    turn<true>(members, reinterpret_cast<const T*>(lanes.data), size);
+    return;
+  }
   const auto copy = [&](auto lanes_used) {
     for (Index i = 0; i < size; ++i) {
       for (Index lane = 0; lane < lanes_used; ++lane) members[lane * size + i] = lanes[i][lane];
@@ -117,6 +168,19 @@ void with_width(Index width, const F& function) {
   }
 }
 
+// The same for the smallest matrices, whose loops would cost more than their arithmetic. All that
+// the function calls is compiled again for each of their sizes.
+template <Index Known = 2, class F>
+void with_size(Index size, const F& function) {
+  if constexpr (Known > 3) {
+    function(size);
+  } else if (size == Known) {
+    [&]() __attribute__((flatten)) { function(std::integral_constant<Index, Known>{}); }();
+  } else {
+    with_size<Known + 1>(size, function);
+  }
+}
+
 struct Kernel {
   std::string_view name;
   void (*in_float32)(Call&);
@@ -146,5 +210,6 @@ bool run_toeplitz(std::string_view name, Call& call);
 bool run_recurrences(std::string_view name, Call& call);
 bool run_likelihood(std::string_view name, Call& call);
 bool run_smoother(std::string_view name, Call& call);
+bool run_posterior(std::string_view name, Call& call);
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -91,6 +91,16 @@ Scalar<V> total(V x) {
   }
 }
 
+// The entries at these places of a followed by b.
+template <int... Places, class V>
+V shuffled(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Places...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){Places...});
+#endif
+}
+
 template <class T>
 T square_root(T x) {
   if constexpr (is_scalar<T>) {
