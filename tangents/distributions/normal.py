@@ -479,8 +479,9 @@ def _offsets(
 ) -> tuple[Array, Array]:
     """Draws less the mean, and the standard ones that they were made from."""
     root = cov.matrix.sampling_root()
-    noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1], 1), p.mean.dtype)
-    return nan_unless(cov.status.ok[..., None], root.matmul_columns(noise)[..., 0]), noise[..., 0]
+    noise = jax.random.normal(key, (*shape, *p.batch_shape, root.matrix_shape[1]), p.mean.dtype)
+    offsets = root.matmul_columns(noise[..., None])[..., 0]
+    return nan_unless(cov.status.ok[..., None], offsets), noise
 
 
 @operation

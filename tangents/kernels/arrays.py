@@ -50,6 +50,16 @@ def plus(x: Array, y: Array) -> Array:
     return x + y
 
 
+def _is_tiny(a: Array, b: Array) -> bool:
+    """Whether a library's call costs more than one product. XLA writes out the very smallest.
+
+    A stack of products is left to the library, since it may be a long series, whose terms would
+    take several times its memory.
+    """
+    sizes = *a.shape, b.shape[-1]
+    return a.ndim == 2 and all(is_at_most(size, 4) for size in sizes) and max(sizes) > 2
+
+
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` for `(..., m, n)` and `(..., n, k)`, at full precision on every platform."""
     a, b = align(a, b)
@@ -62,6 +72,8 @@ def matmul(a: Array, b: Array) -> Array:
     if summed_across_devices:
         result = jax.typeof(a).sharding.update(spec=PartitionSpec(*a_spec[:-1], b_spec[-1]))
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST, out_sharding=result)
+    if _is_tiny(a, b) and not any((*a_spec, *b_spec)):
+        return jnp.sum(a[:, :, None] * b[None], axis=1, dtype=a.dtype)
     if has_long_sums(a, b) and not any((*a_spec, *b_spec)):
         return long_product(a, b)
     return plain_product(a, b)

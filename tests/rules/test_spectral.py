@@ -51,8 +51,8 @@ def test_largest_eigenvalue_to_second_order():
 
 def test_eig_skips_the_terms_of_an_unused_output():
     def products(output):
-        _, pullback = jax.vjp(lambda A: tg.eig(A)[output], Maker().normal(3, 3))
-        ct = np.ones((3,) * (output + 1), complex)
+        _, pullback = jax.vjp(lambda A: tg.eig(A)[output], Maker().normal(5, 5))
+        ct = np.ones((5,) * (output + 1), complex)
         return sum(e.primitive.name == "dot_general" for e in equations(pullback, ct))
 
     assert (products(0), products(1)) == (1, 3)
