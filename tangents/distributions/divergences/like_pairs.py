@@ -8,17 +8,17 @@ from tangents.core.batching import vectorize
 from tangents.core.staging import traced_steps
 from tangents.kernels.linalg.orthonormal import orthonormalise
 from tangents.matrices.abstract.base import AbstractMatrix, has_dense_logdet
-from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.composite import AbstractComposite, AbstractPartwise
 from tangents.matrices.abstract.costs import trace_member
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.banded.symmetric import BandedCholesky
-from tangents.matrices.blocks.matrix import BlockDiagonal, same_blocks
+from tangents.matrices.blocks.matrix import same_blocks
 from tangents.matrices.dense.cholesky import Cholesky
 from tangents.matrices.dense.gaussian import is_dense
 from tangents.matrices.dense.pdmat import PDMat
 from tangents.matrices.dispatch.closed_forms import CLOSED_FORMS
 from tangents.matrices.inverse import Inverse, held_precision, unwrap_inverse
-from tangents.matrices.kronecker.matrix import Kronecker, same_grid
+from tangents.matrices.kronecker.matrix import same_grid
 from tangents.matrices.reading.operands import as_matrix
 
 # Up to this size, two matrices of other types are formed even if their types could avoid it.
@@ -39,7 +39,7 @@ def alike(P: AbstractMatrix, Q: AbstractMatrix) -> Pair | None:
 
 def _is_foreign(A: AbstractMatrix) -> bool:
     """Whether no closed form reads this type as it is stored."""
-    return not (CLOSED_FORMS(A, A) or isinstance(A, Inverse | Kronecker | BlockDiagonal))
+    return not (CLOSED_FORMS(A, A) or isinstance(A, Inverse | AbstractPartwise))
 
 
 def _precisions(P: AbstractMatrix, Q: AbstractMatrix) -> Pair | None:
@@ -101,7 +101,7 @@ def _square_of(root: AbstractMatrix) -> AbstractMatrix | None:
     if isinstance(root, Inverse):
         square = _square_of(as_matrix(root.operand).transpose())
         return square and Inverse(square)
-    if isinstance(root, Kronecker | BlockDiagonal):
+    if isinstance(root, AbstractPartwise):
         parts = list(map(_square_of, root.matrix_parts))
         return None if any(part is None for part in parts) else root.with_parts(parts)
     if not traits.stores_dense:

@@ -14,6 +14,7 @@ from tangents.inference.conditioning.summed import Added, summed
 from tangents.kernels.arrays import matmul
 from tangents.kernels.units import at_one, inverse_root, quotient
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.composite import AbstractPartwise
 from tangents.matrices.abstract.factorised import AbstractFactorised
 from tangents.matrices.banded.block_tridiagonal import BlockTridiagonal, as_stack
 from tangents.matrices.blocks.filling import filling_block
@@ -38,7 +39,6 @@ from tangents.matrices.inverse import (
     precision_of,
     unwrap_inverse,
 )
-from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal, thin_parts
 from tangents.matrices.sparse.algebra import holds_sparse, lower_triangle
 from tangents.matrices.sparse.matrix import as_sparse, sparse_or_full
@@ -187,7 +187,7 @@ def _root_and_precision(A: AbstractMatrix) -> tuple[AbstractMatrix, AbstractMatr
     identity = ScaledIdentity(jnp.ones((), A.dtype), A.matrix_shape[0])
     if not holds_inverse(A):
         return factorise(A, "singular").matrix.cholesky(), identity
-    if isinstance(A, BlockDiagonal | Kronecker) and not getattr(A, "is_stacked", False):
+    if isinstance(A, AbstractPartwise) and not getattr(A, "is_stacked", False):
         roots, precisions = zip(*map(_root_and_precision, A.matrix_parts), strict=True)
         return A.with_parts(list(roots)), A.with_parts(list(precisions))
     if not isinstance(Q := inverted(A), AbstractFactorised):

@@ -23,6 +23,7 @@ from tangents.inference.conditioning.observation import column_weights
 from tangents.kernels.arrays import epsilon, promote, with_value
 from tangents.kernels.xla.lasting import nan_derivative_unless
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.composite import AbstractPartwise
 from tangents.matrices.abstract.improper import holds_improper
 from tangents.matrices.abstract.linear import AbstractDenseMatrix
 from tangents.matrices.abstract.operators import innermost_parts
@@ -54,8 +55,9 @@ def _stores_variances(A: Any) -> bool:
 def _has_variances(A: Any) -> bool:
     if isinstance(A, AbstractImplicit):
         return not isinstance(A, WithEffects) and _has_variances(A.base)
-    is_composite = isinstance(A, BlockDiagonal | Kronecker)
-    return any(map(_has_variances, A.stored_parts)) if is_composite else _stores_variances(A)
+    if isinstance(A, AbstractPartwise):
+        return any(map(_has_variances, A.stored_parts))
+    return _stores_variances(A)
 
 
 def _variances(A: AbstractMatrix) -> Array:

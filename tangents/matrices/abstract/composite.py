@@ -85,3 +85,7 @@ class AbstractComposite(AbstractMatrix):
 
     def semidefiniteness(self) -> Array:
         return reduce(and_, (jnp.all(part.semidefiniteness()) for part in self.matrix_parts))
+
+
+class AbstractPartwise(AbstractComposite):
+    """A composite whose root is the same construction from its parts' roots, singular or not."""

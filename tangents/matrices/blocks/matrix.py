@@ -18,7 +18,7 @@ from tangents.core.trees import Packed, flatten, is_array
 from tangents.kernels.arrays import promote
 from tangents.kernels.indexing import sum_into
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
-from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.composite import AbstractPartwise
 from tangents.matrices.abstract.costs import Cost, cost_of_parts
 from tangents.matrices.abstract.definite import marginal_of
 from tangents.matrices.abstract.overrides import whole_batch
@@ -34,7 +34,7 @@ MOST_LISTED = 128
 
 
 @final
-class BlockDiagonal(AbstractComposite):
+class BlockDiagonal(AbstractPartwise):
     """Blocks along a diagonal.
 
     `blocks` is one array or matrix whose last batch axis counts the blocks, or a list of arrays

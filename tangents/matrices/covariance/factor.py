@@ -16,6 +16,7 @@ from tangents.core.trees import held_fixed
 from tangents.kernels.linalg.rank import any_root
 from tangents.kernels.units import log_of_power
 from tangents.matrices.abstract.base import AbstractMatrix, may_be_singular
+from tangents.matrices.abstract.composite import AbstractPartwise
 from tangents.matrices.abstract.definite import definite
 from tangents.matrices.abstract.derivatives import balanced_logdet, logdet_rule
 from tangents.matrices.abstract.improper import holds_improper
@@ -30,7 +31,6 @@ from tangents.matrices.dense.pdmat import PDMat
 from tangents.matrices.diagonal.matrix import AbstractDiagonal
 from tangents.matrices.improper.directions import Directions
 from tangents.matrices.inverse import Inverse, held_precision, unwrap_inverse
-from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.low_rank.plus_diagonal import LowRankPlusDiagonal
 from tangents.matrices.reading.operands import as_matrix, require_square
 from tangents.matrices.sparse.symmetric import SparseSymmetric
@@ -168,7 +168,7 @@ def _definite_form(cov: AbstractMatrix) -> AbstractMatrix:
 
 
 def _semidefinite_form(cov: AbstractMatrix) -> AbstractMatrix:
-    if isinstance(cov, BlockDiagonal | Kronecker):
+    if isinstance(cov, AbstractPartwise):
         return cov.map_parts(lambda part: _semidefinite_form(require_square(part, "A covariance")))
     if may_be_singular(cov) or isinstance(cov, AbstractDiagonal | Cholesky):
         return cov  # it has a root as it stands

@@ -12,10 +12,9 @@ from tangents.core.batching import MATRIX, batch_shape, leaf_batches
 from tangents.core.trees import flatten, is_inexact
 from tangents.kernels.arrays import align, nan_unless
 from tangents.matrices.abstract.base import AbstractMatrix
-from tangents.matrices.blocks.matrix import BlockDiagonal
+from tangents.matrices.abstract.composite import AbstractPartwise
 from tangents.matrices.covariance.factor import factorise, factorise_by_type
 from tangents.matrices.inverse import Inverse
-from tangents.matrices.kronecker.matrix import Kronecker
 from tangents.matrices.reading.operands import (
     as_matrix,
 )
@@ -57,7 +56,7 @@ def is_covariance(cov: AbstractMatrix) -> Array:
 def has_image(cov: Any) -> Array:
     """Whether it is semidefinite, which is all that mapping or sampling its Gaussian needs."""
     A = as_matrix(cov)
-    if isinstance(A, BlockDiagonal | Kronecker):
+    if isinstance(A, AbstractPartwise):
         depth = len(batch_shape(A))
         found = (jnp.all(x, range(depth, x.ndim)) for x in map(has_image, A.stored_parts))
         return reduce(and_, align(*found))

@@ -10,7 +10,7 @@ from tangents.core.batching import align_batches
 from tangents.kernels.arrays import is_at_most, plus, promote, times
 from tangents.kernels.indexing import sum_into
 from tangents.matrices.abstract.base import AbstractMatrix, Balanced, MatrixLike
-from tangents.matrices.abstract.composite import AbstractComposite
+from tangents.matrices.abstract.composite import AbstractPartwise
 from tangents.matrices.abstract.costs import Cost, cost_of_parts
 from tangents.matrices.abstract.definite import marginal_of
 from tangents.matrices.abstract.overrides import whole_batch
@@ -25,7 +25,7 @@ from tangents.matrices.sparse.matrix import SparseMatrix, as_sparse, sparse_or_f
 
 
 @final
-class Kronecker(AbstractComposite):
+class Kronecker(AbstractPartwise):
     """`jnp.kron(a, b)`, for arrays or matrices of any types, `Kronecker` included.
 
     `Kronecker(a, b, c)` is `Kronecker(a, Kronecker(b, c))`.
