@@ -1,4 +1,4 @@
-set(families dense gaussian low_rank sparse bands toeplitz recurrences likelihood smoother)
+set(families dense gaussian low_rank sparse bands toeplitz recurrences likelihood smoother posterior)
 list(TRANSFORM families APPEND .cpp)
 
 # Only this needs jaxlib's headers, so the rest is not compiled again when their folder moves.

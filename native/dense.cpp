@@ -1,4 +1,5 @@
-// Batched Cholesky factorisations, triangular solves and QR factorisations.
+// Batched Cholesky factorisations, with and without pivots, triangular solves and QR
+// factorisations.
 
 #include "algebra.h"
 #include "kernel.h"
@@ -105,6 +106,131 @@ void dense_cholesky(Call& call) {
   for_members_in_lanes(call, n * n * (n + 60), member, matrices, factors);
 }
 
+// Whether the matrix that a lower factor came from is definite by more than rounding.
+template <class T>
+void dense_clear_pivots(Call& call) {
+  const auto factors = operand<T>(call, "nn");
+  const auto flags = result<bool>(call, "");
+  const Index n = call.size('n');
+  const auto member = [&](Worker& worker, const Matrix<T>& factor, const Matrix<bool>& is_clear) {
+    const Matrix<T> balanced = worker.matrix<T>(n, n).lower();
+    for (Index i = 0; i < n; ++i) {
+      T *row = balanced.row(i), largest = 0;
+      for (Index j = 0; j < n; ++j) largest = std::max(largest, std::abs(factor(i, j)));
+      for (Index j = 0; j < n; ++j) row[j] = factor(i, j) / largest;
+      const T norm = std::sqrt(dot(row, row, n));
+      for (Index j = 0; j < n; ++j) row[j] /= norm;
+    }
+    const auto apply = [&](const Matrix<T>& x, bool transposed) {
+      solve(transposed ? balanced.transposed() : balanced, x, worker.threads);
+    };
+    if (is_clear) is_clear[0] = is_clear_of_rounding<T>(worker, n, apply);
+  };
+  for_members(call, 30 * double(n * n) + 1000, member, factors, flags);
+}
+
+// A covariance that may be singular, with a unit diagonal. `rank.py` gives the methods.
+template <class T>
+struct Correlations {
+  Matrix<T> matrix;
+  T *deviations, *shares;
+
+  Correlations(Worker& worker, const Matrix<T>& a)
+      : matrix(worker.matrix<T>(a.rows, a.rows)),
+        deviations(worker.array<T>(a.rows)),
+        shares(worker.array<T>(a.rows)) {
+    T* scale = worker.array<T>(a.rows);
+    for (Index i = 0; i < a.rows; ++i) {
+      deviations[i] = std::sqrt(std::max(a(i, i), T{}));
+      scale[i] = a(i, i) > 0 ? 1 / deviations[i] : 0;
+    }
+    assign(matrix, [&](Index i, Index j) { return a(i, j) * scale[i] * scale[j]; });
+  }
+
+  // Each column is in the place of its pivot. It stops once no share is above `least`.
+  void find_pivoted_root(const Matrix<T>& root, T least) const {
+    const Index n = root.rows;
+    fill(root, T{});
+    for (Index i = 0; i < n; ++i) shares[i] = matrix(i, i);
+    for (Index step = 0; step < n; ++step) {
+      const T largest = *std::max_element(shares, shares + n);
+      if (std::any_of(shares, shares + n, [](T x) { return std::isnan(x); })) return;
+      const auto is_large = [&](T share) { return share >= T(0.3) * largest && share > least; };
+      const Index pivot = std::find_if(shares, shares + n, is_large) - shares;
+      if (pivot == n) return;
+      const T scale = 1 / std::sqrt(shares[pivot]);
+      // The pivot's own row comes last, since the others read it as it was.
+      for (Index next = 1; next <= n; ++next) {
+        const Index i = pivot + next - (pivot + next < n ? 0 : n);
+        root(i, pivot) = (matrix(i, pivot) - dot(root.row(i), root.row(pivot), n)) * scale;
+        shares[i] -= root(i, pivot) * root(i, pivot);
+      }
+      shares[pivot] = 0;
+    }
+  }
+
+  void restore_units(const Matrix<T>& root) const {
+    assign(root, [&](Index i, Index j) { return deviations[i] * root(i, j); });
+  }
+};
+
+template <class T>
+void dense_pivoted_root(Call& call) {
+  const auto matrices = operand<T>(call, "nn"), leasts = operand<T>(call, "");
+  const auto roots = result<T>(call, "nn");
+  const auto masks = result<bool>(call, "n");
+  const Index n = call.size('n');
+  const auto member = [&](Worker& worker, const Matrix<T>& a, const Matrix<T>& least,
+                          const Matrix<T>& wanted, const Matrix<bool>& kept) {
+    const Correlations<T> found(worker, a);
+    const Matrix<T> root = wanted ? wanted : worker.matrix<T>(n, n);
+    found.find_pivoted_root(root, least[0]);
+    assign(kept, [&](Index, Index i) { return root(i, i) != 0; });
+    found.restore_units(root);
+  };
+  for_members(call, 4 * double(n * n) * double(n + 100), member, matrices, leasts, roots, masks);
+}
+
+// `is_semidefinite` in `triangular.py`. It overwrites `lifted`.
+template <class T>
+bool is_semidefinite(Worker& worker, const Matrix<T>& a, const Matrix<T>& lifted) {
+  const Index n = a.rows;
+  const T tiny = T(n) * Limits<T>::min(), lift = 2 * std::sqrt(T(n)) * least_nonzero_eigenvalue<T>;
+  T* scale = worker.array<T>(n);
+  for (Index i = 0; i < n; ++i) scale[i] = scale_of_variance(a(i, i) + tiny);
+  assign(lifted, [&](Index i, Index j) {
+    return (a(i, j) + (i == j ? tiny : 0)) * scale[i] * scale[j] + (i == j ? lift : 0);
+  });
+  cholesky(lifted, worker.threads);
+  return has_pivots(lifted);
+}
+
+template <class T>
+void dense_root(Call& call) {
+  const auto matrices = operand<T>(call, "nn");
+  const auto roots = result<T>(call, "nn");
+  const auto flags = result<bool>(call, "");
+  const Index n = call.size('n');
+  const T least_pivot = std::pow(Limits<T>::epsilon(), T(0.125));
+  const auto member = [&](Worker& worker, const Matrix<T>& a, const Matrix<T>& root,
+                          const Matrix<bool>& exists) {
+    const Correlations<T> found(worker, a);
+    const Matrix<T> factor = worker.copy(found.matrix);
+    cholesky(factor, worker.threads);
+    const bool is_plain = has_pivots(factor);
+    bool is_far = is_plain;
+    for (Index i = 0; i < n; ++i) is_far &= factor(i, i) > least_pivot;
+    if (is_far) {
+      assign(root, [&](Index i, Index j) { return j <= i ? factor(i, j) : T{}; });
+    } else if (root) {
+      found.find_pivoted_root(root, std::sqrt(T(n)) * least_nonzero_eigenvalue<T>);
+    }
+    found.restore_units(root);
+    if (exists) exists[0] = is_plain || is_semidefinite(worker, a, factor);
+  };
+  for_members(call, double(n * n) * double(n + 300), member, matrices, roots, flags);
+}
+
 template <class T>
 void dense_solve(Call& call) {
   const auto triangles = operand<T>(call, "nn"), sides = operand<T>(call, "nk");
@@ -180,8 +306,10 @@ void packed_solve(Call& call) {
 
 bool run_dense(std::string_view name, Call& call) {
   return run_among(name, call,
-                   {TANGENTS_KERNEL(dense_cholesky), TANGENTS_KERNEL(dense_solve),
-                    TANGENTS_KERNEL(dense_orthonormal), TANGENTS_KERNEL(packed_solve)});
+                   {TANGENTS_KERNEL(dense_cholesky), TANGENTS_KERNEL(dense_clear_pivots),
+                    TANGENTS_KERNEL(dense_pivoted_root), TANGENTS_KERNEL(dense_root),
+                    TANGENTS_KERNEL(dense_solve), TANGENTS_KERNEL(dense_orthonormal),
+                    TANGENTS_KERNEL(packed_solve)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -34,62 +34,6 @@ void series_linear(Call& call) {
   for_members(call, work, member, all_maps, all_forcing, all_states);
 }
 
-// x = (I + P W)⁻¹ P, as `solve_shifted` in `recurrences.py` finds it. `system` has d × 2d entries.
-template <class T>
-void shrink(const Matrix<T>& x, const Matrix<T>& p, const Matrix<T>& w, const Matrix<T>& system,
-            T* weights) {
-  const Index d = p.rows;
-  multiply(system.block(0, 0, d, d), p, w);
-  assign(system.block(0, d, d, d), p);
-  for (Index i = 0; i < d; ++i) {
-    system(i, i) += 1;
-    weights[i] = std::sqrt(std::max(std::abs(w(i, i)), Limits<T>::min()));
-  }
-  for (Index j = 0; j < d; ++j) {
-    Index best = j;
-    for (Index i = j + 1; i < d; ++i) {
-      if (std::abs(system(i, j)) * weights[i] > std::abs(system(best, j)) * weights[best]) best = i;
-    }
-    T* chosen = system.row(j);
-    if (best != j) std::swap_ranges(chosen, chosen + 2 * d, system.row(best));
-    std::swap(weights[j], weights[best]);
-    for (Index c = j + 1; c < 2 * d; ++c) chosen[c] /= chosen[j];
-    for (Index i = 0; i < d; ++i) {
-      const T share = system(i, j);
-      for (Index c = j + 1; c < 2 * d && i != j; ++c) system.row(i)[c] -= share * chosen[c];
-    }
-  }
-  assign(x, system.block(0, d, d, d));
-}
-
-// Riccati's recurrence, P′ = F (P⁻¹ + W)⁻¹ Fᵀ + Q.
-template <class T>
-void series_riccati(Call& call) {
-  const auto starts = operand<T>(call, "dd"), fs = operand<T>(call, "Gdd");
-  const auto ws = operand<T>(call, "Gdd"), qs = operand<T>(call, "Gdd");
-  const auto all_states = result<T>(call, "tdd");
-  const Index d = call.size('d'), steps = call.size('G');
-  require(call.size('t') == steps + 1, "there is a state before each step, and one after");
-  const auto member = [&](Worker& worker, const Matrix<T>& start, const Matrix<T>& f,
-                          const Matrix<T>& w, const Matrix<T>& q, const Matrix<T>& states) {
-    const Matrix<T> system = worker.matrix<T>(d, 2 * d), x = worker.matrix<T>(d, d);
-    const Matrix<T> half = worker.matrix<T>(d, d);
-    T* weights = worker.array<T>(d);
-    if (!states) return;
-    std::copy_n(start.data, d * d, states.data);
-    for (Index t = 0; t < steps; ++t) {
-      const auto now = [&](const Matrix<T>& array) { return packed(array.row(t), d, d); };
-      shrink(x, now(states), now(w), system, weights);
-      multiply(half, now(f), x);
-      multiply(x, half, now(f).transposed());
-      assign(packed(states.row(t + 1), d, d),
-             [&](Index i, Index j) { return x(i, j) / 2 + x(j, i) / 2 + now(q)(i, j); });
-    }
-  };
-  const double work = double(steps) * double(10 * d * d * d + 2000);
-  for_members(call, work, member, starts, fs, ws, qs, all_states);
-}
-
 // The largest of the `values` so far, where each step keeps its `shares` of the earlier ones.
 template <class T>
 void series_largest(Call& call) {
@@ -253,9 +197,8 @@ void series_triangles(Call& call) {
 
 bool run_recurrences(std::string_view name, Call& call) {
   return run_among(name, call,
-                   {TANGENTS_KERNEL(series_linear), TANGENTS_KERNEL(series_riccati),
-                    TANGENTS_KERNEL(series_largest), TANGENTS_KERNEL(series_sharpness),
-                    TANGENTS_KERNEL(series_triangles)});
+                   {TANGENTS_KERNEL(series_linear), TANGENTS_KERNEL(series_largest),
+                    TANGENTS_KERNEL(series_sharpness), TANGENTS_KERNEL(series_triangles)});
 }
 
 }  // namespace tangents::TANGENTS_VECTORS

@@ -1,9 +1,12 @@
 """The programs behind the first calls in docs/speed.md, whose size is what a user waits for."""
 
 import jax
+import numpy as np
 import pytest
 
+import tangents as tg
 from benchmarks.workloads import Job, inputs, tangents_function
+from tangents.processes import Matern
 from tests.zoo import equations
 
 # The most traced operations, and calls of compiled kernels once XLA has merged equal ones.
@@ -33,3 +36,16 @@ def test_factorisations_are_not_repeated(name, optimised):
     job, _, most_calls = PROGRAMS[name]
     text = jax.jit(value_and_gradients(job)).lower(inputs(job)).compile().as_text()
     assert 0 < text.count('custom_call_target="tangents_kernel') <= most_calls
+
+
+@pytest.mark.covering("*laplace*")
+@pytest.mark.parametrize(("call", "most_loops"), [("laplace", 600), ("variational", 850)])
+def test_search_on_a_series_compiles_few_loops(call, most_loops, optimised):
+    """The wait for XLA follows this count."""
+
+    def value(x, times):
+        p = tg.MvNormal(0, Matern(1.5, x[0], x[1]).covariance(times))
+        return getattr(p, call)(None, jax.nn.log_sigmoid)[1]
+
+    text = jax.jit(jax.grad(value)).lower(np.ones(2), np.arange(50.0)).compile().as_text()
+    assert 0 < text.count(" fusion(") <= most_loops

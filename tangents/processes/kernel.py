@@ -307,17 +307,13 @@ def _checked(kernel: AbstractKernel, gaps: Gaps) -> Array:
 
 
 def _of_one(kernel: AbstractKernel, gaps: Array) -> Quasiseparable:
-    start, readout, (F, Q) = (
-        kernel.stationary_covariance(),
-        kernel.readout(),
-        jax.vmap(kernel.step)(gaps),
-    )
+    are_sorted = jnp.all(gaps >= 0)  # traced times may be out of order
+    start, readout = nan_unless(are_sorted, kernel.stationary_covariance()), kernel.readout()
+    F, Q = jax.vmap(kernel.step)(nan_unless(are_sorted, gaps))
     readout, diag = (
         jnp.broadcast_to(readout, (len(gaps) + 1, len(start))),
         jnp.zeros(len(gaps) + 1, gaps.dtype),
     )
-    # Traced times may be out of order.
-    start, F, Q = (nan_unless(jnp.all(gaps >= 0), x) for x in (start, F, Q))
     return with_precision(Quasiseparable(start, F, Q, readout, diag), gaps.dtype)
 
 

@@ -12,7 +12,8 @@ import scipy.linalg
 
 from tangents.kernels.linalg.orthonormal import orthonormalise
 from tangents.kernels.linalg.packed import solve_packed
-from tangents.kernels.linalg.triangular import cholesky, solve_triangular
+from tangents.kernels.linalg.rank import any_root, has_root, pivoted_root
+from tangents.kernels.linalg.triangular import cholesky, has_clear_pivots, solve_triangular
 from tangents.kernels.xla import native
 from tangents.matrices.banded.kernels import band_factor, band_pivoting, banded
 from tangents.matrices.dense.kernels import gaussian
@@ -114,6 +115,34 @@ def test_invalid_member_spoils_itself_alone(n, entry):
     for result in results + [y for x in found for y in (x.value, *x.gradients[:2])]:
         spoiled = np.isnan(result).reshape(20, -1)
         assert spoiled[3].all() and not np.delete(spoiled, 3, 0).any()
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 5, 8, 9])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_lanes_keep_each_member_apart(n, dtype):
+    rng = np.random.default_rng(n)
+    (p, q), x = definite(rng, dtype, 2, 37, n), rng.normal(size=(37, n)).astype(dtype)
+    run = partial(gaussian.divergence, factors=(False, False))
+    together = jax.tree.leaves(jax.vmap(run)(x, p, q))
+    alone = zip(*map(jax.tree.leaves, map(run, x, p, q)), strict=True)
+    for found, expected in zip(together, alone, strict=True):
+        close(found, np.array(expected))
+
+
+def test_roots_of_any_rank():
+    for rng, dtype, n in draws(*DENSE[1:5], *DENSE[1:5]):
+        for rank in {0, n // 2, n}:
+            basis = np.linalg.qr(rng.normal(size=(n, n)))[0][:, :rank] * rng.uniform(1, 2, rank)
+            units = 10 ** rng.uniform(-4, 4, (n, 1))
+            a = (units * (basis @ basis.T) * units.T).astype(dtype)
+            root, kept = pivoted_root(a)
+            assert kept.sum() == rank and has_root(a)
+            assert has_clear_pivots(cholesky(a)) == (rank == n)
+            for found in np.asarray(root) / units, np.asarray(any_root(a)) / units:
+                close((found @ found.T).astype(dtype), basis @ basis.T)
+        for entry in -1, np.nan, np.inf:
+            a[-1, -1] = entry
+            assert not has_root(a) and any_root(a).shape == a.shape
 
 
 def test_orthonormal_bases():

@@ -9,6 +9,7 @@ from tangents.matrices.series.kernels import (
     kalman,
     likelihood,
     posterior_chain,
+    posterior_mean,
     recurrences,
     regression,
     square_root,
@@ -132,17 +133,60 @@ def test_recurrences():
         T, k = rng.integers(1, 30), rng.integers(9)
         G, b = rng.normal(size=(T, d, d)) / (2 * d**0.5), rng.normal(size=(T + 1, d, k))
         W, Q = definite(rng, float, 2, T + 1, d)
-        x, X, P, largest = [b[0]], [Q[-1]], [Q[0]], [W[0, 0]]
+        x, X, largest = [b[0]], [Q[-1]], [W[0, 0]]
         for t in range(T):
             x.append(G[t] @ x[-1] + b[t + 1])
             X.append(G[-1 - t] @ X[-1] @ G[-1 - t].T + Q[-2 - t])
-            P.append(G[t] @ np.linalg.inv(np.linalg.inv(P[-1]) + W[t]) @ G[t].T + Q[t + 1])
             largest.append(np.maximum(largest[-1] / 2, W[t + 1, 0]))
         G, b, W, Q = cast([G, b, W, Q], dtype)
         close(recurrences.vectors(G, b), np.array(x))
         close(recurrences.congruences(G, Q, reverse=True), np.array(X[::-1]))
-        close(posterior_chain._states(Q[0], G, W[:-1], Q[1:], t=int(T + 1))[0], np.array(P))
         close(kalman._largest(0 * W[:, 0] + 0.5, W[:, 0])[0], np.array(largest))
+
+
+def seen_once(rng, d):
+    """A chain's transitions, sources, readout and variances, and the first three as matrices."""
+    T = rng.choice([1, 2, 60 // d])
+    F, Q = rng.normal(size=(T - 1, d, d)) / (2 * d**0.5), definite(rng, float, T, d)
+    h, R = rng.normal(size=(T, d)), rng.uniform(1, 2, T)
+    return [F, Q, h, R], moves_of(F, d), block_diag(*Q), block_diag(*h)
+
+
+def moves_of(F, d):
+    moves = np.eye((len(F) + 1) * d)
+    for t, step in enumerate(F):
+        moves[(t + 1) * d : (t + 2) * d, t * d : (t + 1) * d] = -step
+    return moves
+
+
+def test_posterior_chain():
+    for rng, dtype, d in draws(*STATES, *STATES):
+        (F, Q, h, R), moves, sources, H = seen_once(rng, d)
+        weights = np.where(rng.uniform(size=len(R)) < 0.3, -0.001 / d, 1 / R)
+        prior = moves.T @ np.linalg.solve(sources, moves)
+        precision = prior + H.T * weights @ H
+        start, F, Q, volume = posterior_chain.conditioned(*cast([F, Q, h, weights], dtype))
+        reach = np.linalg.inv(moves_of(F, d))
+        close((reach @ block_diag(start, *Q) @ reach.T).astype(dtype), np.linalg.inv(precision))
+        close(volume - 1, -np.linalg.slogdet(np.linalg.solve(prior, precision))[1] / 2 - 1)
+
+
+def test_posterior_means():
+    for rng, dtype, d in draws(*STATES, *STATES):
+        chain, moves, sources, H = seen_once(rng, d)
+        (T, n), k = H.shape, rng.integers(4)
+        zeros, sides = np.zeros((n, T)), rng.normal(size=(T, 2 * d + 1, k))
+        system = np.block(
+            [[0 * moves, moves.T, H.T], [moves, -sources, zeros], [H, zeros.T, -np.diag(chain[3])]]
+        )
+
+        def stacked(x, d=d, k=k):
+            return np.vstack(
+                [a.reshape(len(a) * a.shape[1], k) for a in np.split(x, [d, 2 * d], 1)]
+            )
+
+        (found,) = posterior_mean._solve(*cast([*chain, sides], dtype))
+        close(stacked(np.asarray(found)), np.linalg.solve(system, stacked(sides)))
 
 
 def test_sharpness_is_that_of_the_portable_method():

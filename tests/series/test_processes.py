@@ -164,6 +164,25 @@ def test_update_keeps_the_class_at_tied_times(platform):
 
 
 @pytest.mark.whole
+@pytest.mark.covering("*native*")
+def test_second_derivatives_of_a_posterior(method):
+    def summary(mean, variances):
+        return jnp.sum(jnp.sin(mean) * variances)
+
+    def ours(x):
+        prior = tg.MvNormal(0, Matern(1.5, x[0], x[1]).covariance(TIMES))
+        found = prior.condition(tg.ScaledIdentity(x[2], 8), x[3] * Y, tg.Diagonal(x[4] + Y**2))
+        return summary(found.mean, found.variance())
+
+    def dense(x):
+        K = gram(Matern(1.5, x[0], x[1]), TIMES, TIMES)
+        gain = x[2] * K @ jnp.linalg.inv(x[2] ** 2 * K + jnp.diag(x[4] + Y**2))
+        return summary(gain @ (x[3] * Y), jnp.diag(K - x[2] * gain @ K))
+
+    x = np.array([2, 0.7, 1.5, 1.2, 0.1])
+    assert_close(jax.jit(jax.hessian(ours))(x), jax.jit(jax.hessian(dense))(x), 1e-8)
+
+
 def test_laplace_keeps_the_class():
     def fit(form, kernel):
         prior = tg.MvNormal(0, form(kernel))

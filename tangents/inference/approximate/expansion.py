@@ -86,6 +86,7 @@ class Model(NamedTuple):
         cls, mean: Array, cov: AbstractMatrix, H: AbstractMatrix, terms: Any, *options: Any
     ) -> "Model":
         """`options` are the fields from `width` on."""
+        terms = jax.jit(terms)  # so that it, and each derivative of it, is traced once
         mean = as_varied_as(terms, mean, H)
         bare = cls(mean, Factor(cov, cov, False), H, terms, *options)
         weights = jnp.abs(diagonal(bare.curvature(lax.stop_gradient(bare.image(mean))))).ravel()

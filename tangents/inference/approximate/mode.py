@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from tangents.inference.approximate.expansion import Model, Weights, applied, curvature_floor
 from tangents.kernels.arrays import epsilon, halved_while, while_loop, without_derivatives
+from tangents.kernels.xla.closures import plain_partial
 
 MOST_STEPS = 100
 # After one step on which the quadratic model holds, each further one squares the error.
@@ -154,6 +155,8 @@ def mode(model: Model, start: Array | None) -> tuple[Array, Array]:
         lambda shift: model.newton(weights, shift)[0] - shift,
         lax.stop_gradient(found.shift),
         solve=lambda _, shift: shift,
-        tangent_solve=lambda linear, b: lax.custom_linear_solve(linear, b, negate, negate),
+        tangent_solve=lambda linear, b: lax.custom_linear_solve(
+            plain_partial(linear), b, negate, negate
+        ),
     )
     return shift, found.calm_steps == CALM_STEPS

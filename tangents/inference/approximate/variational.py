@@ -31,7 +31,7 @@ from tangents.kernels.quadrature import (
     plain_expectation,
     slope_of,
 )
-from tangents.kernels.xla.closures import as_pytree
+from tangents.kernels.xla.closures import as_pytree, plain_partial
 from tangents.kernels.xla.lasting import with_derivatives_of
 from tangents.matrices.covariance.status import Fault
 
@@ -74,7 +74,9 @@ def _moving_optimum(model: Model, rule: Quadrature, best: Point) -> tuple[Sites,
         return change - (stack([q.moved, q.variances()]) - known) / units
 
     def solve(linear: Any, b: Array) -> Array:
-        return lax.custom_linear_solve(linear, b, solve_near_identity, solve_near_identity)
+        return lax.custom_linear_solve(
+            plain_partial(linear), b, solve_near_identity, solve_near_identity
+        )
 
     return proposed(lax.custom_root(residual, 0 * known, lambda _, zero: zero, solve))
 

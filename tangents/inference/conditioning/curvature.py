@@ -157,9 +157,9 @@ def _(cov: LowRankPlusDiagonal, H: AbstractMatrix, D: AbstractMatrix) -> Changed
 def _(cov: Quasiseparable, H: AbstractMatrix, D: AbstractMatrix) -> Changed | None:
     if not (H.matrix_traits.diagonal and D.matrix_traits.diagonal):
         return None
-    (weights, kept, of_diag), noise = _entrywise(cov.diag, H, D), sources(cov)
+    weights, kept, of_diag = _entrywise(cov.diag, H, D)
     start, F, Q, volume = posterior_chain.conditioned(
-        noise[0], cov.transition, noise[1:], cov.readout, weights
+        cov.transition, sources(cov), cov.readout, weights
     )
     return Quasiseparable(
         start, F, Q, kept[:, None] * cov.readout, kept * cov.diag

@@ -144,17 +144,18 @@ class _Effects(NamedTuple):
     given: _Given
     X: Array
     curvature: Array  # a column, for each row
+    G: Array
+    system: Array  # J + Σ P
 
-    def regressed(self, y: Array) -> tuple[Array, Array, Array]:
-        """G, then J + Σ P, and the mean of f for each column of y if β were zero."""
-        X, (_, _, effects, is_flat, _) = self.X, self.prior
-        G, means = jnp.split(self.given.shift(jnp.hstack([self.curvature * X, y])), [X.shape[1]], 1)
-        gained = symmetric_part(matmul(X.T, self.curvature * (X - self.given.Z.times(G))))
-        return G, jnp.diag((~is_flat).astype(X.dtype)) + matmul(effects, gained), means
+    @classmethod
+    def of(cls, prior: _Prior, given: _Given, X: Array, curvature: Array) -> "_Effects":
+        G, own = given.shift(curvature * X), jnp.diag((~prior.is_flat).astype(X.dtype))
+        gained = symmetric_part(matmul(X.T, curvature * (X - given.Z.times(G))))
+        return cls(prior, given, X, curvature, G, own + matmul(prior.effects, gained))
 
     def means(self, y: Array) -> tuple[Array, Array, Array]:
         """Those of β, and of f less what the prior's own gain gives it, and Σ⁻¹ β."""
-        G, system, means = self.regressed(y)
+        G, system, means = self.G, self.system, self.given.shift(y)
         pull = general.solve(
             system.T, matmul(self.X.T, y - self.curvature * self.given.Z.times(means))
         )
@@ -169,11 +170,11 @@ class _Effects(NamedTuple):
     def log_evidence(self, y: Array) -> Array:
         (beta, _, pull), is_flat = self.means(y[:, None]), self.prior.is_flat
         squares = jnp.sum(jnp.where(is_flat[:, None], 0, beta * pull))
-        volume = general.logdet(self.regressed(y[:, None])[1]) - int(is_flat.sum()) * log(2 * pi)
+        volume = general.logdet(self.system) - int(is_flat.sum()) * log(2 * pi)
         return self.given.log_evidence(y - matmul(self.X, beta)[:, 0]) - (squares + volume) / 2
 
     def conditional(self) -> Conditional:
-        (G, system, _), prior = self.regressed(self.X[:, :0]), self.prior
+        G, system, prior = self.G, self.system, self.prior
         cov = symmetric_part(general.solve(system, prior.effects))
         # P is a difference, with the rounding of Xᵀ X.
         doubt = diagonal(cov) * jnp.sum(self.X * self.X, axis=0) * least_share_with_digits(cov)
@@ -216,7 +217,7 @@ def beside_effects(
     if X.shape[1]:
         X = scale[:, None] * (X if read.gain is None else X + Z.times(read.gain))
         curvature = W.diagonal() if W is not None and found.has_curvature else jnp.ones_like(scale)
-        found = _Effects(read, given, X, curvature[:, None]).conditional()
+        found = _Effects.of(read, given, X, curvature[:, None]).conditional()
 
     def log_evidence(surprise: Array) -> Array:
         value = found.log_evidence(scale * surprise) + sum_of_logs(scale)

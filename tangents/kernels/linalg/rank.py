@@ -35,6 +35,7 @@ from tangents.kernels.singularity import (
 )
 from tangents.kernels.units import in_units, unit_of_deviation, unit_of_variance
 from tangents.kernels.xla.exponents import power_of_two
+from tangents.kernels.xla.kernel import Kernel
 
 
 def _correlations(a: Array) -> tuple[Array, Array]:
@@ -62,9 +63,14 @@ def pivoted_root(a: Array, least: float | None = None) -> tuple[Array, Array]:
     and stops when all are rounding. Taking the first such row, and not the largest, keeps the
     choice from jumping at ties, such as those of the identity.
     """
+    least = least or len(a) ** 0.5 * least_nonzero_eigenvalue(a)
+    root, kept = _pivoted_root(lax.stop_gradient(a), jnp.array(least, jnp.finfo(a.dtype).dtype))
+    return root, kept
+
+
+def _portable_pivoted_root(a: Array, least: Array) -> tuple[Array, Array]:
     correlations, deviations = _correlations(a)
     places = jnp.arange(len(a), dtype=jnp.int32)
-    least = least or len(a) ** 0.5 * least_nonzero_eigenvalue(a)
 
     def eliminate(state: tuple[Array, Array]) -> tuple[Array, Array]:
         root, shares = state
@@ -80,22 +86,31 @@ def pivoted_root(a: Array, least: float | None = None) -> tuple[Array, Array]:
     return cast(deviations, a.dtype)[:, None] * root, diagonal(root) != 0
 
 
-def any_root(a: Array) -> Array:
-    """A square root of a semidefinite `a`. Far from a singular one, that needs no pivoting."""
+def _portable_root(a: Array) -> tuple[Array, Array]:
     correlations, deviations = _correlations(a)
     with jax.debug_nans(False):
         factor = cholesky(correlations)
         is_close = ~jnp.all(diagonal(factor).real > epsilon(a) ** 0.125)
-        plain = cast(deviations, a.dtype)[:, None] * factor
+        plain, failed = cast(deviations, a.dtype)[:, None] * factor, jnp.any(jnp.isnan(factor[:1]))
         pivoted = lambda: jnp.where(is_close, pivoted_root(a)[0], plain)  # noqa: E731
-        return lax.cond(in_any_member(is_close), pivoted, lambda: plain)
+        return (
+            lax.cond(in_any_member(is_close), pivoted, lambda: plain),
+            lax.cond(in_any_member(failed), lambda: is_semidefinite(a), lambda: ~failed),
+        )
+
+
+_pivoted_root = Kernel("dense_pivoted_root", "nn,->nn,?n", _portable_pivoted_root)
+_root = Kernel("dense_root", "nn->nn,?", _portable_root)
+
+
+def any_root(a: Array) -> Array:
+    """A square root of a semidefinite `a`. Far from a singular one, that needs no pivoting."""
+    return _root(lax.stop_gradient(a))[0]
 
 
 def has_root(a: Array) -> Array:
     """`is_semidefinite`, skipped if `a` has the plain factor that `any_root` finds anyway."""
-    with jax.debug_nans(False):
-        failed = jnp.isnan(cholesky(_correlations(a)[0])[0, 0])
-        return lax.cond(in_any_member(failed), lambda: is_semidefinite(a), lambda: ~failed)
+    return _root(lax.stop_gradient(a))[1]
 
 
 def _on_rows(a: Array, kept: Array) -> Array:

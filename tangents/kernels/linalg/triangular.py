@@ -21,6 +21,7 @@ from tangents.kernels.singularity import is_clear_of_rounding, most_negative_eig
 from tangents.kernels.units import in_units, unit_of_variance
 from tangents.kernels.xla import native
 from tangents.kernels.xla.internals import ad
+from tangents.kernels.xla.kernel import Kernel
 from tangents.kernels.xla.primitives import Target, define, define_batching
 
 
@@ -31,7 +32,10 @@ def cholesky(a: Array) -> Array:
 
 def has_clear_pivots(factor: Array) -> Array:
     """Whether the matrix that was factorised to give this is definite by more than rounding."""
-    factor = lax.stop_gradient(factor)
+    return _clear_pivots(lax.stop_gradient(factor))[0]
+
+
+def _portable_clear_pivots(factor: Array) -> list[Array]:
     deviations = cast(jnp.max(jnp.abs(factor), axis=1, keepdims=True, initial=0), factor.dtype)
     balanced = factor / deviations
     norms = cast(jnp.linalg.norm(balanced, axis=1, keepdims=True), factor.dtype)
@@ -42,7 +46,10 @@ def has_clear_pivots(factor: Array) -> Array:
             adjoint(balanced) if transposed else balanced, x, lower=not transposed
         )
 
-    return is_clear_of_rounding(solve, len(factor), factor.dtype)
+    return [is_clear_of_rounding(solve, len(factor), factor.dtype)]
+
+
+_clear_pivots = Kernel("dense_clear_pivots", "nn->?", _portable_clear_pivots)
 
 
 def is_semidefinite(a: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A function as a pytree of the traced arrays that it closes over."""
+"""Closures in the forms that JAX's transformations take."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,3 +27,11 @@ def as_pytree(
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     return jax.tree_util.Partial(run, traced)
+
+
+def plain_partial(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+    """`functools.partial`, as a plain function.
+
+    JAX names any other callable by printing it, with every array and program that it holds.
+    """
+    return lambda *rest: function(*first, *rest)

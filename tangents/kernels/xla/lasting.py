@@ -18,6 +18,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from tangents.kernels.arrays import nan_unless, varying_like
+from tangents.kernels.xla.closures import plain_partial
 
 Function = Callable[..., PyTree]
 F = TypeVar("F", bound=Function)
@@ -82,7 +83,7 @@ class lasting_jvp:
         return jvp
 
     def __call__(self, *args: PyTree) -> PyTree:
-        function, jvp = (partial(f, *args[: self.static]) for f in (self.function, self.jvp))
+        function, jvp = (plain_partial(f, *args[: self.static]) for f in (self.function, self.jvp))
         return with_jvp(function, jvp)(*args[self.static :])
 
 

@@ -15,10 +15,11 @@ from tangents.matrices.covariance.status import Fault
 from tangents.matrices.dispatch.posterior import Conditional
 from tangents.matrices.dispatch.table import built_in
 from tangents.matrices.inverse import unwrap_inverse
-from tangents.matrices.series.factor import FactorisedSeries
+from tangents.matrices.series.factor import FactorisedSeries, read_states
 from tangents.matrices.series.kernels import kalman, posterior_chain
 from tangents.matrices.series.kernels.likelihood import log_likelihood
-from tangents.matrices.series.matrix import Quasiseparable, as_chain
+from tangents.matrices.series.kernels.posterior_mean import state_means
+from tangents.matrices.series.matrix import Quasiseparable, as_chain, sources
 
 _TOO_PRECISE = Fault(
     "Rounding would decide the posterior: the noise is too small a share of the series' own "
@@ -47,20 +48,11 @@ def _as_chain_again(cov: Any, H: AbstractMatrix, noise: AbstractMatrix) -> Any:
     h, r = H.diagonal(), unwrap_inverse(noise).diagonal()
     spread = r + h * h * cov.diag
     seen, kept = replace(cov, readout=h[:, None] * cov.readout, diag=spread), quotient(r, spread)
-    chain = as_chain(cov)
-    start, F, Q, _ = posterior_chain.conditioned(
-        chain.start,
-        cov.transition,
-        chain.steps.noise[: len(h) - 1],
-        seen.readout,
-        quotient(1, spread),
-    )
+    chain = cov.transition, sources(cov), seen.readout
+    start, F, Q, _ = posterior_chain.conditioned(*chain, quotient(1, spread))
 
     def shift(surprise: Array) -> Array:
-        gains = kalman.gains(as_chain(seen))
-        drifts = jnp.zeros_like(surprise, shape=(*cov.readout.shape, surprise.shape[1]))
-        states = gains.smoothed_means(*gains.innovations(drifts, surprise[:, None]))
-        of_state = jnp.sum(cov.readout[..., None] * states, axis=1)
+        of_state = read_states(cov.readout, state_means(*chain, spread, surprise))
         return kept[:, None] * of_state + quotient(h * cov.diag, spread)[:, None] * surprise
 
     posterior = Quasiseparable(start, F, Q, kept[:, None] * cov.readout, kept * cov.diag)

@@ -23,6 +23,7 @@ from tangents.kernels.arrays import diagonal, matmul, symmetric_part, varying_li
 from tangents.kernels.linalg.triangular import cholesky, solve_triangular
 from tangents.kernels.singularity import least_nonzero_eigenvalue
 from tangents.kernels.xla.kernel import Kernel
+from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices.series.kernels.loops import (
     at_least_one,
     combination,
@@ -31,11 +32,9 @@ from tangents.matrices.series.kernels.loops import (
     prepended,
 )
 from tangents.matrices.series.kernels.recurrences import (
-    Riccati,
     RiccatiMap,
     checked_states,
     congruences,
-    riccati,
     size_of_terms,
     vectors,
 )
@@ -229,11 +228,6 @@ def _step(P: Array, step: Steps) -> Array:
     return predict(P, step.transition, step.noise)
 
 
-def _linearised(P: Array, step: Steps) -> tuple[Array, Array]:
-    found = Gains.of_step(P, step)
-    return found.moved() + step.noise, found.closed
-
-
 def _in_rounds(start: Array, steps: Steps) -> tuple[Array, Array]:
     """An exact observation has an infinite precision W. So the recurrence is written for P less its
     newest noise, which then counts as noise on the observation."""
@@ -250,13 +244,29 @@ def _portable_predictions(*arrays: Array) -> list[Array]:
 
 
 _predictions = Kernel("series_predictions", f"{CHAIN_AXES}->tdd", _portable_predictions)
-_FILTER = Riccati(lambda *chain: _predictions(*jax.tree.leaves(chain))[0], _linearised)
+
+
+@lasting_jvp
+def _predicted(chain: Chain) -> Array:
+    return _predictions(*jax.tree.leaves(chain))[0]
+
+
+@_predicted.defjvp
+def _(primals: tuple[Chain], tangents: tuple[Chain]) -> tuple[Array, Array]:
+    states, (change,) = _predicted(*primals), tangents
+
+    def moved(steps: Steps) -> tuple[Array, Array]:
+        steps = over(steps, len(states) - 1)
+        found = jax.vmap(Gains.of_step)(states[:-1], steps)
+        return found.moved() + steps.noise, found.closed
+
+    _, forcing, G = jax.jvp(moved, (primals[0].steps,), (change.steps,), has_aux=True)
+    return states, congruences(G, prepended(change.start, forcing))
 
 
 @jax.jit  # so that it is traced once for each shape
 def gains(chain: Chain) -> Gains:
-    predicted = riccati(_FILTER, chain.start, chain.steps)
-    return jax.vmap(Gains.of_step)(predicted, over(chain.steps, chain.length))
+    return jax.vmap(Gains.of_step)(_predicted(chain), over(chain.steps, chain.length))
 
 
 def _running_largest(shares: Array, values: Array) -> list[Array]:

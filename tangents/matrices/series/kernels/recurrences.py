@@ -23,7 +23,6 @@ from jaxtyping import Array, PyTree
 
 from tangents.kernels.arrays import diagonal, epsilon, matmul, promote, symmetric_part, varying_like
 from tangents.kernels.xla.kernel import Kernel
-from tangents.kernels.xla.lasting import lasting_jvp
 from tangents.matrices.series.kernels.loops import (
     at,
     backwards,
@@ -148,31 +147,6 @@ class RiccatiMap(NamedTuple):
             symmetric_part(matmul(self.F.T, matmul(second.W, F))) + self.W,
             symmetric_part(_congruent(second.F, Q)) + second.Q,
         )
-
-
-class Riccati(NamedTuple):
-    """One recurrence of that form."""
-
-    states: Callable[[Array, PyTree], Array]  # from the start, and the inputs of every step
-    linearised: Callable[
-        [Array, PyTree], tuple[Array, Array]
-    ]  # a step's P′ and G, with derivatives
-
-
-@partial(lasting_jvp, static=1)
-def riccati(form: Riccati, start: Array, inputs: PyTree) -> Array:
-    return form.states(start, inputs)
-
-
-@riccati.defjvp
-def _(form: Riccati, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    states = riccati(form, *primals)
-
-    def moved(inputs: PyTree) -> tuple[Array, Array]:
-        return jax.vmap(form.linearised)(states[:-1], over(inputs, len(states) - 1))
-
-    _, forcing, G = jax.jvp(moved, primals[1:], tangents[1:], has_aux=True)
-    return states, congruences(G, prepended(tangents[0], forcing))
 
 
 def size_of_terms(F: Array, P: Array, Q: Array) -> Array:
