@@ -105,7 +105,7 @@ def at_best_bound(
         bound_at,
         q.bound(search.rule, fixed)[0],
         search.rule,
-        Packed.of((*given[:-1], as_pytree(terms, q.eta))),
+        Packed.of((model.mean, *given[1:-1], as_pytree(terms, q.eta))),
         stationary_in=(sites.precision, q.eta, variances),
     )
 
