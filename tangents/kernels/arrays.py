@@ -54,10 +54,11 @@ def _is_tiny(a: Array, b: Array) -> bool:
     """Whether a library's call costs more than one product. XLA writes out the very smallest.
 
     A stack of products is left to the library, since it may be a long series, whose terms would
-    take several times its memory.
+    take several times its memory. So is a vector's, since a batch of them makes one large product.
     """
     sizes = *a.shape, b.shape[-1]
-    return a.ndim == 2 and all(is_at_most(size, 4) for size in sizes) and max(sizes) > 2
+    is_small = a.ndim == 2 and all(is_at_most(size, 4) for size in sizes)
+    return is_small and min(sizes) > 1 and max(sizes) > 2
 
 
 def matmul(a: Array, b: Array) -> Array:

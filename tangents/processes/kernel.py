@@ -307,9 +307,9 @@ def _checked(kernel: AbstractKernel, gaps: Gaps) -> Array:
 
 
 def _of_one(kernel: AbstractKernel, gaps: Array) -> Quasiseparable:
-    are_sorted = jnp.all(gaps >= 0)  # traced times may be out of order
-    start, readout = nan_unless(are_sorted, kernel.stationary_covariance()), kernel.readout()
-    F, Q = jax.vmap(kernel.step)(nan_unless(are_sorted, gaps))
+    # Traced times may be out of order. Every entry depends on the start, so its NaN marks them all.
+    start = nan_unless(jnp.all(gaps >= 0), kernel.stationary_covariance())
+    readout, (F, Q) = kernel.readout(), jax.vmap(kernel.step)(gaps)
     readout, diag = (
         jnp.broadcast_to(readout, (len(gaps) + 1, len(start))),
         jnp.zeros(len(gaps) + 1, gaps.dtype),

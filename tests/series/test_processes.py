@@ -244,6 +244,19 @@ def test_large_origin_costs_no_digits_in_float32():
     assert_close(found.transition.ravel(), [1 / np.e], 1e-6)
 
 
+def test_unsorted_traced_times_spoil_every_result():
+    @jax.jit
+    def results(times):
+        def noisy(length):
+            return tg.MvNormal(0, tg.add(Matern(1.5, 1, length).covariance(times), NOISE))
+
+        p, slope = noisy(1.0), jax.grad(lambda length: noisy(length).log_prob(Y))(1.0)
+        later, draw = p.marginal(slice(5, 8)), p.sample(jax.random.key(0))
+        return tg.to_dense(p.cov), p.variance(), later.entropy(), draw, slope
+
+    assert all(np.isnan(x).all() for x in results(TIMES[[0, 1, 2, 4, 3, 5, 6, 7]]))
+
+
 def test_traced_faults_give_nan():
     @jax.jit
     def log_prob(times, length):
