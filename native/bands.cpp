@@ -66,7 +66,7 @@ struct Band {
 template <class T, class V>
 class Window {
  public:
-  static constexpr Index widest = 63, lanes = sizeof(V) / sizeof(T);
+  static constexpr Index widest = 63, lanes = std::is_same_v<T, V> ? 1 : lane_count<T>;
 
   Window(Worker& worker, Index width)
       : down_(3 * (width + lanes)), diagonal_(worker.zeros<T>((widest + 1) * down_) + width) {}
